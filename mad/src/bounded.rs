@@ -1,0 +1,116 @@
+//! Integers narrower than their Rust type.
+
+use core::fmt;
+use core::time::Duration;
+
+use crate::Value;
+
+/// A number was too large for its field.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("{what} {value} is out of range: use 0 to {max}")]
+pub struct RangeError {
+    what: &'static str,
+    value: u32,
+    max: u32,
+}
+
+macro_rules! bounded {
+    ($($(#[$doc:meta])* $name:ident($int:ty, $bits:literal, $what:literal, $value:ident);)*) => {$(
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name($int);
+
+        impl $name {
+            /// The largest value.
+            pub const MAX: Self = Self((1 << $bits) - 1);
+
+            /// Checks that `value` fits.
+            #[inline]
+            pub const fn new(value: $int) -> Result<Self, RangeError> {
+                if value <= Self::MAX.0 {
+                    Ok(Self(value))
+                } else {
+                    Err(RangeError { what: $what, value: value as u32, max: Self::MAX.0 as u32 })
+                }
+            }
+
+            /// Keeps the low bits of `value`, as many as fit.
+            #[inline]
+            pub const fn masked(value: $int) -> Self {
+                Self(value & Self::MAX.0)
+            }
+
+            /// The number.
+            #[inline]
+            pub const fn get(self) -> $int {
+                self.0
+            }
+
+            #[allow(dead_code, reason = "called only where the type is a bit field")]
+            pub(crate) const fn from_bits(bits: $int) -> Self {
+                Self::masked(bits)
+            }
+
+            #[allow(dead_code, reason = "called only where the type is a bit field")]
+            pub(crate) const fn into_bits(self) -> $int {
+                self.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                Value::from(*self).fmt(f)
+            }
+        }
+
+        impl From<$name> for Value<'_> {
+            fn from(value: $name) -> Self {
+                Value::$value(value.0.into())
+            }
+        }
+    )*};
+}
+
+bounded! {
+    /// A queue pair number, 24 bits.
+    Qpn(u32, 24, "QPN", Id);
+    /// A packet sequence number, 24 bits.
+    Psn(u32, 24, "PSN", Id);
+    /// The vendor that defines a set of ECE options, 24 bits.
+    VendorId(u32, 24, "vendor ID", Id);
+    /// A flow label, 20 bits.
+    FlowLabel(u32, 20, "flow label", Id);
+    /// A time of 4.096 µs × 2^n, 5 bits.
+    TimeExponent(u8, 5, "time exponent", Number);
+    /// How often a QP repeats a packet, 3 bits. As an RNR retry count, 7 means for ever.
+    RetryCount(u8, 3, "retry count", Number);
+    /// How often a CM message is repeated, 4 bits.
+    CmRetries(u8, 4, "CM retry count", Number);
+    /// A service level, 4 bits.
+    ServiceLevel(u8, 4, "service level", Number);
+    /// The code of a static rate, 6 bits. 0 is the port's own rate.
+    PacketRate(u8, 6, "packet rate", Number);
+    /// The code of the wait after an RNR NAK, 5 bits. 0 is the longest, 655 ms, and 1 the shortest.
+    RnrTimer(u8, 5, "RNR timer", Number);
+}
+
+impl TimeExponent {
+    /// The time that this exponent stands for.
+    #[inline]
+    pub const fn duration(self) -> Duration {
+        Duration::from_nanos(4096 << self.0)
+    }
+
+    /// The exponent of twice the time, up to [`MAX`](Self::MAX).
+    #[inline]
+    pub fn doubled(self) -> Self {
+        Self(self.0 + 1).min(Self::MAX)
+    }
+
+    /// The exponent of the two times' sum, rounded as Linux does, so that both ends agree on it.
+    #[inline]
+    pub fn plus(self, other: Self) -> Self {
+        let larger = self.max(other);
+        if self.0.abs_diff(other.0) <= 1 { larger.doubled() } else { larger }
+    }
+}

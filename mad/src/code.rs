@@ -1,0 +1,167 @@
+//! Numbered codes. They are open sets: a number that has no name here is kept as it came.
+
+use core::fmt;
+
+use crate::Value;
+
+macro_rules! codes {
+    ($(
+        $(#[$doc:meta])*
+        $name:ident($int:ty, $bits:literal) { $($constant:ident = $number:literal, $text:literal;)* }
+    )*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name($int);
+
+        impl $name {
+            $(
+                #[doc = concat!(stringify!($number), ": ", $text, ".")]
+                pub const $constant: Self = Self($number);
+            )*
+
+            /// The code with this number, of which only the bits that fit the field are kept.
+            #[inline]
+            pub const fn masked(number: $int) -> Self {
+                Self(number & (<$int>::MAX >> (<$int>::BITS - $bits)))
+            }
+
+            /// The number.
+            #[inline]
+            pub const fn get(self) -> $int {
+                self.0
+            }
+
+            /// The code in words, if it is a known one.
+            pub const fn name(self) -> Option<&'static str> {
+                match self.0 {
+                    $($number => Some($text),)*
+                    _ => None,
+                }
+            }
+
+            pub(crate) const fn from_bits(bits: $int) -> Self {
+                Self::masked(bits)
+            }
+
+            pub(crate) const fn into_bits(self) -> $int {
+                self.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                Value::from(*self).fmt(f)
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(self, f)
+            }
+        }
+
+        impl From<$name> for Value<'_> {
+            fn from(code: $name) -> Self {
+                Value::Code(code.0.into(), code.name())
+            }
+        }
+    )*};
+}
+
+codes! {
+    /// Why a REJ was sent.
+    RejectReason(u16, 16) {
+        NO_QP = 1, "no QP";
+        NO_EEC = 2, "no EEC";
+        NO_RESOURCES = 3, "no resources";
+        TIMEOUT = 4, "timeout";
+        UNSUPPORTED = 5, "unsupported request";
+        INVALID_COMM_ID = 6, "invalid comm ID";
+        INVALID_COMM_INSTANCE = 7, "invalid comm instance";
+        INVALID_SERVICE_ID = 8, "invalid service ID";
+        INVALID_TRANSPORT_TYPE = 9, "invalid transport type";
+        STALE_CONNECTION = 10, "stale connection";
+        NO_RDC = 11, "RDC does not exist";
+        INVALID_GID = 12, "invalid GID";
+        INVALID_LID = 13, "invalid LID";
+        INVALID_SL = 14, "invalid SL";
+        INVALID_TRAFFIC_CLASS = 15, "invalid traffic class";
+        INVALID_HOP_LIMIT = 16, "invalid hop limit";
+        INVALID_PACKET_RATE = 17, "invalid packet rate";
+        INVALID_ALT_GID = 18, "invalid alternate GID";
+        INVALID_ALT_LID = 19, "invalid alternate LID";
+        INVALID_ALT_SL = 20, "invalid alternate SL";
+        INVALID_ALT_TRAFFIC_CLASS = 21, "invalid alternate traffic class";
+        INVALID_ALT_HOP_LIMIT = 22, "invalid alternate hop limit";
+        INVALID_ALT_PACKET_RATE = 23, "invalid alternate packet rate";
+        CM_REDIRECT = 24, "port and CM redirect";
+        PORT_REDIRECT = 25, "port redirect";
+        INVALID_MTU = 26, "invalid path MTU";
+        INSUFFICIENT_RESPONDER_RESOURCES = 27, "insufficient responder resources";
+        CONSUMER = 28, "consumer defined";
+        INVALID_RNR_RETRY = 29, "invalid RNR retry count";
+        DUPLICATE_COMM_ID = 30, "duplicate local comm ID";
+        UNSUPPORTED_CLASS_VERSION = 31, "unsupported class version";
+        INVALID_FLOW_LABEL = 32, "invalid flow label";
+        INVALID_ALT_FLOW_LABEL = 33, "invalid alternate flow label";
+        UNSUPPORTED_VENDOR_OPTION = 35, "vendor option not supported";
+    }
+
+    /// The answer to a SIDR_REQ.
+    SidrStatus(u8, 8) {
+        SUCCESS = 0, "success";
+        UNSUPPORTED_SERVICE = 1, "service unsupported";
+        REJECTED = 2, "rejected";
+        NO_QP = 3, "no QP";
+        REDIRECT = 4, "redirect";
+        UNSUPPORTED_CLASS_VERSION = 5, "unsupported class version";
+    }
+
+    /// The answer to a LAP.
+    AprStatus(u8, 8) {
+        SUCCESS = 0, "success";
+        INVALID_COMM_ID = 1, "invalid comm ID";
+        UNSUPPORTED = 2, "unsupported";
+        REJECTED = 3, "rejected";
+        REDIRECT = 4, "redirect";
+        ALREADY_PRIMARY = 5, "the path is already the primary";
+        INVALID_QPN = 6, "invalid QPN";
+        INVALID_LID = 7, "invalid LID";
+        INVALID_GID = 8, "invalid GID";
+        INVALID_FLOW_LABEL = 9, "invalid flow label";
+        INVALID_TRAFFIC_CLASS = 10, "invalid traffic class";
+        INVALID_HOP_LIMIT = 11, "invalid hop limit";
+        INVALID_PACKET_RATE = 12, "invalid packet rate";
+        INVALID_SL = 13, "invalid SL";
+    }
+
+    /// The message that an MRA acknowledges.
+    MraSubject(u8, 2) {
+        REQ = 0, "REQ";
+        REP = 1, "REP";
+        LAP = 2, "LAP";
+    }
+
+    /// The message that a REJ refuses.
+    RejSubject(u8, 2) {
+        REQ = 0, "REQ";
+        REP = 1, "REP";
+        OTHER = 2, "other";
+    }
+
+    /// What a REP says of the REQ's alternate path.
+    Failover(u8, 2) {
+        ACCEPTED = 0, "accepted";
+        UNSUPPORTED = 1, "unsupported";
+        REFUSED = 2, "refused";
+    }
+
+    /// The largest payload of a packet on a path.
+    Mtu(u8, 4) {
+        BYTES_256 = 1, "256 bytes";
+        BYTES_512 = 2, "512 bytes";
+        BYTES_1024 = 3, "1024 bytes";
+        BYTES_2048 = 4, "2048 bytes";
+        BYTES_4096 = 5, "4096 bytes";
+    }
+}

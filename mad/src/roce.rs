@@ -1,0 +1,27 @@
+//! RoCEv2 framing: a MAD in a UDP datagram, or in a whole IP packet.
+//!
+//! ```
+//! use rdma_mad::roce::{Flow, Packet};
+//! use rdma_mad::{Mad, Rtu};
+//!
+//! let mad = Mad::new(1, &Rtu::default());
+//! let flow = Flow::new("192.0.2.1:49152".parse()?, "192.0.2.2:4791".parse()?)?;
+//! let wire = flow.packet(mad.as_bytes(), 0);
+//!
+//! let packet = Packet::parse(wire.as_bytes())?;
+//! packet.verify()?;
+//! assert_eq!(packet.frame().mad(), mad.as_bytes());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod flow;
+mod frame;
+mod icrc;
+mod ip;
+
+pub use flow::Flow;
+pub use frame::{FRAME_LEN, Frame, FrameError};
+pub use ip::{Packet, PacketBuf};
+
+/// The UDP destination port of RoCEv2, in both directions.
+pub const PORT: u16 = 4791;

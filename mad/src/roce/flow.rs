@@ -1,0 +1,72 @@
+//! Framing between one pair of UDP addresses.
+
+use core::net::SocketAddr;
+
+use crc32fast::Hasher;
+
+use super::frame::{Frame, FrameError, Headers};
+use super::icrc;
+use super::ip::{NetworkHeaders, PacketBuf};
+use crate::MAD_LEN;
+
+/// Makes and checks the frames from one UDP address to another. It holds the CRC of their
+/// headers, so keep it for as long as the addresses stay the same.
+///
+/// IPv4 packets are taken to have no options, and "don't fragment" set.
+#[derive(Debug, Clone)]
+pub struct Flow {
+    network: NetworkHeaders,
+    after_network: Hasher,
+    after_transport: Hasher,
+}
+
+impl Flow {
+    /// The flow from `source` to `destination`, which must be of one IP version.
+    pub fn new(source: SocketAddr, destination: SocketAddr) -> Result<Self, FrameError> {
+        let network = NetworkHeaders::new(source, destination)?;
+        let after_network = icrc::over_network_headers(network.as_bytes());
+        let after_transport =
+            icrc::over_transport_headers(after_network.clone(), Headers::management());
+        Ok(Self { network, after_network, after_transport })
+    }
+
+    /// The UDP payload for `mad`. `ip_id` is the identification that its IPv4 packet will have.
+    #[inline]
+    pub fn frame(&self, mad: &[u8; MAD_LEN], ip_id: u16) -> Frame {
+        let id = if self.network.is_ipv4() { icrc::difference_of_id(ip_id) } else { 0 };
+        let icrc = finish(self.after_transport.clone(), mad) ^ id;
+        Frame { headers: Headers::management(), mad: *mad, icrc: icrc.into() }
+    }
+
+    /// The whole IP packet for `mad`, with the IPv4 identification `ip_id`.
+    pub fn packet(&self, mad: &[u8; MAD_LEN], ip_id: u16) -> PacketBuf {
+        self.wrap(&self.frame(mad, ip_id), ip_id)
+    }
+
+    /// Puts IP and UDP headers before `frame`, whose ICRC stays as it is.
+    pub fn wrap(&self, frame: &Frame, ip_id: u16) -> PacketBuf {
+        self.network.wrap(frame, ip_id)
+    }
+
+    /// Checks the ICRC and Q_Key of a frame that came from a socket.
+    ///
+    /// A socket hides the IPv4 identification, so the ICRC passes if any identification explains
+    /// it. That keeps 16 of its 32 bits, and catches every single-bit error. IPv6 is checked in full.
+    #[inline]
+    pub fn verify(&self, frame: &Frame) -> Result<(), FrameError> {
+        let crc = if frame.headers == Headers::management() {
+            self.after_transport.clone()
+        } else {
+            icrc::over_transport_headers(self.after_network.clone(), frame.headers)
+        };
+        let expected = finish(crc, frame.mad());
+        let explained = self.network.is_ipv4() && icrc::some_id_explains(expected ^ frame.icrc());
+        frame.admit(if explained { frame.icrc() } else { expected })
+    }
+}
+
+#[inline]
+pub(super) fn finish(mut crc: Hasher, mad: &[u8; MAD_LEN]) -> u32 {
+    crc.update(mad);
+    crc.finalize()
+}

@@ -1,0 +1,96 @@
+//! The invariant CRC, and the part that the IPv4 identification plays in it.
+//!
+//! A socket neither sets nor shows the identification, yet the ICRC covers it. A CRC is linear, so
+//! the ICRC for identification `i` is the ICRC for 0, XOR a value that depends only on `i`.
+
+use crc32fast::Hasher;
+use zerocopy::IntoBytes;
+
+use super::frame::{FRAME_LEN, Headers};
+
+/// The longest IPv4 header, and UDP's.
+const MAX_NETWORK_HEADERS: usize = 60 + 8;
+
+/// The CRC of the IP and UDP headers, with ones for the fields that may change on the way.
+pub(super) fn over_network_headers(headers: &[u8]) -> Hasher {
+    let mut buffer = [0xff; 8 + MAX_NETWORK_HEADERS];
+    // Eight bytes of ones lead, in place of InfiniBand's local route header.
+    let covered = &mut buffer[..8 + headers.len()];
+    let ip = &mut covered[8..];
+    ip.copy_from_slice(headers);
+    let variant: &[usize] = if ip[0] >> 4 == 4 {
+        &[1, 8, 10, 11] // Type of service, time to live, checksum.
+    } else {
+        ip[0] |= 0x0f;
+        &[1, 2, 3, 7] // Traffic class, flow label, hop limit.
+    };
+    for &offset in variant.iter().chain(&[headers.len() - 2, headers.len() - 1]) {
+        ip[offset] = 0xff;
+    }
+    let mut crc = Hasher::new();
+    crc.update(covered);
+    crc
+}
+
+/// Continues `crc` over the transport headers, with ones for the congestion bits.
+pub(super) fn over_transport_headers(mut crc: Hasher, mut headers: Headers) -> Hasher {
+    let bytes = headers.as_mut_bytes();
+    bytes[4] = 0xff;
+    crc.update(bytes);
+    crc
+}
+
+const POLYNOMIAL: u32 = 0xedb8_8320;
+/// The bits from the start of the identification to the end of the MAD.
+const DISTANCE: usize = (16 + 8 + FRAME_LEN - 4) * 8;
+
+/// A linear map of 32 bits, as one table for each byte.
+type Map = [[u32; 256]; 4];
+
+/// Moves a difference in the CRC register over [`DISTANCE`] bits, forward or back.
+const fn shift_map(forward: bool) -> Map {
+    let mut map = [[0; 256]; 4];
+    let mut bit = 0;
+    while bit < 32 {
+        let mut image = 1u32 << bit;
+        let mut step = 0;
+        while step < DISTANCE {
+            image = match (forward, image & 1, image >> 31) {
+                (true, 0, _) => image >> 1,
+                (true, _, _) => image >> 1 ^ POLYNOMIAL,
+                (false, _, 0) => image << 1,
+                (false, _, _) => (image ^ POLYNOMIAL) << 1 | 1,
+            };
+            step += 1;
+        }
+        let (table, span) = (bit / 8, 1 << (bit % 8));
+        let mut low = 0;
+        while low < span {
+            map[table][span + low] = map[table][low] ^ image;
+            low += 1;
+        }
+        bit += 1;
+    }
+    map
+}
+
+static FORWARD: Map = shift_map(true);
+static BACK: Map = shift_map(false);
+
+#[inline]
+fn apply(map: &Map, bytes: [u8; 4]) -> u32 {
+    map.iter().zip(bytes).fold(0, |sum, (table, byte)| sum ^ table[usize::from(byte)])
+}
+
+/// What identification `id` changes in the ICRC of a packet that has no IP options.
+#[inline]
+pub(super) fn difference_of_id(id: u16) -> u32 {
+    let [high, low] = id.to_be_bytes();
+    apply(&FORWARD, [high, low, 0, 0])
+}
+
+/// Whether some identification changes the ICRC by `difference`.
+#[inline]
+pub(super) fn some_id_explains(difference: u32) -> bool {
+    apply(&BACK, difference.to_le_bytes()) >> 16 == 0
+}

@@ -1,0 +1,225 @@
+//! Whole IP packets, for users who own their NIC.
+
+use core::net::{IpAddr, SocketAddr};
+
+use zerocopy::network_endian::U16;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::flow::finish;
+use super::frame::{FRAME_LEN, Frame, FrameError};
+use super::icrc;
+
+const UDP: u8 = 17;
+const HOP_LIMIT: u8 = 64;
+const DONT_FRAGMENT: u16 = 0x4000;
+const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;
+const UDP_LEN: usize = size_of::<Udp>() + FRAME_LEN;
+
+layout! {
+    #[derive(Debug)]
+    pub(super) struct Ipv4 {
+        version_and_words: u8,
+        type_of_service: u8,
+        total_len: U16,
+        id: U16,
+        fragment: U16,
+        time_to_live: u8,
+        protocol: u8,
+        checksum: U16,
+        source: [u8; 4],
+        destination: [u8; 4],
+    }
+}
+
+layout! {
+    #[derive(Debug)]
+    pub(super) struct Ipv6 {
+        version_class_and_label: [u8; 4],
+        payload_len: U16,
+        next_header: u8,
+        hop_limit: u8,
+        source: [u8; 16],
+        destination: [u8; 16],
+    }
+}
+
+layout! {
+    struct Udp {
+        source_port: U16,
+        destination_port: U16,
+        len: U16,
+        checksum: U16,
+    }
+}
+
+/// The IP and UDP headers of a flow, with identification 0 and no checksums.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct NetworkHeaders {
+    bytes: [u8; size_of::<Ipv6>() + size_of::<Udp>()],
+    len: usize,
+}
+
+impl NetworkHeaders {
+    pub(super) fn new(source: SocketAddr, destination: SocketAddr) -> Result<Self, FrameError> {
+        let udp = Udp {
+            source_port: source.port().into(),
+            destination_port: destination.port().into(),
+            len: U16::new(UDP_LEN as u16),
+            checksum: U16::ZERO,
+        };
+        match (source.ip().to_canonical(), destination.ip().to_canonical()) {
+            (IpAddr::V4(source), IpAddr::V4(destination)) => {
+                let ip = Ipv4 {
+                    version_and_words: 0x45,
+                    total_len: U16::new((size_of::<Ipv4>() + UDP_LEN) as u16),
+                    fragment: DONT_FRAGMENT.into(),
+                    time_to_live: HOP_LIMIT,
+                    protocol: UDP,
+                    source: source.octets(),
+                    destination: destination.octets(),
+                    ..Ipv4::default()
+                };
+                Ok(Self::join(ip.as_bytes(), udp))
+            }
+            (IpAddr::V6(source), IpAddr::V6(destination)) => {
+                let ip = Ipv6 {
+                    version_class_and_label: [0x60, 0, 0, 0],
+                    payload_len: udp.len,
+                    next_header: UDP,
+                    hop_limit: HOP_LIMIT,
+                    source: source.octets(),
+                    destination: destination.octets(),
+                };
+                Ok(Self::join(ip.as_bytes(), udp))
+            }
+            _ => Err(FrameError::MixedFamilies),
+        }
+    }
+
+    fn join(ip: &[u8], udp: Udp) -> Self {
+        let mut headers = Self { bytes: [0; 48], len: ip.len() + size_of::<Udp>() };
+        headers.bytes[..ip.len()].copy_from_slice(ip);
+        headers.bytes[ip.len()..headers.len].copy_from_slice(udp.as_bytes());
+        headers
+    }
+
+    pub(super) fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+
+    #[inline]
+    pub(super) fn is_ipv4(&self) -> bool {
+        self.len < self.bytes.len()
+    }
+
+    pub(super) fn wrap(&self, frame: &Frame, ip_id: u16) -> PacketBuf {
+        let mut packet = PacketBuf { bytes: [0; PacketBuf::MAX_LEN], len: self.len + FRAME_LEN };
+        let bytes = &mut packet.bytes[..packet.len];
+        bytes[..self.len].copy_from_slice(self.as_bytes());
+        bytes[self.len..].copy_from_slice(frame.as_bytes());
+        if self.is_ipv4() {
+            bytes[4..6].copy_from_slice(&ip_id.to_be_bytes());
+            let checksum = internet_checksum(0, &bytes[..size_of::<Ipv4>()]);
+            bytes[10..12].copy_from_slice(&checksum.to_be_bytes());
+        } else {
+            // An ordinary IPv6 socket drops a datagram that has no checksum. The addresses and
+            // the datagram are contiguous, and the rest of the pseudo-header is constant.
+            let checksum = internet_checksum(UDP_LEN as u32 + u32::from(UDP), &bytes[8..]);
+            let checksum = if checksum == 0 { 0xffff } else { checksum };
+            bytes[self.len - 2..self.len].copy_from_slice(&checksum.to_be_bytes());
+        }
+        packet
+    }
+}
+
+fn internet_checksum(start: u32, bytes: &[u8]) -> u16 {
+    let words = bytes.as_chunks().0.iter().map(|&word| u32::from(u16::from_be_bytes(word)));
+    let sum = start + words.sum::<u32>();
+    let folded = (sum & 0xffff) + (sum >> 16);
+    !((folded & 0xffff) + (folded >> 16)) as u16
+}
+
+/// An IP packet that was built by a [`Flow`](super::Flow).
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct PacketBuf {
+    bytes: [u8; Self::MAX_LEN],
+    len: usize,
+}
+
+impl PacketBuf {
+    const MAX_LEN: usize = size_of::<Ipv6>() + UDP_LEN;
+
+    /// The packet, from its IP header to its ICRC.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+/// A borrowed IP packet that carries a MAD.
+#[derive(Debug, Clone, Copy)]
+pub struct Packet<'a> {
+    source: SocketAddr,
+    destination: SocketAddr,
+    network_headers: &'a [u8],
+    frame: &'a Frame,
+}
+
+impl<'a> Packet<'a> {
+    /// Finds the frame in an IPv4 or IPv6 packet, on any UDP port. Bytes after the packet, such as
+    /// an Ethernet FCS, are ignored. Call [`verify`](Self::verify) before trusting it.
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, FrameError> {
+        use FrameError::{NotUdp, Truncated};
+        let (source, destination, ip_len): (IpAddr, IpAddr, _) = match bytes.first().map(|b| b >> 4)
+        {
+            Some(4) => {
+                let (ip, _) = Ipv4::ref_from_prefix(bytes).or(Err(Truncated))?;
+                let len = usize::from(ip.version_and_words & 0x0f) * 4;
+                let fragment = ip.fragment.get() & MORE_FRAGMENTS_AND_OFFSET != 0;
+                if ip.protocol != UDP || fragment || len < size_of::<Ipv4>() {
+                    return Err(NotUdp);
+                }
+                (ip.source.into(), ip.destination.into(), len)
+            }
+            Some(6) => {
+                let (ip, _) = Ipv6::ref_from_prefix(bytes).or(Err(Truncated))?;
+                if ip.next_header != UDP {
+                    return Err(NotUdp);
+                }
+                (ip.source.into(), ip.destination.into(), size_of::<Ipv6>())
+            }
+            Some(_) => return Err(NotUdp),
+            None => return Err(Truncated),
+        };
+        let datagram = bytes.get(ip_len..).ok_or(Truncated)?;
+        let (udp, rest) = Udp::ref_from_prefix(datagram).or(Err(Truncated))?;
+        let payload_len = usize::from(udp.len.get()).checked_sub(size_of::<Udp>()).ok_or(NotUdp)?;
+        Ok(Self {
+            source: SocketAddr::new(source, udp.source_port.get()),
+            destination: SocketAddr::new(destination, udp.destination_port.get()),
+            network_headers: &bytes[..ip_len + size_of::<Udp>()],
+            frame: Frame::parse(rest.get(..payload_len).ok_or(Truncated)?)?,
+        })
+    }
+
+    /// The sender. Its port is arbitrary: answers go to [`PORT`](super::PORT).
+    pub fn source(&self) -> SocketAddr {
+        self.source
+    }
+
+    /// The recipient.
+    pub fn destination(&self) -> SocketAddr {
+        self.destination
+    }
+
+    /// The frame that holds the MAD.
+    pub fn frame(&self) -> &'a Frame {
+        self.frame
+    }
+
+    /// Checks all 32 bits of the ICRC, and then the Q_Key.
+    pub fn verify(&self) -> Result<(), FrameError> {
+        let crc = icrc::over_network_headers(self.network_headers);
+        let crc = icrc::over_transport_headers(crc, self.frame.headers);
+        self.frame.admit(finish(crc, self.frame.mad()))
+    }
+}

@@ -1,0 +1,99 @@
+//! Where a MAD comes from or goes to.
+
+use core::net::IpAddr;
+
+use crate::{Gid, Lid, MAD_LEN, PKey, Path, ServiceLevel};
+
+/// The addresses of the packet round a MAD, seen from the local end in both directions, so that
+/// the route of a request is the route of its answer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Route {
+    /// Our GID.
+    pub local_gid: Gid,
+    /// The peer's GID, or [`Gid::NONE`] for an InfiniBand packet with no global route header.
+    pub remote_gid: Gid,
+    /// Our LID, or [`Lid::NONE`] on RoCE.
+    pub local_lid: Lid,
+    /// The LID of the peer or of the router to it, or [`Lid::NONE`] on RoCE.
+    pub remote_lid: Lid,
+    /// The packet's partition.
+    pub pkey: PKey,
+    /// The packet's service level.
+    pub service_level: ServiceLevel,
+}
+
+impl Route {
+    /// A RoCEv2 route.
+    #[inline]
+    pub fn ip(local: IpAddr, remote: IpAddr) -> Self {
+        Self {
+            local_gid: local.into(),
+            remote_gid: remote.into(),
+            local_lid: Lid::NONE,
+            remote_lid: Lid::NONE,
+            pkey: PKey::DEFAULT,
+            service_level: ServiceLevel::default(),
+        }
+    }
+
+    /// The route along a native InfiniBand path.
+    pub fn infiniband(path: &Path, pkey: PKey) -> Self {
+        Self {
+            local_gid: path.local_gid(),
+            remote_gid: if path.hop_limit() > 1 { path.remote_gid() } else { Gid::NONE },
+            local_lid: path.local_lid(),
+            remote_lid: path.remote_lid(),
+            pkey,
+            service_level: path.service_level(),
+        }
+    }
+
+    /// Whether the route is addressed by GID alone.
+    #[inline]
+    pub fn is_roce(&self) -> bool {
+        self.remote_lid == Lid::NONE
+    }
+}
+
+/// A MAD on its way out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Datagram {
+    mad: [u8; MAD_LEN],
+    route: Route,
+    repeat: bool,
+}
+
+impl Datagram {
+    /// The bytes `mad`, which need not be valid, to be sent along `route`.
+    #[inline]
+    pub fn new(route: Route, mad: &[u8; MAD_LEN]) -> Self {
+        Self { mad: *mad, route, repeat: false }
+    }
+
+    /// Marks a message that was sent before. A transport sends it by the plainest means it has, in
+    /// case an offload is what lost the first copy.
+    #[inline]
+    #[must_use]
+    pub fn repeated(self) -> Self {
+        Self { repeat: true, ..self }
+    }
+
+    /// Where it goes.
+    #[inline]
+    pub fn route(&self) -> &Route {
+        &self.route
+    }
+
+    /// The MAD.
+    #[inline]
+    pub fn mad(&self) -> &[u8; MAD_LEN] {
+        &self.mad
+    }
+
+    /// Whether it was [`repeated`](Self::repeated).
+    #[inline]
+    pub fn is_repeat(&self) -> bool {
+        self.repeat
+    }
+}

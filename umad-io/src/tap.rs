@@ -1,0 +1,155 @@
+//! Recording MADs to a pcap file.
+
+use std::io::{self, Write};
+use std::net::{Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, SystemTime};
+use std::{fmt, net::IpAddr};
+
+use pcap_file::DataLink;
+use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
+use rdma_mad::roce::{self, Flow};
+use rdma_mad::{Datagram, Gid, Guid, Lid, MAD_LEN, Route};
+
+use crate::{Deliver, Stats, Transport};
+
+/// Writes a pcap file of raw IP packets, which Wireshark dissects with no settings.
+///
+/// A MAD is recorded as it was, and the packet round it is rebuilt: RoCEv2 between ports 4791.
+/// A native InfiniBand port appears as `fe80::LID`, or as its GID if the packet named that.
+pub struct Recorder<W: Write>(PcapWriter<W>);
+
+impl<W: Write> Recorder<W> {
+    /// Writes the file's header to `output`.
+    pub fn new(output: W) -> io::Result<Self> {
+        let header = PcapHeader { datalink: DataLink::RAW, ..PcapHeader::default() };
+        let mut recorder = Self(PcapWriter::with_header(output, header).map_err(unwritable)?);
+        recorder.flush()?;
+        Ok(recorder)
+    }
+
+    /// Records a MAD that we sent, at `time` after the Unix epoch.
+    pub fn sent(&mut self, time: Duration, route: &Route, mad: &[u8; MAD_LEN]) -> io::Result<()> {
+        let [local, remote] = ends(route);
+        self.between(time, local, remote, mad)
+    }
+
+    /// Records a MAD that we received.
+    pub fn received(
+        &mut self,
+        time: Duration,
+        route: &Route,
+        mad: &[u8; MAD_LEN],
+    ) -> io::Result<()> {
+        let [local, remote] = ends(route);
+        self.between(time, remote, local, mad)
+    }
+
+    fn between(
+        &mut self,
+        time: Duration,
+        from: IpAddr,
+        to: IpAddr,
+        mad: &[u8; MAD_LEN],
+    ) -> io::Result<()> {
+        let [from, to] = [from, to].map(|ip| SocketAddr::new(ip, roce::PORT));
+        // A route of two IP versions cannot have been on any wire.
+        Flow::new(from, to).map_or(Ok(()), |flow| self.packet(time, flow.packet(mad, 0).as_bytes()))
+    }
+
+    /// Records an IP packet as it is.
+    pub fn packet(&mut self, time: Duration, packet: &[u8]) -> io::Result<()> {
+        let record = PcapPacket::new(time, packet.len() as u32, packet).map_err(unwritable)?;
+        self.0.write_packet(&record).map(drop).map_err(unwritable)
+    }
+
+    /// Flushes the output.
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.0.flush().map_err(unwritable)
+    }
+}
+
+impl<W: Write> fmt::Debug for Recorder<W> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Recorder").finish_non_exhaustive()
+    }
+}
+
+fn ends(route: &Route) -> [IpAddr; 2] {
+    let of_lid = |lid: Lid| Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, lid.get()).into();
+    if route.remote_gid == Gid::NONE {
+        [route.local_lid, route.remote_lid].map(of_lid)
+    } else {
+        [route.local_gid, route.remote_gid].map(Gid::ip)
+    }
+}
+
+fn unwritable(error: impl std::error::Error) -> io::Error {
+    let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
+    io::Error::other(format!("cannot write the capture: {cause}"))
+}
+
+/// A transport that records all that passes through another, flushed after each batch.
+/// It dies if the capture cannot be written.
+#[derive(Debug)]
+pub struct Tap<T, W: Write> {
+    inner: T,
+    recorder: Recorder<W>,
+}
+
+impl<T, W: Write> Tap<T, W> {
+    /// Wraps `inner`, and starts a pcap file on `output`.
+    pub fn new(inner: T, output: W) -> io::Result<Self> {
+        Ok(Self { inner, recorder: Recorder::new(output)? })
+    }
+}
+
+fn wall_clock() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+impl<T: AsFd, W: Write> AsFd for Tap<T, W> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.inner.as_fd()
+    }
+}
+
+impl<T: Transport, W: Write + Send> Transport for Tap<T, W> {
+    fn send(&mut self, batch: &[Datagram]) -> io::Result<()> {
+        let now = wall_clock();
+        self.inner.send(batch)?;
+        batch.iter().try_for_each(|sent| self.recorder.sent(now, sent.route(), sent.mad()))?;
+        self.recorder.flush()
+    }
+
+    fn receive(&mut self, deliver: &mut Deliver<'_>) -> io::Result<usize> {
+        let mut recorded = Ok(());
+        let taken = self.inner.receive(&mut |route, mad| {
+            if recorded.is_ok() {
+                recorded = self.recorder.received(wall_clock(), route, mad);
+            }
+            deliver(route, mad);
+        })?;
+        recorded.and_then(|()| self.recorder.flush()).map(|()| taken)
+    }
+
+    fn route(&mut self, peer: IpAddr) -> io::Result<Route> {
+        self.inner.route(peer)
+    }
+
+    fn local_ip(&self) -> IpAddr {
+        self.inner.local_ip()
+    }
+
+    fn serves(&self, ip: IpAddr) -> bool {
+        self.inner.serves(ip)
+    }
+
+    fn ca_guid(&self) -> Option<Guid> {
+        self.inner.ca_guid()
+    }
+
+    fn stats(&self) -> Stats {
+        self.inner.stats()
+    }
+}

@@ -1,0 +1,102 @@
+//! What every transport offers.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use rdma_mad::{Datagram, Guid, MAD_LEN, Route};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+
+/// Takes each received MAD, with the route that answers it.
+pub type Deliver<'a> = dyn FnMut(&Route, &[u8; MAD_LEN]) + 'a;
+
+/// A lossy carrier of MADs. Its descriptor is readable when [`receive`](Self::receive) has work.
+///
+/// An error from `send` or `receive` means that the transport is dead. Trouble with one packet or
+/// one peer is not an error: it is counted in [`Stats`], and the protocol's retries cover it.
+pub trait Transport: AsFd + Send {
+    /// Sends a batch without blocking, in order for each peer.
+    fn send(&mut self, batch: &[Datagram]) -> io::Result<()>;
+
+    /// Delivers a bounded batch without blocking. Returns how many packets it took, dropped ones
+    /// included; 0 means that none is waiting.
+    fn receive(&mut self, deliver: &mut Deliver<'_>) -> io::Result<usize>;
+
+    /// The route to an IP address, or why there is none. It sends nothing.
+    fn route(&mut self, peer: IpAddr) -> io::Result<Route>;
+
+    /// The address that the transport was opened on, which may be a wildcard.
+    fn local_ip(&self) -> IpAddr;
+
+    /// Whether packets for `ip` can arrive here.
+    fn serves(&self, ip: IpAddr) -> bool {
+        ip == self.local_ip()
+    }
+
+    /// The adapter's GUID, if there is an adapter.
+    fn ca_guid(&self) -> Option<Guid> {
+        None
+    }
+
+    /// What has been dropped so far.
+    fn stats(&self) -> Stats {
+        Stats::default()
+    }
+
+    /// Sleeps until there may be something to receive, a signal arrives, or `timeout` passes.
+    fn wait(&self, timeout: Option<Duration>) -> io::Result<()> {
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        match poll(&mut [PollFd::new(&self.as_fd(), PollFlags::IN)], timeout.as_ref()) {
+            Ok(_) | Err(Errno::INTR) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+}
+
+impl<T: Transport + ?Sized> Transport for Box<T> {
+    fn send(&mut self, batch: &[Datagram]) -> io::Result<()> {
+        T::send(self, batch)
+    }
+
+    fn receive(&mut self, deliver: &mut Deliver<'_>) -> io::Result<usize> {
+        T::receive(self, deliver)
+    }
+
+    fn route(&mut self, peer: IpAddr) -> io::Result<Route> {
+        T::route(self, peer)
+    }
+
+    fn local_ip(&self) -> IpAddr {
+        T::local_ip(self)
+    }
+
+    fn serves(&self, ip: IpAddr) -> bool {
+        T::serves(self, ip)
+    }
+
+    fn ca_guid(&self) -> Option<Guid> {
+        T::ca_guid(self)
+    }
+
+    fn stats(&self) -> Stats {
+        T::stats(self)
+    }
+
+    fn wait(&self, timeout: Option<Duration>) -> io::Result<()> {
+        T::wait(self, timeout)
+    }
+}
+
+/// The packets that a transport dropped.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Received packets that were not a MAD for QP 1.
+    pub malformed: u64,
+    /// Received packets whose ICRC was wrong.
+    pub bad_icrc: u64,
+    /// MADs that the system would not send, as to a peer with no route.
+    pub send_errors: u64,
+}

@@ -1,0 +1,151 @@
+//! Between routes and the table indexes of a umad header.
+
+use std::time::{Duration, Instant};
+
+use rdma_mad::{Gid, Lid, PKey, Route, ServiceLevel};
+use zerocopy::FromZeros;
+
+use super::Port;
+use super::agent::Header;
+
+/// How long a GID table entry is believed. Addresses come and go while a port is open.
+const FRESH: Duration = Duration::from_secs(1);
+const HOP_LIMIT: u8 = 64;
+
+#[derive(Debug)]
+pub(super) struct Addressing {
+    port: Port,
+    checked: Vec<Option<Instant>>,
+}
+
+impl Addressing {
+    pub(super) fn new(port: Port) -> Self {
+        Self { port, checked: vec![None; 256] }
+    }
+
+    pub(super) fn port(&self) -> &Port {
+        &self.port
+    }
+
+    pub(super) fn has_gid(&mut self, gid: Gid) -> bool {
+        if self.port.gid_index(gid).is_none() {
+            self.port.read_gids();
+        }
+        self.port.gid_index(gid).is_some()
+    }
+
+    /// The header that sends along `route`, if the port has its source and its partition.
+    pub(super) fn header(&self, route: &Route) -> Option<Header> {
+        let mut header = Header::new_zeroed();
+        header.lid = route.remote_lid;
+        header.path_bits = (route.local_lid.get() & self.port.path_bits_mask()) as u8;
+        header.service_level = route.service_level.get();
+        header.pkey_index = self.port.pkey_index(route.pkey)?;
+        if route.remote_gid != Gid::NONE {
+            header.grh_present = 1;
+            header.gid = route.remote_gid;
+            header.gid_index = self.port.gid_index(route.local_gid)?;
+            header.hop_limit = HOP_LIMIT;
+        }
+        Some(header)
+    }
+
+    /// The route that answers a received record. RoCE v1 has none.
+    pub(super) fn route(&mut self, header: &Header, now: Instant) -> Option<Route> {
+        let global = header.grh_present != 0;
+        let local_gid = self.gid_at(if global { header.gid_index } else { 0 }, now)?;
+        let mut route = Route::ip(local_gid.ip(), header.gid.ip());
+        if !self.port.is_roce() {
+            route.remote_gid = if global { header.gid } else { Gid::NONE };
+            route.local_lid = Lid::new(self.port.lid().get() | u16::from(header.path_bits));
+            route.remote_lid = header.lid;
+            route.service_level = ServiceLevel::masked(header.service_level);
+            route.pkey = self.port.pkeys.get(&header.pkey_index).copied().unwrap_or(PKey::DEFAULT);
+        }
+        Some(route)
+    }
+
+    fn gid_at(&mut self, index: u8, now: Instant) -> Option<Gid> {
+        let checked = &mut self.checked[usize::from(index)];
+        if checked.is_none_or(|checked| now - checked > FRESH) {
+            *checked = Some(now);
+            match self.port.read_gid(index) {
+                Some(gid) => self.port.gids.insert(index, gid),
+                None => self.port.gids.remove(&index),
+            };
+        }
+        self.port.gids.get(&index).copied()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use zerocopy::IntoBytes;
+
+    use super::*;
+
+    fn addressing(files: &[(&str, &str)]) -> (Addressing, tempfile::TempDir) {
+        let root = tempfile::tempdir().unwrap();
+        let device = [
+            ("infiniband_mad/umad0/ibdev".to_owned(), "hca0"),
+            ("infiniband_mad/umad0/port".to_owned(), "1"),
+            ("infiniband/hca0/node_guid".to_owned(), "0002:c903:0000:0001"),
+            ("infiniband/hca0/ports/1/state".to_owned(), "4: ACTIVE"),
+        ];
+        let port =
+            files.iter().map(|&(name, text)| (format!("infiniband/hca0/ports/1/{name}"), text));
+        for (name, text) in device.into_iter().chain(port) {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, format!("{text}\n")).unwrap();
+        }
+        (Addressing::new(Port::under(root.path()).unwrap().remove(0)), root)
+    }
+
+    #[test]
+    fn infiniband_is_addressed_by_lid_path_bits_and_the_full_member_pkey() {
+        let (mut ib, _root) = addressing(&[
+            ("link_layer", "InfiniBand"),
+            ("lid", "0x10"),
+            ("lid_mask_count", "2"),
+            ("gids/0", "fe80:0000:0000:0000:0002:c903:0000:0002"),
+            ("gids/1", "fe80:0000:0000:0000:0000:0000:0000:0000"),
+            ("pkeys/0", "0xffff"),
+            ("pkeys/1", "0x2a00"),
+            ("pkeys/2", "0xaa00"),
+        ]);
+        assert_eq!(ib.port().ca_guid().get(), 0x0002_c903_0000_0001);
+        assert_eq!(ib.port().gids().count(), 1);
+
+        let mut arrived = Header::new_zeroed();
+        (arrived.lid, arrived.path_bits, arrived.service_level) = (Lid::new(0x0107), 3, 5);
+        arrived.pkey_index = 1;
+        let route = ib.route(&arrived, Instant::now()).unwrap();
+        assert_eq!((route.local_lid.get(), route.remote_gid), (0x13, Gid::NONE));
+
+        let answer = ib.header(&route).unwrap();
+        assert_eq!(answer.as_bytes()[28..33], [0x01, 0x07, 5, 3, 0]);
+        assert_eq!(answer.as_bytes()[56..58], 2u16.to_ne_bytes());
+    }
+
+    #[test]
+    fn roce_uses_the_v2_entry_of_an_address_that_is_listed_twice() {
+        let gid = "0000:0000:0000:0000:0000:ffff:c000:0201";
+        let (mut roce, _root) = addressing(&[
+            ("link_layer", "Ethernet"),
+            ("gids/0", gid),
+            ("gid_attrs/types/0", "IB/RoCE v1"),
+            ("gids/1", gid),
+            ("gid_attrs/types/1", "RoCE v2"),
+            ("pkeys/0", "0xffff"),
+        ]);
+        let route = Route::ip([192, 0, 2, 1].into(), [192, 0, 2, 2].into());
+        let mut header = roce.header(&route).unwrap();
+        assert_eq!(header.as_bytes()[32..34], [1, 1]);
+        assert_eq!(roce.route(&header, Instant::now()), Some(route));
+        header.gid_index = 0;
+        assert_eq!(roce.route(&header, Instant::now()), None);
+    }
+}

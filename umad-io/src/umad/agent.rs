@@ -1,0 +1,161 @@
+//! The umad ABI, version 5: one ioctl, `read` and `write`.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::OpenOptionsExt;
+
+use rdma_mad::{Gid, Lid, MAD_LEN};
+use rustix::io::Errno;
+use rustix::ioctl::{self, Opcode, Updater, opcode};
+use zerocopy::network_endian::U32;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::Port;
+
+/// `ib_user_mad_reg_req2`. As a descriptor's first registration, it selects the 64-byte header.
+#[derive(FromZeros)]
+#[repr(C)]
+struct Registration {
+    id: u32,
+    qpn: u32,
+    class: u8,
+    class_version: u8,
+    reserved: u16,
+    flags: u32,
+    method_mask: [u64; 2],
+    oui: u32,
+    rmpp_version: [u8; 4],
+}
+
+const REGISTER_AGENT2: Opcode = opcode::read_write::<Registration>(0x1b, 4);
+const METHOD_SEND: u64 = 1 << 3;
+
+/// `ib_user_mad_hdr`. The timeout and the retries stay 0: the kernel would wait for a response,
+/// and no CM message counts as one.
+#[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Header {
+    agent: u32,
+    status: u32,
+    timeout_ms: u32,
+    retries: u32,
+    length: u32,
+    qpn: U32,
+    qkey: U32,
+    pub(super) lid: Lid,
+    pub(super) service_level: u8,
+    pub(super) path_bits: u8,
+    pub(super) grh_present: u8,
+    pub(super) gid_index: u8,
+    pub(super) hop_limit: u8,
+    traffic_class: u8,
+    pub(super) gid: Gid,
+    flow_label: U32,
+    pub(super) pkey_index: u16,
+    reserved: [u8; 6],
+}
+
+const _: () = assert!(size_of::<Registration>() == 40 && size_of::<Header>() == 64);
+
+#[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Record {
+    pub(super) header: Header,
+    pub(super) mad: [u8; MAD_LEN],
+}
+
+impl Record {
+    pub(super) fn new(header: Header, mad: &[u8; MAD_LEN]) -> Self {
+        let (qpn, qkey) = (U32::new(1), U32::new(rdma_mad::QKey::MANAGEMENT.get()));
+        Self { header: Header { qpn, qkey, ..header }, mad: *mad }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Duty {
+    /// Owns the port's CM messages.
+    Receive,
+    /// Only sends, which any number of agents may.
+    Send,
+}
+
+pub(super) enum WriteError {
+    /// An earlier send with this TID has not completed. A bad address looks the same.
+    TidInUse,
+    /// This MAD cannot be sent, as to a peer whose MAC address is not found.
+    Refused,
+    /// The device was removed.
+    Gone,
+}
+
+#[derive(Debug)]
+pub(super) struct Agent {
+    file: File,
+    id: u32,
+}
+
+impl Agent {
+    pub(super) fn open(port: &Port, duty: Duty) -> io::Result<Self> {
+        let mut options = File::options();
+        let file = options.read(true).write(true).custom_flags(libc::O_NONBLOCK).open(port.node());
+        let file = file.map_err(|error| {
+            let remedy = match error.kind() {
+                ErrorKind::PermissionDenied => "run as root, or give this user access to it",
+                ErrorKind::NotFound => "in a container, pass the device in",
+                _ => "check `rdma link`",
+            };
+            let why = format!("cannot open {}: {error}: {remedy}", port.node().display());
+            io::Error::new(error.kind(), why)
+        })?;
+        let mut registration = Registration {
+            qpn: 1,
+            class: 7,
+            class_version: 2,
+            method_mask: [if duty == Duty::Receive { METHOD_SEND } else { 0 }, 0],
+            ..Registration::new_zeroed()
+        };
+        #[allow(unsafe_code)]
+        // SAFETY: this ioctl reads and writes one `ib_user_mad_reg_req2`, which has this layout.
+        let registered =
+            unsafe { ioctl::ioctl(&file, Updater::<REGISTER_AGENT2, _>::new(&mut registration)) };
+        registered.map_err(|errno| match errno {
+            Errno::INVAL => io::Error::new(
+                ErrorKind::AddrInUse,
+                format!(
+                    "ib_cm, or another program, owns the CM messages of {port}: \
+                     unload it (`modprobe -r rdma_ucm rdma_cm ib_cm`), or use UDP or the socket CM"
+                ),
+            ),
+            _ => io::Error::new(errno.kind(), format!("cannot register on {port}: {errno}")),
+        })?;
+        Ok(Self { file, id: registration.id })
+    }
+
+    /// On RoCE this blocks for a second if the peer's MAC address has to be asked for in vain.
+    pub(super) fn write(&self, mut record: Record) -> Result<(), WriteError> {
+        record.header.agent = self.id;
+        match rustix::io::retry_on_intr(|| rustix::io::write(&self.file, record.as_bytes())) {
+            Ok(_) => Ok(()),
+            Err(Errno::INVAL) => Err(WriteError::TidInUse),
+            Err(Errno::IO) => Err(WriteError::Gone),
+            Err(_) => Err(WriteError::Refused),
+        }
+    }
+
+    /// The next record, if one is waiting. It fails once the device is removed.
+    pub(super) fn read(&self) -> Result<Option<Record>, Errno> {
+        let mut record = Record::new_zeroed();
+        match rustix::io::read(&self.file, record.as_mut_bytes()) {
+            Ok(_) => Ok(Some(record)),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+            Err(errno) => Err(errno),
+        }
+    }
+}
+
+impl AsFd for Agent {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}

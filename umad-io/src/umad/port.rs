@@ -1,0 +1,165 @@
+//! Finding ports and their addresses in sysfs.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::net::Ipv6Addr;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use rdma_mad::{Gid, Guid, Lid, PKey};
+
+/// A port of an RDMA device, as it was when it was listed.
+#[derive(Debug, Clone)]
+pub struct Port {
+    device: String,
+    number: u8,
+    node: PathBuf,
+    sysfs: PathBuf,
+    ca_guid: Guid,
+    roce: bool,
+    active: bool,
+    lid: Lid,
+    lid_mask_count: u8,
+    /// By index. A umad header has one byte for it.
+    pub(super) gids: BTreeMap<u8, Gid>,
+    pub(super) pkeys: BTreeMap<u16, PKey>,
+}
+
+impl Port {
+    /// The ports that have a umad device. There are none unless `ib_umad` is loaded.
+    pub fn all() -> io::Result<Vec<Self>> {
+        Self::under(Path::new("/sys/class"))
+    }
+
+    pub(super) fn under(classes: &Path) -> io::Result<Vec<Self>> {
+        let entries = match fs::read_dir(classes.join("infiniband_mad")) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries?,
+        };
+        let mut ports: Vec<_> = entries
+            .flatten()
+            .filter(|entry| entry.file_name().to_string_lossy().starts_with("umad"))
+            .filter_map(|entry| Self::read(classes, &entry.path()))
+            .collect();
+        ports.sort_by(|a, b| (&a.device, a.number).cmp(&(&b.device, b.number)));
+        Ok(ports)
+    }
+
+    /// Gives `None` for a device that vanishes while it is read.
+    fn read(classes: &Path, umad: &Path) -> Option<Self> {
+        let (device, number) = (text(umad, "ibdev")?, text(umad, "port")?.parse().ok()?);
+        let adapter = classes.join("infiniband").join(&device);
+        let sysfs = adapter.join(format!("ports/{number}"));
+        let mut port = Self {
+            node: Path::new("/dev/infiniband").join(umad.file_name()?),
+            ca_guid: Guid::new(hex(&adapter, "node_guid")?),
+            roce: text(&sysfs, "link_layer")? == "Ethernet",
+            active: text(&sysfs, "state")?.ends_with("ACTIVE"),
+            lid: Lid::new(hex(&sysfs, "lid").unwrap_or(0) as u16),
+            lid_mask_count: hex(&sysfs, "lid_mask_count").unwrap_or(0).min(7) as u8,
+            gids: BTreeMap::new(),
+            pkeys: BTreeMap::new(),
+            device,
+            number,
+            sysfs,
+        };
+        port.read_gids();
+        port.pkeys = (0..=u16::MAX)
+            .map_while(|index| Some((index, hex(&port.sysfs, &format!("pkeys/{index}"))?)))
+            .map(|(index, pkey)| (index, PKey::new(pkey as u16)))
+            .filter(|(_, pkey)| !pkey.same_partition(PKey::new(0)))
+            .collect();
+        Some(port)
+    }
+
+    pub(super) fn read_gids(&mut self) {
+        self.gids =
+            (0..=u8::MAX).filter_map(|index| Some((index, self.read_gid(index)?))).collect();
+    }
+
+    /// The GID now at `index`, unless the entry is empty or is for RoCE v1.
+    pub(super) fn read_gid(&self, index: u8) -> Option<Gid> {
+        let gid: Ipv6Addr = text(&self.sysfs, &format!("gids/{index}"))?.parse().ok()?;
+        // An empty entry reads as zeros, or on InfiniBand as a bare subnet prefix.
+        let empty = gid.is_unspecified() || (!self.roce && gid.to_bits() as u64 == 0);
+        let is_v2 = || {
+            text(&self.sysfs, &format!("gid_attrs/types/{index}")).is_some_and(|t| t == "RoCE v2")
+        };
+        (!empty && (!self.roce || is_v2())).then(|| Gid::new(gid.octets()))
+    }
+
+    /// The device's name, such as `mlx5_0`.
+    pub fn device(&self) -> &str {
+        &self.device
+    }
+
+    /// The port's number in its device, from 1.
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
+    /// The device's GUID.
+    pub fn ca_guid(&self) -> Guid {
+        self.ca_guid
+    }
+
+    /// Whether the link is Ethernet, not InfiniBand.
+    pub fn is_roce(&self) -> bool {
+        self.roce
+    }
+
+    /// Whether the link is up.
+    pub fn is_active(&self) -> bool {
+        self.active
+    }
+
+    /// The base LID, on InfiniBand.
+    pub fn lid(&self) -> Lid {
+        self.lid
+    }
+
+    /// The port's GIDs, in the order of their table. On Ethernet, only those of RoCEv2.
+    pub fn gids(&self) -> impl Iterator<Item = Gid> + '_ {
+        self.gids.values().copied()
+    }
+
+    /// Where `gid` is in the port's table.
+    pub fn gid_index(&self, gid: Gid) -> Option<u8> {
+        self.gids.iter().find(|(_, known)| **known == gid).map(|(index, _)| *index)
+    }
+
+    /// Where the partition of `pkey` is in the port's table. Full membership is preferred.
+    pub fn pkey_index(&self, pkey: PKey) -> Option<u16> {
+        let members = self.pkeys.iter().filter(|(_, known)| known.same_partition(pkey));
+        members.min_by_key(|(_, known)| !known.get()).map(|(index, _)| *index)
+    }
+
+    /// The bits of a LID that choose among the port's paths.
+    pub(super) fn path_bits_mask(&self) -> u16 {
+        (1 << self.lid_mask_count) - 1
+    }
+
+    pub(super) fn node(&self) -> &Path {
+        &self.node
+    }
+
+    pub(super) fn gone(&self) -> io::Error {
+        let why = format!("{self} was removed: open it again once it is back");
+        io::Error::new(ErrorKind::NetworkDown, why)
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} port {}", self.device, self.number)
+    }
+}
+
+fn text(directory: &Path, name: &str) -> Option<String> {
+    Some(fs::read_to_string(directory.join(name)).ok()?.trim().to_owned())
+}
+
+/// Reads `0x1f`, or a GUID's `0002:c903:0000:0001`.
+fn hex(directory: &Path, name: &str) -> Option<u64> {
+    u64::from_str_radix(&text(directory, name)?.trim_start_matches("0x").replace(':', ""), 16).ok()
+}
