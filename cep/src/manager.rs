@@ -1,0 +1,164 @@
+//! The CEP manager: every endpoint's machine, and the tables, timers and queues round them.
+
+mod admit;
+mod commands;
+mod compose;
+mod effects;
+mod endpoint;
+mod negotiate;
+mod queries;
+mod receive;
+mod table;
+mod timing;
+
+use alloc::collections::VecDeque;
+use core::fmt;
+
+use rdma_mad::{Datagram, Guid};
+use slab::Slab;
+
+use self::endpoint::Endpoint;
+use self::table::{Events, Index, Listeners, Peers, Store};
+use crate::cid::Slot;
+use crate::entropy::Entropy;
+use crate::timers::Timers;
+use crate::{CallError, Cid, Config, Counters, Event, Instant};
+
+/// The connection manager itself. It does no I/O, reads no clock and takes no lock, and the same
+/// inputs give the same outputs. Its calls may come in any order.
+///
+/// | | |
+/// |---|---|
+/// | Inputs | [`handle_mad`](Self::handle_mad), [`handle_timeout`](Self::handle_timeout) |
+/// | Outputs | [`poll_transmit`](Self::poll_transmit), [`poll_event`](Self::poll_event), [`poll_timeout`](Self::poll_timeout) |
+/// | Commands | [`listen`](Self::listen), [`connect`](Self::connect), [`accept`](Self::accept), [`confirm`](Self::confirm), [`disconnect`](Self::disconnect), [`destroy`](Self::destroy) and more |
+/// | Queries | [`get_pdata`](Self::get_pdata), [`qp_attrs`](Self::qp_attrs), [`state`](Self::state) and more |
+///
+/// ```
+/// use rdma_cep::mad::{Route, ServiceId};
+/// use rdma_cep::{Config, ConnectParams, Instant, ListenParams, Manager, Qpn, Target};
+///
+/// let (client_at, server_at) = ("192.0.2.1:50000".parse()?, "192.0.2.2:7471".parse()?);
+/// let mut client = Manager::new(Config::default(), 1);
+/// let mut server = Manager::new(Config::default(), 2);
+/// server.listen(&ListenParams::new(ServiceId::tcp(7471)))?;
+///
+/// let now = Instant::ORIGIN;
+/// let params = ConnectParams::new(Qpn::new(17)?).pdata(b"hello");
+/// client.connect(now, &Target::tcp(client_at, server_at), &params)?;
+/// let req = client.poll_transmit().unwrap();
+/// server.handle_mad(now, &Route::ip(server_at.ip(), client_at.ip()), req.mad());
+///
+/// let request = server.poll_event().unwrap();
+/// assert!(server.get_pdata(request.cid)?.unwrap().data().starts_with(b"hello"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Manager {
+    config: Config,
+    ca_guid: Guid,
+    entropy: Entropy,
+    last_serial: u64,
+    endpoints: Slab<Endpoint>,
+    store: Store,
+    listeners: Listeners,
+    peers: Peers,
+    /// Endpoints that can still be addressed, by our comm ID.
+    by_local_id: Index,
+    /// Reveals a repeated request: by the peer's address, GUID and comm ID.
+    by_remote_id: Index,
+    /// Reveals a stale connection: by the peer's address, GUID and QPN.
+    by_remote_qp: Index,
+    half_open: usize,
+    lingering: usize,
+    timers: Timers,
+    datagrams: VecDeque<Datagram>,
+    events: Events,
+    counters: Counters,
+}
+
+impl Manager {
+    /// A manager with no endpoints. Outside tests, `seed` must be secret and new for each run: the
+    /// comm IDs drawn from it are all that keeps an off-path host from forging messages.
+    pub fn new(config: Config, seed: u128) -> Self {
+        let mut entropy = Entropy::new(seed);
+        // A locally administered, individual EUI-64.
+        let random_guid = Guid::new(entropy.draw() & !(1 << 56) | 2 << 56);
+        Self {
+            ca_guid: config.ca_guid.unwrap_or(random_guid),
+            config,
+            entropy,
+            last_serial: 0,
+            endpoints: Slab::new(),
+            store: Store::default(),
+            listeners: Listeners::default(),
+            peers: Peers::default(),
+            by_local_id: Index::default(),
+            by_remote_id: Index::default(),
+            by_remote_qp: Index::default(),
+            half_open: 0,
+            lingering: 0,
+            timers: Timers::default(),
+            datagrams: VecDeque::new(),
+            events: Events::default(),
+            counters: Counters::default(),
+        }
+    }
+
+    /// The next MAD to send.
+    #[inline]
+    pub fn poll_transmit(&mut self) -> Option<Datagram> {
+        self.datagrams.pop_front()
+    }
+
+    /// Hands over all the MADs to send without copying them.
+    #[cfg(feature = "std")]
+    pub(crate) fn transmit_all<T>(&mut self, send: impl FnOnce(&[Datagram]) -> T) -> Option<T> {
+        let sent = (!self.datagrams.is_empty()).then(|| send(self.datagrams.make_contiguous()));
+        self.datagrams.clear();
+        sent
+    }
+
+    /// The next event. None ever follows [`destroy`](Self::destroy).
+    #[inline]
+    pub fn poll_event(&mut self) -> Option<Event> {
+        self.events.pop(&self.endpoints)
+    }
+
+    /// When to call [`handle_timeout`](Self::handle_timeout). Established connections need no timer.
+    #[inline]
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.timers.first().map(|(due, _)| due)
+    }
+
+    /// The endpoint of a cid that the application still holds.
+    #[inline]
+    fn endpoint(&self, cid: Cid) -> Result<&Endpoint, CallError> {
+        endpoint::held(&self.endpoints, cid).ok_or(CallError::UnknownCid(cid))
+    }
+
+    /// The endpoint in a slot that a table gave. Tables hold only occupied slots.
+    #[inline]
+    fn at(&self, slot: Slot) -> &Endpoint {
+        &self.endpoints[slot as usize]
+    }
+
+    #[inline]
+    fn at_mut(&mut self, slot: Slot) -> &mut Endpoint {
+        &mut self.endpoints[slot as usize]
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.last_serial += 1;
+        self.last_serial
+    }
+}
+
+impl fmt::Debug for Manager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Manager")
+            .field("ca_guid", &self.ca_guid)
+            .field("endpoints", &self.endpoints.len())
+            .field("counters", &self.counters)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,139 @@
+//! What happens to a REQ or a SIDR_REQ before it has an endpoint.
+
+use rdma_mad::{
+    CmRetries, CommId, Guid, Kind, Mad, PKey, Path, RejectReason, Req, Route, SidrStatus,
+};
+
+use super::endpoint::RemoteKey;
+use super::table::{Direction, Listener, Peer, PeerKey};
+use super::{Manager, compose};
+use crate::machine::{Machine, Received, Role};
+use crate::{Cid, Counter, Event, EventKind, Instant, pdata, share};
+
+/// Stands in for the GUID that a SIDR_REQ lacks, and keeps its IDs apart from those of REQs.
+const LOOKUP_GUID: Guid = Guid::new(u64::MAX);
+
+impl Manager {
+    pub(super) fn on_request(&mut self, now: Instant, route: &Route, mad: &Mad) {
+        let req = mad.get::<Req>();
+        if req.is_some() && mad.local_comm_id() == CommId::UNKNOWN {
+            return self.counters.count(Counter::Unexpected);
+        }
+        // The peer is held for the length of the call, so that its ID in the keys stays valid.
+        let peer = self.peers.join(PeerKey::of(route), &self.entropy);
+        let guid = req.map_or(LOOKUP_GUID, Req::local_ca_guid);
+        self.admit(now, route, mad, RemoteKey { peer, guid, number: mad.local_comm_id().get() });
+        self.peers.leave(peer);
+    }
+
+    #[inline]
+    fn admit(&mut self, now: Instant, route: &Route, mad: &Mad, id: RemoteKey) {
+        let req = mad.get::<Req>();
+        let id_hash = self.hash(id);
+        if let Some(slot) = self.find_remote_id(id, id_hash) {
+            let repeat = if req.is_some() { Received::Req } else { Received::SidrReq };
+            return self.deliver(now, slot, route, mad, repeat);
+        }
+        let qp = req.map(|req| RemoteKey { number: req.local_qpn().get(), ..id });
+        let qp_hash = qp.map(|qp| self.hash(qp));
+        if let Some(old) = qp.zip(qp_hash).and_then(|(qp, hash)| self.find_remote_qp(qp, hash)) {
+            self.refuse(route, mad, RejectReason::STALE_CONNECTION);
+            return self.retire_stale(now, old);
+        }
+        let listener = match self.listener_for(route, mad) {
+            Ok((cid, listener)) => match self.lack_of_room(&self.peers[id.peer], listener) {
+                None => cid,
+                // Silence, so that the peer's retry can find room.
+                Some(limit) => return self.counters.count(limit),
+            },
+            Err(reason) => return self.refuse(route, mad, reason),
+        };
+
+        let (role, kind, retries) = match req {
+            Some(req) => (Role::Passive, EventKind::Request(listener), req.max_cm_retries()),
+            None => (Role::Answerer, EventKind::Lookup(listener), CmRetries::default()),
+        };
+        let (machine, _) = Machine::start(role, retries, self.config.service_timeout.is_some());
+        let cid = self.insert(machine, *route);
+        let endpoint = &mut self.endpoints[cid.slot as usize];
+        (endpoint.remote_id, endpoint.remote_guid) = (mad.local_comm_id(), id.guid);
+        endpoint.listener = listener.serial;
+        if let Some(req) = req {
+            endpoint.remote_qpn = req.local_qpn();
+            endpoint.set_alternate_path(req.alternate_path().map(Path::reversed));
+        }
+        self.store.put(&mut endpoint.history, Direction::Received, mad);
+        self.enter_remote_tables(cid.slot, id_hash, qp_hash);
+        self.count_admitted(cid.slot);
+        self.raise(Event { cid, kind });
+    }
+
+    #[inline]
+    fn listener_for(&self, route: &Route, mad: &Mad) -> Result<(Cid, &Listener), RejectReason> {
+        let service = mad.requested_service().unwrap_or_default();
+        let header = pdata::ip_header(mad);
+        let local = match header {
+            Some(header) if !route.is_roce() => header.destination(),
+            _ => route.local_gid.ip(),
+        };
+        let found = self.listeners.find(service, mad.kind(), local, mad.pdata());
+        let (cid, listener) = found.ok_or(RejectReason::INVALID_SERVICE_ID)?;
+        if let Some(req) = mad.get::<Req>() {
+            check_req(route, req)?;
+        }
+        if listener.address.is_some() && service.port().is_some() && header.is_none() {
+            return Err(RejectReason::CONSUMER);
+        }
+        Ok((cid, listener))
+    }
+
+    /// The counter of the first limit that keeps a request out.
+    #[inline]
+    fn lack_of_room(&self, peer: &Peer, listener: &Listener) -> Option<Counter> {
+        let config = &self.config;
+        // `on_request` itself counts as one of the peer's endpoints.
+        let limits = [
+            (peer.unanswered, listener.unanswered, listener.backlog, Counter::BacklogFull),
+            (peer.half_open, self.half_open, config.max_half_open, Counter::HalfOpenFull),
+            (
+                peer.endpoints - 1,
+                self.endpoints.len(),
+                config.max_endpoints,
+                Counter::EndpointsFull,
+            ),
+        ];
+        let full =
+            limits.into_iter().find(|&(held, used, limit, _)| !share::has_room(held, used, limit));
+        full.map(|(.., counter)| counter).or_else(|| Some(self.full_queue()?.0))
+    }
+
+    fn refuse(&mut self, route: &Route, request: &Mad, reason: RejectReason) {
+        let refusal = if request.kind() == Kind::Req {
+            let gid = route.local_gid.octets();
+            let names_gid =
+                [RejectReason::INVALID_GID, RejectReason::INVALID_ALT_GID].contains(&reason);
+            let ari: &[u8] = if names_gid { &gid } else { &[] };
+            compose::rej_of_req(request.tid(), request.local_comm_id(), reason, ari)
+        } else if reason == RejectReason::INVALID_SERVICE_ID {
+            compose::refusal_of_lookup(request, SidrStatus::UNSUPPORTED_SERVICE)
+        } else {
+            compose::refusal_of_lookup(request, SidrStatus::REJECTED)
+        };
+        self.send_stateless(route, &refusal);
+    }
+}
+
+#[inline]
+fn check_req(route: &Route, req: &Req) -> Result<(), RejectReason> {
+    // Older InfiniBand hosts send every MAD in the default partition, whatever the connection's.
+    let vouched_for = !route.is_roce() && route.pkey.same_partition(PKey::DEFAULT);
+    if req.qp_type().is_none() {
+        Err(RejectReason::INVALID_TRANSPORT_TYPE)
+    } else if !req.pkey().same_partition(route.pkey) && !vouched_for {
+        Err(RejectReason::INVALID_GID)
+    } else if route.is_roce() && req.alternate_path().is_some() {
+        Err(RejectReason::INVALID_ALT_GID)
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,106 @@
+//! What each remote address holds, for sharing limits and for the send window.
+
+use alloc::collections::VecDeque;
+use core::ops;
+
+use rdma_mad::{Gid, Route};
+use slab::Slab;
+
+use super::Index;
+use crate::Cid;
+use crate::entropy::Entropy;
+
+/// The identity of a remote port, the same whichever way its packet was addressed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct PeerKey([u8; 16]);
+
+impl PeerKey {
+    #[inline]
+    pub(crate) fn of(route: &Route) -> Self {
+        let (local, remote) = (route.local_gid.octets(), route.remote_gid.octets());
+        // Within an InfiniBand subnet a packet may or may not carry GIDs, but always has LIDs.
+        if !route.is_roce() && (route.remote_gid == Gid::NONE || local[..8] == remote[..8]) {
+            Self(u128::from(route.remote_lid.get()).to_be_bytes())
+        } else {
+            Self(remote)
+        }
+    }
+}
+
+pub(crate) type PeerId = u32;
+
+pub(crate) struct Peer {
+    key: PeerKey,
+    hash: u32,
+    pub(crate) endpoints: usize,
+    pub(crate) half_open: usize,
+    pub(crate) unanswered: usize,
+    /// Our requests that are in the window.
+    pub(crate) outstanding: usize,
+    /// Our requests that wait for the window. Some may have ended meanwhile.
+    pub(crate) waiting: VecDeque<Cid>,
+}
+
+/// A peer is here for as long as it has endpoints.
+#[derive(Default)]
+pub(crate) struct Peers {
+    peers: Slab<Peer>,
+    index: Index,
+    /// The last peer joined. Traffic comes in runs, so this often saves a hash.
+    recent: PeerId,
+}
+
+impl Peers {
+    #[inline]
+    pub(crate) fn find(&self, key: PeerKey, entropy: &Entropy) -> Option<PeerId> {
+        let has_key = |id: PeerId| self.peers.get(id as usize).is_some_and(|peer| peer.key == key);
+        if has_key(self.recent) {
+            return Some(self.recent);
+        }
+        self.index.find(entropy.hash(u128::from_be_bytes(key.0)), has_key)
+    }
+
+    /// Counts one more endpoint of the peer.
+    #[inline]
+    pub(crate) fn join(&mut self, key: PeerKey, entropy: &Entropy) -> PeerId {
+        let id = self.find(key, entropy).unwrap_or_else(|| {
+            let hash = entropy.hash(u128::from_be_bytes(key.0));
+            let (endpoints, half_open, unanswered, outstanding, waiting) = Default::default();
+            let peer = Peer { key, hash, endpoints, half_open, unanswered, outstanding, waiting };
+            let id = self.peers.insert(peer) as PeerId;
+            self.index.insert(hash, id);
+            id
+        });
+        self.recent = id;
+        self[id].endpoints += 1;
+        id
+    }
+
+    #[inline]
+    pub(crate) fn leave(&mut self, id: PeerId) {
+        self[id].endpoints -= 1;
+        if self[id].endpoints == 0 {
+            self.index.remove(self.peers.remove(id as usize).hash, id);
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.peers.is_empty() && self.index.is_empty()
+    }
+}
+
+impl ops::Index<PeerId> for Peers {
+    type Output = Peer;
+
+    #[inline]
+    fn index(&self, id: PeerId) -> &Peer {
+        &self.peers[id as usize]
+    }
+}
+
+impl ops::IndexMut<PeerId> for Peers {
+    #[inline]
+    fn index_mut(&mut self, id: PeerId) -> &mut Peer {
+        &mut self.peers[id as usize]
+    }
+}

@@ -1,0 +1,93 @@
+//! A copy of a message's private data.
+
+use core::fmt;
+
+use rdma_mad::{IpCmHeader, Kind, Mad, Value};
+
+const MAX_LEN: usize = Kind::Rtu.pdata_len();
+
+/// Whether `get_pdata` reports this kind: the messages whose data the layers above act on.
+pub(crate) fn is_reported(kind: Kind) -> bool {
+    matches!(kind, Kind::Req | Kind::Rep | Kind::Rej | Kind::Dreq | Kind::SidrReq | Kind::SidrRep)
+}
+
+/// The IP CM header of a request for an IP service, if it has a valid one.
+#[inline]
+pub(crate) fn ip_header(mad: &Mad) -> Option<&IpCmHeader> {
+    mad.requested_service()?.port()?;
+    Some(IpCmHeader::parse(mad.pdata()).ok()?.0)
+}
+
+/// The read depths of a connection, from the local point of view.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Depths {
+    pub(crate) initiator_depth: u8,
+    pub(crate) responder_resources: u8,
+}
+
+/// The private data that a peer sent in one message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct PrivateData {
+    bytes: [u8; MAX_LEN],
+    len: u8,
+    header_len: u8,
+    message: Kind,
+    depths: Depths,
+}
+
+impl PrivateData {
+    /// `field` is at most as long as the longest private data.
+    #[inline]
+    pub(crate) fn new(message: Kind, field: &[u8], depths: Depths) -> Self {
+        let mut bytes = [0; MAX_LEN];
+        bytes[..field.len()].copy_from_slice(field);
+        Self { bytes, len: field.len() as u8, header_len: 0, message, depths }
+    }
+
+    #[inline]
+    pub(crate) fn of(mad: &Mad, depths: Depths) -> Self {
+        let header_len = ip_header(mad).map_or(0, |_| IpCmHeader::LEN as u8);
+        Self { header_len, ..Self::new(mad.kind(), mad.pdata(), depths) }
+    }
+
+    /// The message that carried it.
+    pub fn message(&self) -> Kind {
+        self.message
+    }
+
+    /// The whole field. A MAD does not say how much of it was filled, so it ends in zero padding.
+    #[inline]
+    pub fn field(&self) -> &[u8] {
+        &self.bytes[..self.len.into()]
+    }
+
+    /// What the peer's application sent: the [`field`](Self::field), less a request's IP CM header.
+    #[inline]
+    pub fn data(&self) -> &[u8] {
+        &self.field()[self.header_len.into()..]
+    }
+
+    /// Copies as much of the [`field`](Self::field) as fits, and returns the field's full size.
+    pub fn copy_to(&self, buffer: &mut [u8]) -> usize {
+        let fits = buffer.len().min(self.field().len());
+        buffer[..fits].copy_from_slice(&self.field()[..fits]);
+        self.field().len()
+    }
+
+    /// How many reads and atomics this side may have outstanding. Until a request is accepted, it
+    /// is what the peer offers; until a reply comes, it is 0.
+    pub fn initiator_depth(&self) -> u8 {
+        self.depths.initiator_depth
+    }
+
+    /// How many reads and atomics this side must serve at once, on the same terms.
+    pub fn responder_resources(&self) -> u8 {
+        self.depths.responder_resources
+    }
+}
+
+impl fmt::Debug for PrivateData {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PrivateData({} {})", self.message, Value::Bytes(self.field()))
+    }
+}
