@@ -1,5 +1,33 @@
-//! x
+//! An InfiniBand and RoCE connection manager (CM) that runs in user mode, and connects to
+//! unmodified Linux hosts. It settles QP numbers, PSNs and private data; the QPs are yours.
+//!
+//! ```
+//! # #[cfg(feature = "std")] {
+//! use rdma_cep::transport::UdpOptions;
+//! use rdma_cep::{AcceptParams, ConnectParams, Endpoint, Qpn};
+//!
+//! let endpoint = Endpoint::open(UdpOptions::new().port(0).bind("127.0.0.1".parse()?)?)?;
+//! let listener = endpoint.listen("127.0.0.1:7471".parse()?)?;
+//! let connecting = endpoint.connect(listener.local_addr(), &ConnectParams::new(Qpn::new(17)?));
+//!
+//! let request = listener.request().wait()?;
+//! let _server = request.accept(&AcceptParams::new(Qpn::new(18)?).pdata(b"welcome")).wait()?;
+//! assert!(connecting.wait()?.pdata().data().starts_with(b"welcome"));
+//! # }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! | Layer | Start at | Feature |
+//! |---|---|---|
+//! | Listen and connect by address, blocking or async | `Endpoint` | `std`, the default |
+//! | A manager joined to a transport, on your thread | `Driver` | `std` |
+//! | The protocol alone: no I/O, no clock, no lock | [`Manager`] | none: `no_std` with `alloc` |
+//! | Wire formats | [`mad`] | none |
+//!
+//! The features `tokio`, `verbs`, `sim` and `spin` add an endpoint that runs as a task, QP
+//! attributes applied through libibverbs, a simulated network, and a manager behind a spin lock.
 #![no_std]
+#![cfg_attr(not(feature = "verbs"), forbid(unsafe_code))]
 
 extern crate alloc;
 #[cfg(any(feature = "std", test))]
@@ -24,6 +52,19 @@ mod target;
 mod time;
 mod timers;
 
+#[cfg(feature = "std")]
+mod driver;
+#[cfg(feature = "std")]
+mod net;
+#[cfg(feature = "std")]
+mod provider;
+#[cfg(feature = "spin")]
+mod shared;
+#[cfg(feature = "sim")]
+pub mod sim;
+#[cfg(feature = "verbs")]
+pub mod verbs;
+
 pub use cid::Cid;
 pub use config::Config;
 pub use counters::{Counter, Counters};
@@ -36,7 +77,18 @@ pub use params::{
 };
 pub use pdata::PrivateData;
 pub use qp::{QpAttrs, QpStage};
-pub use rdma_mad as mad;
-pub use rdma_mad::{Psn, Qpn, RejectReason};
+pub use rdma_mad::{self as mad, Qpn};
+#[cfg(feature = "spin")]
+pub use shared::SharedManager;
 pub use target::Target;
 pub use time::Instant;
+#[cfg(feature = "std")]
+pub use {
+    driver::Driver,
+    net::{
+        Canceller, Connection, Endpoint, Listener, Lookup, LookupListener, Notifier, Reply,
+        Request, Wait,
+    },
+    provider::{DatagramPeer, Ending, Error, Provider, SocketCm},
+    umad_io as transport,
+};

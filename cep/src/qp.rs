@@ -3,6 +3,7 @@
 use rdma_mad::{Mtu, PKey, Path, Psn, QpType, Qpn, RetryCount, RnrTimer, TimeExponent};
 
 use crate::pdata::Depths;
+use crate::{CallError, State};
 
 /// A step in bringing a QP up.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -78,14 +79,26 @@ pub(crate) struct Negotiated {
 }
 
 impl Negotiated {
-    pub(crate) fn attrs(&self, stage: QpStage) -> QpAttrs {
+    /// `peer_is_known` is whether the peer's REQ or REP has come.
+    pub(crate) fn attrs(
+        &self,
+        stage: QpStage,
+        state: State,
+        peer_is_known: bool,
+    ) -> Result<QpAttrs, CallError> {
+        if stage != QpStage::Init && !peer_is_known {
+            return Err(no_attrs(state, "only those of INIT are known before the reply"));
+        }
+        if stage == QpStage::Rearm && self.alternate_path.is_none() {
+            return Err(no_attrs(state, "there is no alternate path to arm"));
+        }
         let [init, rtr, rts, rearm] =
             [QpStage::Init, QpStage::ReadyToReceive, QpStage::ReadyToSend, QpStage::Rearm]
                 .map(|each| each == stage);
         let reliable = self.qp_type != QpType::Uc;
         let responds = reliable && !(self.qp_type == QpType::Xrc && self.active);
         let requests = reliable && !(self.qp_type == QpType::Xrc && !self.active);
-        QpAttrs {
+        Ok(QpAttrs {
             stage,
             qp_type: self.qp_type,
             pkey: init.then_some(self.pkey),
@@ -103,6 +116,10 @@ impl Negotiated {
             rnr_retry: (rts && requests).then_some(self.rnr_retry_count),
             timeout: (rts && reliable).then_some(self.path.ack_timeout()),
             rearm: (rts || rearm) && self.alternate_path.is_some(),
-        }
+        })
     }
+}
+
+pub(crate) fn no_attrs(state: State, remedy: &'static str) -> CallError {
+    CallError::WrongState { call: "give QP attributes", state, remedy }
 }

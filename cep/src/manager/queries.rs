@@ -5,7 +5,7 @@ use rdma_mad::{Guid, Kind, Mad, Route, ServiceId};
 use super::Manager;
 use super::table::Direction;
 use crate::machine::Role;
-use crate::{CallError, Cid, Config, Counters, PrivateData, QpAttrs, QpStage, State, pdata};
+use crate::{CallError, Cid, Config, Counters, PrivateData, QpAttrs, QpStage, State, pdata, qp};
 
 impl Manager {
     /// The private data of the newest REQ, REP, REJ, DREQ or SIDR message that the peer sent, or
@@ -85,22 +85,11 @@ impl Manager {
     /// once, and the rest from the reply on. The passive side has all of them from the request on.
     pub fn qp_attrs(&self, cid: Cid, stage: QpStage) -> Result<QpAttrs, CallError> {
         let state = self.state(cid)?;
-        let refuse = |remedy| CallError::WrongState { call: "give QP attributes", state, remedy };
-        let known = self
-            .endpoint(cid)
-            .ok()
-            .and_then(|endpoint| Some((endpoint, self.negotiated(endpoint)?)));
-        let (endpoint, negotiated) = known.ok_or(refuse("only a connection has them"))?;
-        if stage != QpStage::Init
-            && endpoint.machine.role() == Role::Active
-            && self.rep(endpoint).is_none()
-        {
-            return Err(refuse("only those of INIT are known before the reply"));
-        }
-        if stage == QpStage::Rearm && negotiated.alternate_path.is_none() {
-            return Err(refuse("there is no alternate path to arm"));
-        }
-        Ok(negotiated.attrs(stage))
+        let not_a_connection = qp::no_attrs(state, "only a connection has them");
+        let endpoint = self.endpoint(cid).or(Err(not_a_connection))?;
+        let peer_is_known =
+            endpoint.machine.role() == Role::Passive || self.rep(endpoint).is_some();
+        self.negotiated(endpoint).ok_or(not_a_connection)?.attrs(stage, state, peer_is_known)
     }
 
     /// What has been sent, received and refused so far.

@@ -1,0 +1,126 @@
+//! A manager joined to a transport and a clock.
+
+use std::io;
+use std::time::{self, Duration};
+
+use umad_io::Transport;
+
+use crate::{Config, Counter, Counters, Event, Instant, Manager};
+
+/// Runs a [`Manager`] over a [`Transport`], on the caller's thread. It is the fastest way to use
+/// either: what the calls between two turns send goes out as one batch.
+///
+/// ```
+/// use rdma_cep::transport::{Transport, UdpOptions};
+/// use rdma_cep::{Config, ConnectParams, Driver, EventKind, Qpn, Target};
+///
+/// let udp = UdpOptions::new().port(0).bind("127.0.0.1".parse()?)?;
+/// let mut driver = Driver::new(udp, Config::default())?;
+/// let target = Target::tcp("127.0.0.1:50000".parse()?, "127.0.0.1:7471".parse()?);
+/// let now = driver.now();
+/// driver.manager_mut().connect(now, &target, &ConnectParams::new(Qpn::new(17)?))?;
+///
+/// let event = driver.next_event(None)?.unwrap();
+/// assert!(matches!(event.kind, EventKind::Ended(_)), "nothing listens");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct Driver<T> {
+    manager: Manager,
+    transport: T,
+    origin: time::Instant,
+}
+
+impl<T: Transport> Driver<T> {
+    /// Makes a manager for `transport`, with a seed from the operating system.
+    pub fn new(transport: T, mut config: Config) -> io::Result<Self> {
+        let mut seed = [0; 16];
+        getrandom::fill(&mut seed)?;
+        config.ca_guid = config.ca_guid.or(transport.ca_guid());
+        let manager = Manager::new(config, u128::from_ne_bytes(seed));
+        Ok(Self { manager, transport, origin: time::Instant::now() })
+    }
+
+    /// The manager, for queries.
+    pub fn manager(&self) -> &Manager {
+        &self.manager
+    }
+
+    /// The manager, for commands and events.
+    pub fn manager_mut(&mut self) -> &mut Manager {
+        &mut self.manager
+    }
+
+    /// The transport. In an event loop of your own, watch its descriptor and
+    /// [`deadline`](Self::deadline), and [`turn`](Self::turn) with a zero timeout.
+    pub fn transport(&self) -> &T {
+        &self.transport
+    }
+
+    /// The transport, to ask it for routes.
+    pub fn transport_mut(&mut self) -> &mut T {
+        &mut self.transport
+    }
+
+    /// The time to give the manager's commands.
+    pub fn now(&self) -> Instant {
+        Instant::ORIGIN + self.origin.elapsed()
+    }
+
+    /// When the manager's next timer is due.
+    pub fn deadline(&self) -> Option<time::Instant> {
+        self.origin.checked_add(self.manager.poll_timeout()?.duration_since(Instant::ORIGIN))
+    }
+
+    /// The manager's counters, with the transport's drops added.
+    pub fn counters(&self) -> Counters {
+        let (mut counters, stats) = (self.manager.counters().clone(), self.transport.stats());
+        counters.add(Counter::Malformed, stats.malformed);
+        counters.add(Counter::BadIcrc, stats.bad_icrc);
+        counters.add(Counter::Errors, stats.send_errors);
+        counters
+    }
+
+    /// Sends what the manager has queued. An error means that the transport is dead.
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.manager.transmit_all(|batch| self.transport.send(batch)).unwrap_or(Ok(()))
+    }
+
+    /// Sends what is queued, then serves one batch of packets and the timers that are due. If no
+    /// packet is waiting, it first sleeps until one comes, a timer is due or `timeout` passes.
+    /// Returns how many packets it took.
+    pub fn turn(&mut self, timeout: Option<Duration>) -> io::Result<usize> {
+        self.flush()?;
+        let mut now = self.now();
+        let mut packets = self.receive(now)?;
+        let until_timer = self.manager.poll_timeout().map(|due| due.duration_since(now));
+        let sleep = [timeout, until_timer].into_iter().flatten().min();
+        if packets == 0 && sleep != Some(Duration::ZERO) {
+            self.transport.wait(sleep)?;
+            now = self.now();
+            packets = self.receive(now)?;
+        }
+        self.manager.handle_timeout(now);
+        self.flush().map(|()| packets)
+    }
+
+    fn receive(&mut self, now: Instant) -> io::Result<usize> {
+        self.transport.receive(&mut |route, mad| self.manager.handle_mad(now, route, mad))
+    }
+
+    /// Turns until there is an event, or gives `None` once `timeout` has passed.
+    pub fn next_event(&mut self, timeout: Option<Duration>) -> io::Result<Option<Event>> {
+        if let Some(event) = self.manager.poll_event() {
+            return Ok(Some(event));
+        }
+        let deadline = timeout.map(|timeout| self.now() + timeout);
+        loop {
+            let left = deadline.map(|deadline| deadline.duration_since(self.now()));
+            self.turn(left)?;
+            let event = self.manager.poll_event();
+            if event.is_some() || left == Some(Duration::ZERO) {
+                return Ok(event);
+            }
+        }
+    }
+}
