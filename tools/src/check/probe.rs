@@ -1,0 +1,331 @@
+//! A hand-driven peer: it sends exactly what a case says, and waits for what comes.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, BufWriter};
+use std::net::{SocketAddr, UdpSocket};
+use std::time::{Duration, Instant, SystemTime};
+
+use rdma_cep::mad::roce::{self, Flow, Frame};
+use rdma_cep::mad::{
+    CmRetries, CommId, Datagram, Drep, Dreq, Guid, Kind, MAD_LEN, Mad, Message, Qpn, Rej,
+    RejSubject, RejectReason, Rep, Req, Route, Rtu, TimeExponent,
+};
+use rdma_cep::transport::{Recorder, Transport, Udp};
+use rdma_cep::{Config, ConnectParams, Manager, Target};
+
+use crate::cli::{CheckArgs, random_qpn};
+use crate::link::{self, Side};
+use crate::text;
+
+/// How long an answer may take. It may need the listener's application.
+const ANSWER: Duration = Duration::from_secs(5);
+const MAX_INBOX: usize = 1024;
+
+pub(super) struct Failure {
+    pub(super) sent: String,
+    pub(super) expected: String,
+    pub(super) got: String,
+}
+
+/// Why a case stopped.
+pub(super) enum Halt {
+    Failed(Failure),
+    Io(io::Error),
+}
+
+impl From<io::Error> for Halt {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+/// One of our connections.
+#[derive(Clone, Copy)]
+pub(super) struct Attempt {
+    pub(super) req: Mad,
+    pub(super) peer_id: CommId,
+    pub(super) peer_qpn: Qpn,
+}
+
+impl Attempt {
+    pub(super) fn id(&self) -> CommId {
+        self.req.local_comm_id()
+    }
+
+    pub(super) fn fields(&mut self) -> &mut Req {
+        self.req.get_mut().expect("an attempt begins with a REQ")
+    }
+
+    pub(super) fn rtu(&self) -> Mad {
+        Mad::new(
+            self.req.tid(),
+            Rtu::default().set_local_comm_id(self.id()).set_remote_comm_id(self.peer_id),
+        )
+    }
+
+    pub(super) fn dreq(&self) -> Mad {
+        let mut dreq = Dreq::default();
+        dreq.set_local_comm_id(self.id())
+            .set_remote_comm_id(self.peer_id)
+            .set_remote_qpn(self.peer_qpn);
+        Mad::new(!self.req.tid(), &dreq)
+    }
+
+    /// The REJ of a peer that gives up without knowing the listener's comm ID.
+    pub(super) fn withdrawal(mut self) -> Mad {
+        let mut rej = Rej::default();
+        rej.set_local_comm_id(self.id())
+            .set_subject(RejSubject::OTHER)
+            .set_reason(RejectReason::TIMEOUT);
+        let guid = self.fields().local_ca_guid().get().to_be_bytes();
+        Mad::new(self.req.tid(), rej.set_ari(&guid).expect("a GUID fits the ARI"))
+    }
+}
+
+pub(super) struct Probe {
+    udp: Udp,
+    route: Route,
+    listener: SocketAddr,
+    recorder: Option<Recorder<BufWriter<File>>>,
+    inbox: VecDeque<Mad>,
+    /// What the running case has begun, and whether it sent the RTU.
+    open: Vec<(Attempt, bool)>,
+    /// What the running case has sent, in words.
+    sent: Vec<String>,
+}
+
+impl Probe {
+    pub(super) fn open(args: &CheckArgs) -> anyhow::Result<Self> {
+        let mut udp = link::open_udp(
+            link::udp_options(args.udp_port),
+            Side::Connecting { peer: args.address, from: args.from },
+        )?;
+        let route = udp.route(args.address.ip())?;
+        let recorder =
+            args.pcap.as_deref().map(link::create).transpose()?.map(Recorder::new).transpose()?;
+        Ok(Self {
+            udp,
+            route,
+            listener: args.address,
+            recorder,
+            inbox: VecDeque::new(),
+            open: Vec::new(),
+            sent: Vec::new(),
+        })
+    }
+
+    /// Runs a case, then closes whatever it left open.
+    pub(super) fn run(
+        &mut self,
+        case: fn(&mut Self) -> Result<(), Halt>,
+    ) -> io::Result<Result<(), Failure>> {
+        let result = case(self);
+        while let Some((attempt, confirmed)) = self.open.pop() {
+            if confirmed {
+                self.send("a DREQ", attempt.dreq().as_bytes())?;
+                self.next(&attempt, Duration::from_secs(1))?;
+            } else {
+                self.send("a REJ", attempt.withdrawal().as_bytes())?;
+            }
+        }
+        self.sent.clear();
+        self.inbox.clear();
+        self.recorder.as_mut().map(Recorder::flush).transpose()?;
+        match result {
+            Ok(()) => Ok(Ok(())),
+            Err(Halt::Failed(failure)) => Ok(Err(failure)),
+            Err(Halt::Io(error)) => Err(error),
+        }
+    }
+
+    /// A REQ as Linux sends it, from an adapter of its own. The listener is to repeat its REP
+    /// every 4.096 µs × 2^`interval`, `retries` times.
+    pub(super) fn attempt(&self, interval: u8, retries: u8) -> Attempt {
+        let mut config = Config::default();
+        config.ca_guid = Some(Guid::new(2 << 56 | fastrand::u64(..1 << 56)));
+        let mut manager = Manager::new(config, fastrand::u128(..));
+        let target = Target::tcp(
+            SocketAddr::new(self.route.local_gid.ip(), fastrand::u16(49152..)),
+            self.listener,
+        );
+        let params = ConnectParams::new(random_qpn()).initiator_depth(1).responder_resources(1);
+        manager
+            .connect(rdma_cep::Instant::ORIGIN, &target, &params)
+            .expect("a new manager has room");
+        let datagram = manager.poll_transmit().expect("connect sends a REQ");
+        let req = *Mad::parse(datagram.mad()).expect("the manager's MADs parse");
+        let mut attempt = Attempt { req, peer_id: CommId::UNKNOWN, peer_qpn: Qpn::default() };
+        attempt
+            .fields()
+            .set_local_response_timeout(TimeExponent::masked(interval))
+            .set_max_cm_retries(CmRetries::masked(retries));
+        attempt
+    }
+
+    /// Has `attempt` closed after the case.
+    pub(super) fn track(&mut self, attempt: &Attempt, confirmed: bool) {
+        self.forget(attempt);
+        self.open.push((*attempt, confirmed));
+    }
+
+    pub(super) fn forget(&mut self, attempt: &Attempt) {
+        self.open.retain(|(open, _)| open.id() != attempt.id());
+    }
+
+    pub(super) fn send(&mut self, what: &str, mad: &[u8; MAD_LEN]) -> io::Result<()> {
+        self.sent.push(what.into());
+        self.recorder
+            .as_mut()
+            .map(|recorder| recorder.sent(wall_clock(), &self.route, mad))
+            .transpose()?;
+        self.udp.send(&[Datagram::new(self.route, mad)])
+    }
+
+    /// One flipped bit makes the ICRC wrong whatever the IP identification, so any socket will do.
+    pub(super) fn send_with_bad_icrc(&mut self, what: &str, mad: &Mad) -> io::Result<()> {
+        self.sent.push(what.into());
+        let (mut from, mut to) = (self.udp.local_addr(), self.listener);
+        to.set_port(from.port());
+        from.set_port(0);
+        let socket = UdpSocket::bind(from)?;
+        let damaged = |from, to| {
+            let flow = Flow::new(from, to).map_err(io::Error::other)?;
+            let mut bytes = *flow.frame(mad.as_bytes(), 0).as_bytes();
+            bytes[roce::FRAME_LEN - 1] ^= 1;
+            Ok::<_, io::Error>((
+                bytes,
+                flow.wrap(Frame::parse(&bytes).map_err(io::Error::other)?, 0),
+            ))
+        };
+        if let Some(recorder) = &mut self.recorder {
+            let (_, packet) = damaged(socket.local_addr()?, SocketAddr::new(to.ip(), roce::PORT))?;
+            recorder.packet(wall_clock(), packet.as_bytes())?;
+        }
+        socket.send_to(&damaged(socket.local_addr()?, to)?.0, to).map(drop)
+    }
+
+    /// The next message for `attempt` within `limit`. MRAs only ask for patience, and are passed over.
+    pub(super) fn next(&mut self, attempt: &Attempt, limit: Duration) -> io::Result<Option<Mad>> {
+        let deadline = Instant::now() + limit;
+        loop {
+            let wanted =
+                |mad: &Mad| mad.remote_comm_id() == attempt.id() && mad.kind() != Kind::Mra;
+            if let Some(position) = self.inbox.iter().position(wanted) {
+                return Ok(self.inbox.remove(position));
+            }
+            let Some(left) = deadline.checked_duration_since(Instant::now()) else {
+                return Ok(None);
+            };
+            self.udp.wait(Some(left))?;
+            let mut arrived = Vec::new();
+            self.udp.receive(&mut |route, mad| {
+                arrived.extend((route.remote_gid == self.route.remote_gid).then_some(*mad))
+            })?;
+            arrived.iter().try_for_each(|bytes| self.take(bytes))?;
+        }
+    }
+
+    fn take(&mut self, bytes: &[u8; MAD_LEN]) -> io::Result<()> {
+        self.recorder
+            .as_mut()
+            .map(|recorder| recorder.received(wall_clock(), &self.route, bytes))
+            .transpose()?;
+        let Ok(mad) = Mad::parse(bytes) else { return Ok(()) };
+        if self.inbox.len() < MAX_INBOX {
+            self.inbox.push_back(*mad);
+        }
+        if mad.kind() == Kind::Dreq {
+            let mut drep = Drep::default();
+            drep.set_local_comm_id(mad.remote_comm_id()).set_remote_comm_id(mad.local_comm_id());
+            self.send("", Mad::new(mad.tid(), &drep).as_bytes())?;
+            self.sent.pop();
+        }
+        Ok(())
+    }
+
+    pub(super) fn fail<T>(&self, expected: &str, got: impl Into<String>) -> Result<T, Halt> {
+        Err(Halt::Failed(Failure {
+            sent: self.sent.join(", then "),
+            expected: expected.into(),
+            got: got.into(),
+        }))
+    }
+
+    /// The next message must be one that `fits`.
+    pub(super) fn expect(
+        &mut self,
+        attempt: &Attempt,
+        expected: &str,
+        fits: impl Fn(&Mad) -> bool,
+    ) -> Result<Mad, Halt> {
+        let before = self.udp.stats();
+        match self.next(attempt, ANSWER)? {
+            Some(mad) if fits(&mad) => Ok(mad),
+            Some(mad) => self.fail(expected, describe(&mad)),
+            None if self.udp.stats().bad_icrc > before.bad_icrc => {
+                self.fail(expected, "a packet with a wrong ICRC")
+            }
+            None if self.udp.stats().malformed > before.malformed => {
+                self.fail(expected, "a packet that is not a MAD for QP 1")
+            }
+            None => match self.inbox.back().filter(|mad| mad.kind() != Kind::Mra) {
+                Some(stray) => self.fail(
+                    expected,
+                    format!(
+                        "{} for comm ID {}, not {}",
+                        describe(stray),
+                        stray.remote_comm_id(),
+                        attempt.id()
+                    ),
+                ),
+                None => self.fail(expected, format!("nothing in {}", text::time(ANSWER))),
+            },
+        }
+    }
+
+    pub(super) fn expect_silence(
+        &mut self,
+        attempt: &Attempt,
+        time: Duration,
+        expected: &str,
+    ) -> Result<(), Halt> {
+        self.next(attempt, time)?.map_or(Ok(()), |mad| self.fail(expected, describe(&mad)))
+    }
+
+    /// Sends the REQ as `bytes`, and takes the REP.
+    pub(super) fn request_as(
+        &mut self,
+        attempt: &mut Attempt,
+        what: &str,
+        bytes: &[u8; MAD_LEN],
+    ) -> Result<Mad, Halt> {
+        self.track(attempt, false);
+        self.send(what, bytes)?;
+        let is_rep = |mad: &Mad| mad.kind() == Kind::Rep && mad.local_comm_id() != CommId::UNKNOWN;
+        let rep = self.expect(attempt, "a REP with a comm ID other than 0", is_rep)?;
+        (attempt.peer_id, attempt.peer_qpn) =
+            (rep.local_comm_id(), rep.get().map(Rep::local_qpn).unwrap_or_default());
+        Ok(rep)
+    }
+
+    pub(super) fn request(&mut self, attempt: &mut Attempt) -> Result<Mad, Halt> {
+        self.request_as(attempt, "a REQ", &{ *attempt.req.as_bytes() })
+    }
+
+    pub(super) fn confirm(&mut self, attempt: &Attempt) -> io::Result<()> {
+        self.track(attempt, true);
+        self.send("the RTU", attempt.rtu().as_bytes())
+    }
+}
+
+fn wall_clock() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+pub(super) fn describe(mad: &Mad) -> String {
+    match mad.message() {
+        Message::Rej(rej) => format!("REJ {} of subject {}", rej.reason(), rej.subject()),
+        _ => format!("{} from comm ID {}", mad.kind(), mad.local_comm_id()),
+    }
+}

@@ -1,0 +1,275 @@
+//! The commands and their flags.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use rdma_cep::Qpn;
+use rdma_cep::mad::{Kind, TooLong};
+
+/// A mistake on the command line that the parser cannot see. The exit status is 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Misuse(pub(crate) String);
+
+/// Connect, listen, measure and diagnose with an InfiniBand and RoCE connection manager.
+#[derive(Debug, Parser)]
+#[command(
+    version,
+    after_help = "The exit status is 0 for success, 1 for a failure and 2 for misuse."
+)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    /// Log each transition to standard error
+    #[arg(short, long, global = true)]
+    pub(crate) verbose: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// Connect, disconnect and reject between two managers over loopback
+    Demo,
+    /// List the addresses and RDMA ports, and which transport each can use
+    Ports(PortsArgs),
+    /// Accept or reject requests
+    Listen(ListenArgs),
+    /// Connect once, then disconnect
+    Connect(ConnectArgs),
+    /// Measure connect and disconnect cycles
+    Bench(BenchArgs),
+    /// Print every CM message of a capture or a hex dump
+    Decode(InputArgs),
+    /// Tell the story of each connection in a capture
+    Explain(ExplainArgs),
+    /// Test another CM's listener against Linux's behaviour
+    Check(CheckArgs),
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page
+    Man {
+        /// Write a page for each command into this directory instead
+        directory: Option<PathBuf>,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Via {
+    /// RoCEv2 from a plain UDP socket
+    Udp,
+    /// QP 1 of an RDMA port, with ib_cm unloaded
+    Umad,
+    /// TCP, as uDAPL's scm provider; PORT is the connection qualifier
+    Socket,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct PortsArgs {
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+/// How MADs travel.
+#[derive(Debug, Clone, Args)]
+pub(crate) struct LinkArgs {
+    /// The transport
+    #[arg(long, value_enum, default_value_t = Via::Udp)]
+    pub(crate) via: Via,
+    /// The UDP port of both sides, in place of 4791
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    pub(crate) udp_port: Option<u16>,
+    /// Accept UDP packets whose ICRC is wrong
+    #[arg(long)]
+    pub(crate) no_icrc_check: bool,
+    /// Record the MADs in a pcap file
+    #[arg(long, value_name = "FILE")]
+    pub(crate) pcap: Option<PathBuf>,
+}
+
+/// What `listen` and `connect` share.
+#[derive(Debug, Args)]
+pub(crate) struct OfferArgs {
+    #[command(flatten)]
+    pub(crate) link: LinkArgs,
+    /// Private data to send, as text
+    #[arg(long, value_name = "TEXT", conflicts_with = "pdata_hex")]
+    pdata: Option<String>,
+    /// Private data to send, in hex
+    #[arg(long, value_name = "HEX", value_parser = parse_hex)]
+    pdata_hex: Option<Box<[u8]>>,
+    /// The QP number to offer; a listener counts up from it [default: random]
+    #[arg(long, value_name = "N", value_parser = parse_qpn)]
+    qpn: Option<Qpn>,
+    /// The GID to offer with --via socket [default: the local IP address]
+    #[arg(long)]
+    pub(crate) gid: Option<Ipv6Addr>,
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+impl OfferArgs {
+    /// The private data, if it fits a `kind` of message, which has room for `limit` bytes in a MAD.
+    pub(crate) fn pdata(&self, kind: Kind, limit: usize) -> Result<Vec<u8>, Misuse> {
+        const SOCKET_LIMIT: usize = 68;
+        let bytes = self
+            .pdata
+            .as_ref()
+            .map(String::as_bytes)
+            .or(self.pdata_hex.as_deref())
+            .unwrap_or_default();
+        let limit = if self.link.via == Via::Socket { SOCKET_LIMIT } else { limit };
+        TooLong::check_pdata(kind, bytes, limit).map_err(|error| Misuse(error.to_string()))?;
+        Ok(bytes.to_vec())
+    }
+
+    /// A fixed default would be taken for a stale connection after a crash.
+    pub(crate) fn qpn(&self) -> Qpn {
+        self.qpn.unwrap_or_else(random_qpn)
+    }
+}
+
+pub(crate) fn random_qpn() -> Qpn {
+    Qpn::masked(fastrand::u32(0x100..0x80_0000))
+}
+
+/// The QPN after `qpn`. 0 and 1 belong to the management QPs.
+pub(crate) fn next_qpn(qpn: Qpn) -> Qpn {
+    Qpn::new(qpn.get() + 1).unwrap_or(Qpn::masked(2))
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ListenArgs {
+    /// The local address and rdma_cm port, as in 192.0.2.1:7471 or [::]:7471
+    #[arg(value_name = "ADDR:PORT", value_parser = parse_address)]
+    pub(crate) address: SocketAddr,
+    /// Reject each request
+    #[arg(long)]
+    pub(crate) reject: bool,
+    /// Wait this long before each answer, as in 500ms or 2s
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub(crate) delay: Option<Duration>,
+    /// Exit once this many requests have ended
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pub(crate) count: Option<u64>,
+    /// The most requests that may wait for an answer [default: 4096]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub(crate) backlog: Option<u32>,
+    /// Serve the counters to Prometheus, at /metrics on this address
+    #[arg(long, value_name = "ADDR:PORT", value_parser = parse_address)]
+    pub(crate) metrics: Option<SocketAddr>,
+    #[command(flatten)]
+    pub(crate) offer: OfferArgs,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ConnectArgs {
+    /// The listener's address and rdma_cm port
+    #[arg(value_name = "ADDR:PORT", value_parser = parse_address)]
+    pub(crate) address: SocketAddr,
+    /// The local address [default: the one that routes to the listener]
+    #[arg(long, value_name = "ADDR")]
+    pub(crate) from: Option<IpAddr>,
+    /// Stay connected this long, as in 500ms or 2s
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
+    pub(crate) hold: Duration,
+    /// Give up after this long [default: when the retries run out, after 77s]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub(crate) timeout: Option<Duration>,
+    #[command(flatten)]
+    pub(crate) offer: OfferArgs,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct BenchArgs {
+    /// A listener to measure against [default: both sides in this process]
+    #[arg(value_name = "ADDR:PORT", value_parser = parse_address)]
+    pub(crate) address: Option<SocketAddr>,
+    /// How many cycles are under way at once [default: 1024, or 128 with a listener or umad]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 20))]
+    pub(crate) window: Option<u32>,
+    /// How many cycles to run [default: 1000000, or 10000 with a listener or umad]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pub(crate) cycles: Option<u64>,
+    /// The local address
+    #[arg(long, value_name = "ADDR")]
+    pub(crate) from: Option<IpAddr>,
+    #[command(flatten)]
+    pub(crate) link: LinkArgs,
+    /// Print one JSON object
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct InputArgs {
+    /// A pcap or pcapng file, gzipped or not, or a hex dump; - for standard input
+    #[arg(default_value = "-")]
+    pub(crate) file: PathBuf,
+    /// The UDP port that carries RoCEv2
+    #[arg(long, value_name = "N", default_value_t = rdma_cep::mad::roce::PORT)]
+    pub(crate) udp_port: u16,
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ExplainArgs {
+    #[command(flatten)]
+    pub(crate) input: InputArgs,
+    /// Draw the ladder diagrams in an SVG file too
+    #[arg(long, value_name = "FILE")]
+    pub(crate) svg: Option<PathBuf>,
+    /// Show at most this many connections, troubled ones first [default: 20, or all with --json]
+    #[arg(long, value_name = "N")]
+    pub(crate) limit: Option<usize>,
+    /// Show only the connection with this number
+    #[arg(long, value_name = "N")]
+    pub(crate) connection: Option<usize>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct CheckArgs {
+    /// A listener that accepts every request, and lets go when its peer disconnects
+    #[arg(value_name = "ADDR:PORT", value_parser = parse_address)]
+    pub(crate) address: SocketAddr,
+    /// The local address [default: the one that routes to the listener]
+    #[arg(long, value_name = "ADDR")]
+    pub(crate) from: Option<IpAddr>,
+    /// The UDP port of both sides, in place of 4791
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    pub(crate) udp_port: Option<u16>,
+    /// Run only this case; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub(crate) case: Vec<String>,
+    /// Keep the evidence in a pcap file
+    #[arg(long, value_name = "FILE")]
+    pub(crate) pcap: Option<PathBuf>,
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+    text.parse()
+        .or(Err("write an IP address and a port, as in 192.0.2.2:7471 or [2001:db8::2]:7471"))
+}
+
+fn parse_hex(text: &str) -> Result<Box<[u8]>, &'static str> {
+    let digits = text.replace([' ', ':'], "");
+    const_hex::decode(digits)
+        .map(Vec::into)
+        .or(Err("write two hex digits for each byte, as in 00ff41"))
+}
+
+fn parse_qpn(text: &str) -> Result<Qpn, Box<dyn std::error::Error + Send + Sync>> {
+    let number =
+        text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u32::from_str_radix(hex, 16))?;
+    Ok(Qpn::new(number)?)
+}

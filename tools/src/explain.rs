@@ -1,0 +1,168 @@
+//! `cepctl explain`.
+
+mod diagnosis;
+mod lint;
+mod stories;
+mod story;
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
+
+use anyhow::Context;
+use serde_json::json;
+
+pub(crate) use self::stories::Stories;
+use self::story::Story;
+use crate::cli::{ExplainArgs, Misuse};
+use crate::input::Input;
+use crate::json::Object;
+use crate::{ladder, link, text};
+
+const DEFAULT_LIMIT: usize = 20;
+
+pub(crate) fn run(args: &ExplainArgs) -> anyhow::Result<()> {
+    let mut stories = Stories::default();
+    let read = Input::open(&args.input)?.read(true, &mut |item| {
+        stories.take(&item);
+        Ok(())
+    });
+    // A damaged file still has the stories before the damage.
+    if stories.is_empty() {
+        read?;
+        return tell(&stories, args);
+    }
+    tell(&stories, args).and(read)
+}
+
+fn tell(stories: &Stories, args: &ExplainArgs) -> anyhow::Result<()> {
+    let tally = Tally::of(stories);
+    let mut output = BufWriter::new(io::stdout().lock());
+    let shown = choose(stories, args, if args.input.json { usize::MAX } else { DEFAULT_LIMIT })?;
+    if args.input.json {
+        tally.json().write(&mut output)?;
+        shown.iter().try_for_each(|story| story.json().write(&mut output))?;
+    } else {
+        tally.lines(shown.len()).iter().try_for_each(|line| writeln!(output, "{line}"))?;
+        shown.iter().try_for_each(|story| {
+            writeln!(output).and_then(|()| story.ladder().write_text(&mut output))
+        })?;
+    }
+    if let Some(path) = &args.svg {
+        let ladders: Vec<_> =
+            choose(stories, args, DEFAULT_LIMIT)?.iter().map(|story| story.ladder()).collect();
+        let heading =
+            if args.connection.is_some() { Vec::new() } else { tally.lines(ladders.len()) };
+        let mut file = link::create(path)?;
+        ladder::write_svg(&heading, &ladders, &mut file)
+            .and_then(|()| file.flush())
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(output.flush()?)
+}
+
+/// The stories to show, in their own order. Where not all fit, the troubled ones are kept.
+fn choose<'a>(
+    stories: &'a Stories,
+    args: &ExplainArgs,
+    limit: usize,
+) -> Result<Vec<&'a Story>, Misuse> {
+    let mut chosen: Vec<_> = stories
+        .iter()
+        .filter(|story| args.connection.is_none_or(|only| story.number == only))
+        .collect();
+    if let (Some(number), []) = (args.connection, chosen.as_slice()) {
+        return Err(Misuse(format!(
+            "there is no connection {number}: the capture has {}",
+            stories.iter().count()
+        )));
+    }
+    chosen.sort_by_cached_key(|story| !story.diagnose().is_troubled());
+    chosen.truncate(args.limit.unwrap_or(limit));
+    chosen.sort_by_key(|story| story.number);
+    Ok(chosen)
+}
+
+/// The summary.
+struct Tally<'a> {
+    stories: &'a Stories,
+    connections: usize,
+    outcomes: BTreeMap<&'static str, usize>,
+    /// How many connections had each finding, and the first of them.
+    findings: BTreeMap<&'static str, (usize, usize)>,
+}
+
+impl<'a> Tally<'a> {
+    fn of(stories: &'a Stories) -> Self {
+        let mut tally =
+            Self { stories, connections: 0, outcomes: BTreeMap::new(), findings: BTreeMap::new() };
+        for story in stories.iter() {
+            let diagnosis = story.diagnose();
+            tally.connections += 1;
+            *tally.outcomes.entry(diagnosis.outcome).or_default() += 1;
+            for name in diagnosis.names() {
+                tally.findings.entry(name).or_insert((0, story.number)).0 += 1;
+            }
+        }
+        tally
+    }
+
+    fn lines(&self, shown: usize) -> Vec<String> {
+        let (connections, messages) = (
+            text::count(self.connections, "connection"),
+            text::count(self.stories.messages, "CM message"),
+        );
+        let outcomes: Vec<_> = self
+            .outcomes
+            .iter()
+            .map(|(outcome, count)| format!("{count} {}", outcome.replace('_', " ")))
+            .collect();
+        let mut lines = vec![format!(
+            "{connections} in {messages}{}{}.",
+            if outcomes.is_empty() { "" } else { ": " },
+            outcomes.join(", ")
+        )];
+        for (name, (count, first)) in &self.findings {
+            lines.push(format!(
+                "  {name}: {}, first number {first}",
+                text::count(*count, "connection")
+            ));
+        }
+        lines.extend(
+            self.stories
+                .broken
+                .iter()
+                .map(|(frame, why)| format!("  Any CM would drop frame {frame}: {why}.")),
+        );
+        if self.stories.skipped > 0 {
+            lines.push(format!(
+                "{} were left out to bound memory: split the capture with `editcap -c`.",
+                text::count(self.stories.skipped, "message")
+            ));
+        }
+        if shown < self.connections {
+            lines.push(format!("Showing {shown}; use --limit or --connection for the others."));
+        }
+        lines
+    }
+
+    fn json(&self) -> Object {
+        let findings: BTreeMap<_, _> =
+            self.findings.iter().map(|(name, (count, _))| (name, count)).collect();
+        let broken: Vec<_> = self
+            .stories
+            .broken
+            .iter()
+            .map(|(frame, why)| json!({ "frame": frame, "why": why }))
+            .collect();
+        let mut object = Object::new();
+        object
+            .value("type", "summary")
+            .value("connections", self.connections)
+            .value("messages", self.stories.messages)
+            .value("skipped", self.stories.skipped)
+            .value("outcomes", json!(self.outcomes))
+            .value("findings", json!(findings))
+            .value("broken", broken);
+        object
+    }
+}
