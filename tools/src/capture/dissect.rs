@@ -112,7 +112,10 @@ fn infiniband(bytes: &[u8]) -> Option<Found<'_>> {
     let len = usize::from(be16(bytes, 4)? & 0x7ff) * 4;
     let rest = bytes.get(LRH_LEN..len.min(bytes.len()))?;
     match bytes[1] & 3 {
-        2 => transport(rest, lids, Carrier::InfiniBand, |frame| native_icrc(&[], frame)),
+        2 => transport(rest, lids, Carrier::InfiniBand, |frame| {
+            // With no router on the way, only the virtual lane can change.
+            native_icrc(&[&[bytes[0] | 0xf0], &bytes[1..LRH_LEN]], frame)
+        }),
         3 => global(rest, Carrier::InfiniBand, Some(lids)),
         _ => None,
     }
@@ -132,17 +135,16 @@ fn global(bytes: &[u8], carrier: Carrier, lids: Option<[Address; 2]>) -> Option<
         masked[0] |= 0x0f;
         masked[1..4].fill(0xff);
         masked[7] = 0xff;
-        native_icrc(&masked, frame)
+        native_icrc(&[&[0xff; LRH_LEN], &masked], frame)
     })
 }
 
-fn native_icrc(masked_grh: &[u8], frame: &Frame) -> Icrc {
+fn native_icrc(masked_route_headers: &[&[u8]], frame: &Frame) -> Icrc {
     let mut covered = *frame.as_bytes();
     covered[4] = 0xff;
     let mut crc = crc32fast::Hasher::new();
-    [&[0xff; LRH_LEN], masked_grh, &covered[..FRAME_LEN - 4]]
-        .iter()
-        .for_each(|part| crc.update(part));
+    masked_route_headers.iter().for_each(|part| crc.update(part));
+    crc.update(&covered[..FRAME_LEN - 4]);
     match crc.finalize() {
         expected if expected == frame.icrc() => Icrc::Good,
         expected => Icrc::Bad { expected },

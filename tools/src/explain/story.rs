@@ -213,8 +213,8 @@ impl Story {
             .qp_type()
             .map_or("unknown type".into(), |qp_type| format!("{qp_type:?}").to_uppercase());
         Some(format!(
-            "{qp_type}, MTU {}, retry count {}. Active side: QPN {}, expects PSN {}, {} reads outstanding. \
-             Passive side: QPN {}, expects PSN {}, {} reads outstanding.",
+            "{qp_type}, MTU {}, retry count {}. Active side: QPN {}, expects PSN {}, initiator depth {}. \
+             Passive side: QPN {}, expects PSN {}, initiator depth {}.",
             req.mtu().name().unwrap_or("invalid"),
             req.retry_count(),
             req.local_qpn(),

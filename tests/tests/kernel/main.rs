@@ -1,0 +1,127 @@
+//! Interoperation with real kernels. `tests/run` sets the lab up and runs these.
+
+mod faults;
+mod handshake;
+mod meeting;
+mod programs;
+mod umad;
+
+use std::sync::OnceLock;
+
+use libtest_mimic::{Arguments, Trial};
+use rdma_cep_tests::lab::{self, Host, Lab};
+
+use crate::meeting::{Meeting, Role, Via};
+
+static LAB: OnceLock<Lab> = OnceLock::new();
+
+/// Where a case runs.
+#[derive(Clone, Copy)]
+struct Scene {
+    host: &'static Host,
+    /// The guest whose CM is under test. It has `ib_cm` loaded.
+    kernel: &'static Host,
+    /// Another guest, for the cases that put us on umad.
+    other: &'static Host,
+}
+
+impl Scene {
+    /// The guests boot for the first case, and serve all of them.
+    fn of_guest(index: usize) -> Self {
+        let lab = LAB.get_or_init(|| Lab::boot(&lab::cache().expect("skipped cases do not run")));
+        let scene = Self {
+            host: &lab.host,
+            kernel: &lab.guests[index],
+            other: &lab.guests[(index + 1) % lab.guests.len()],
+        };
+        scene.kernel.set_kernel_cm(true);
+        scene
+    }
+}
+
+/// A case's name beside its function.
+macro_rules! cases {
+    ($type:ty: $($module:ident::$case:ident),* $(,)?) => {
+        [$((stringify!($case), $module::$case as fn($type))),*]
+    };
+}
+
+fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
+    let everywhere = cases![Meeting:
+        handshake::active_side_disconnects,
+        handshake::passive_side_disconnects,
+        handshake::request_is_rejected,
+        handshake::reply_is_rejected,
+        handshake::no_listener,
+        handshake::slow_accept_draws_an_mra,
+        handshake::lookup,
+        handshake::stale_connection,
+    ];
+    let over_ipv4 = cases![Meeting: handshake::counters_match_sysfs];
+    // These wait for Linux's repeats, which come 4.6 s apart.
+    let slow = cases![Meeting: faults::each_message_is_dropped_once, faults::two_hundred_connections_under_loss];
+    let programs = cases![Scene:
+        programs::an_ordinary_user_reaches_rping,
+        programs::check_passes,
+        programs::offloaded_batches_are_accepted,
+        umad::our_rping_meets_the_stock_one,
+        umad::errors_name_their_cause,
+        umad::an_unreachable_peer_delays_no_other,
+        umad::equal_tids_are_all_sent,
+        umad::removal_of_the_device_is_reported,
+    ];
+    let once = cases![Scene:
+        programs::cmtime_completes,
+        programs::dtestcm_completes_over_cma,
+        programs::dtestcm_completes_over_scm,
+        programs::the_socket_cm_moves_data_beside_ib_cm,
+        programs::unreachable_peers_delay_no_other,
+        programs::the_examples_run,
+    ];
+
+    let mut trials = Vec::new();
+    let mut add = |name: String, case: Box<dyn FnOnce(Scene) + Send>| {
+        trials.push(Trial::test(format!("{kernel}::{name}"), move || {
+            case(Scene::of_guest(index));
+            Ok(())
+        }));
+    };
+    for via in [Via::Udp4, Via::Udp6, Via::Umad] {
+        let extra =
+            over_ipv4.iter().chain(slow.iter().filter(|_| newest)).filter(|_| via == Via::Udp4);
+        for &(name, case) in everywhere.iter().chain(extra) {
+            for role in [Role::Active, Role::Passive] {
+                let name = format!("{via:?}::we_are_{role:?}::{name}").to_lowercase();
+                add(name, Box::new(move |scene| case(Meeting::new(scene, via, role))));
+            }
+        }
+    }
+    for &(name, case) in programs.iter().chain(once.iter().filter(|_| newest)) {
+        add(name.into(), Box::new(case));
+    }
+    trials
+}
+
+fn main() {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads = Some(1);
+    let trials = match lab::cache() {
+        Some(cache) => {
+            lab::isolate();
+            let kernels = lab::kernels(&cache);
+            let of_kernel = |(index, (name, _)): (_, &(String, _))| {
+                trials(index, name, index + 1 == kernels.len())
+            };
+            kernels.iter().enumerate().flat_map(of_kernel).collect()
+        }
+        None => {
+            eprintln!("skipped: the kernel tests need the lab, which tests/run sets up");
+            vec![Trial::test("kernel_lab", || Err("run tests/run".into())).with_ignored_flag(true)]
+        }
+    };
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    if let Some(lab) = LAB.get().filter(|_| !conclusion.has_failed()) {
+        lab.discard_evidence();
+    }
+    conclusion.exit();
+}
