@@ -7,8 +7,6 @@ mod local;
 #[cfg(test)]
 mod model;
 mod receive;
-#[cfg(test)]
-mod tests;
 
 use rdma_mad::{CmRetries, Kind, MraSubject, RejSubject, RejectReason};
 

@@ -28,7 +28,11 @@ struct Scene {
 impl Scene {
     /// The guests boot for the first case, and serve all of them.
     fn of_guest(index: usize) -> Self {
-        let lab = LAB.get_or_init(|| Lab::boot(&lab::cache().expect("skipped cases do not run")));
+        let lab = LAB.get_or_init(|| {
+            let boot = || Lab::boot(&lab::cache().expect("skipped cases do not run"));
+            // Without a lab, every other case would only fail in the same way.
+            std::panic::catch_unwind(boot).unwrap_or_else(|_| std::process::exit(101))
+        });
         let scene = Self {
             host: &lab.host,
             kernel: &lab.guests[index],
