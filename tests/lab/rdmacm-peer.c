@@ -140,7 +140,11 @@ static void take_event(void)
     default:
         print_event(lookup ? "unresolved" : rdma_event_str(event->event), event);
     }
+    /* Linux ignores a repeated DREQ for an ID that is over and not yet destroyed. */
+    int over = event->event == RDMA_CM_EVENT_DISCONNECTED;
     rdma_ack_cm_event(event);
+    if (over)
+        rdma_destroy_id(id);
 }
 
 int main(void)

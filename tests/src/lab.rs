@@ -155,8 +155,9 @@ impl Lab {
     fn qemu(&self, image: &Path, number: u8) -> Command {
         let mut qemu = Command::new("qemu-system-x86_64");
         // Software emulation on purpose: a nested /dev/kvm can exist and still hang the guest.
+        // Under QEMU 7.2, Linux 6.12 has crashed with garbage in EFLAGS after its allocator's CMPXCHG16B.
         qemu.args(
-            "-accel tcg -cpu max -m 1536 -nodefaults -no-reboot -display none -serial stdio"
+            "-accel tcg -cpu max,cx16=off -m 1536 -nodefaults -no-reboot -display none -serial stdio"
                 .split(' '),
         )
         .args([

@@ -82,6 +82,7 @@ pub(super) fn on_thread(shared: Arc<Shared>) -> io::Result<JoinHandle<()>> {
 pub(super) fn on_tokio(shared: Arc<Shared>) -> io::Result<()> {
     use std::boxed::Box;
     use std::future::poll_fn;
+    use std::pin::pin;
     use std::task::Poll;
 
     use tokio::io::Interest;
@@ -89,9 +90,10 @@ pub(super) fn on_tokio(shared: Arc<Shared>) -> io::Result<()> {
 
     let runtime = tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
     let pump = Pump(shared);
+    // A umad device that is removed reports an error, and never becomes readable.
+    let interest = Interest::READABLE | Interest::ERROR;
     #[allow(deprecated, reason = "it is sound for an `OwnedFd`, and its successor is unsafe")]
-    let [engine, kick] =
-        pump.descriptors()?.map(|fd| AsyncFd::with_interest(fd, Interest::READABLE));
+    let [engine, kick] = pump.descriptors()?.map(|fd| AsyncFd::with_interest(fd, interest));
     let (engine, kick) = (engine?, kick?);
     let mut timer = Box::pin(tokio::time::sleep_until(tokio::time::Instant::now()));
     runtime.spawn(async move {
@@ -107,11 +109,11 @@ pub(super) fn on_tokio(shared: Arc<Shared>) -> io::Result<()> {
             if let Some(deadline) = deadline {
                 timer.as_mut().reset(deadline.into());
             }
+            let mut readiness = [pin!(engine.ready(interest)), pin!(kick.ready(interest))];
             poll_fn(|context| {
                 // Readiness is cleared before the turn that drains it, so none is lost.
-                let [input, kicked] = [&engine, &kick].map(|fd| {
-                    fd.poll_read_ready(context)
-                        .map(|ready| ready.map(|mut ready| ready.clear_ready()))
+                let [input, kicked] = readiness.each_mut().map(|ready| {
+                    ready.as_mut().poll(context).map_ok(|mut ready| ready.clear_ready())
                 });
                 if kicked.is_ready() {
                     pump.0.kick.clear();

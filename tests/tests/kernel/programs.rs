@@ -56,11 +56,12 @@ pub(crate) fn offloaded_batches_are_accepted(Scene { host, kernel, .. }: Scene) 
         assert_eq!([&report["cycles"], &report["failed"]], [count, 0]);
         report
     };
-    // The bridge sees the batch whole. Repeats go singly, so without any, Linux took every segment.
-    let mut sniffer = host.spawn("tcpdump -n -c 1 -i br0 udp dst port 4791");
+    // Only the segments of one send are numbered like this. Repeats go singly, so if there were
+    // none, Linux took every segment.
+    let mut sniffer = host.spawn("tcpdump -Z root -nv -c 32 -i br0 udp dst port 4791");
     sniffer.until("listening on");
     assert_eq!(bench(32)["retries"], 0);
-    sniffer.until(&format!("length {}", 32 * 280));
+    (0..32).for_each(|id| drop(sniffer.until(&format!(", id {id},"))));
     bench(2000);
 }
 

@@ -1,0 +1,46 @@
+//! The address-level API. Each behaviour is tested over UDP and over the socket CM.
+
+mod behaviour;
+mod scene;
+mod socket;
+mod udp;
+
+macro_rules! over_both_providers {
+    ($($test:ident)*) => {
+        mod over_udp {
+            $(#[test] fn $test() { crate::behaviour::$test(crate::scene::Via::Udp) })*
+        }
+        mod over_sockets {
+            $(#[test] fn $test() { crate::behaviour::$test(crate::scene::Via::Socket) })*
+        }
+    };
+}
+
+over_both_providers! {
+    a_connection_carries_data_addresses_and_matching_qp_attributes
+    a_disconnect_that_races_the_peers_ends_each_side_once
+    a_disconnect_before_the_accept_is_seen_loses_neither
+    disconnecting_twice_sends_one_dreq
+    the_races_hold_under_many_threads
+    a_reject_brings_its_data_and_no_listener_is_told_apart
+    a_rejected_reply_is_not_the_peers_refusal
+    a_dropped_request_or_listener_rejects_with_empty_data
+    a_dropped_connection_disconnects_and_nobody_has_to_wait
+    listening_changes_no_address_and_a_second_listen_harms_nothing
+    our_own_deadline_is_told_apart_and_withdraws_the_request
+    a_cancelled_or_dropped_wait_leaves_nothing_behind
+    an_event_loop_is_woken_through_the_notifier
+    shutdown_ends_everything_in_order
+    a_look_up_is_answered_or_refused
+    data_that_is_too_long_is_refused_with_the_limit
+    tokio_tasks_connect_and_their_futures_can_be_dropped
+    a_runtime_that_stops_tells_its_waiters
+}
+
+#[test]
+fn handles_are_send_and_sync() {
+    use rdma_cep::*;
+    fn shareable<T: Send + Sync + 'static>() {}
+    shareable::<(Endpoint, Listener, LookupListener, Request, Reply, Connection, Lookup)>();
+    shareable::<(Wait<Connection>, Canceller, Notifier, Error, SharedManager)>();
+}

@@ -1,0 +1,97 @@
+//! A client and a listening server on loopback.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use rdma_cep::transport::{Udp, UdpOptions};
+use rdma_cep::*;
+
+pub(crate) const SERVER: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(127, 0, 0, 1));
+pub(crate) const CLIENT: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(127, 0, 0, 2));
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Via {
+    Udp,
+    Socket,
+}
+
+/// The server's and the client's, on one free port.
+pub(crate) fn udp_pair() -> [Udp; 2] {
+    let pair = || {
+        let server = UdpOptions::new().port(0).bind(SERVER).ok()?;
+        let client = UdpOptions::new().port(server.local_addr().port()).bind(CLIENT).ok()?;
+        Some([server, client])
+    };
+    (0..10).find_map(|_| pair()).unwrap()
+}
+
+impl Via {
+    /// The server's and the client's. This is the one line in which the providers differ.
+    pub(crate) fn providers(self) -> [Provider; 2] {
+        if self == Self::Udp {
+            udp_pair().map(Provider::from)
+        } else {
+            [SERVER, CLIENT].map(|ip| SocketCm::new(ip).into())
+        }
+    }
+}
+
+pub(crate) fn fresh_qpn() -> Qpn {
+    static NEXT: AtomicU32 = AtomicU32::new(2);
+    Qpn::masked(NEXT.fetch_add(1, Ordering::Relaxed))
+}
+
+pub(crate) fn offer() -> ConnectParams<'static> {
+    ConnectParams::new(fresh_qpn())
+}
+
+pub(crate) fn grant() -> AcceptParams<'static> {
+    AcceptParams::new(fresh_qpn())
+}
+
+/// Fails where `wait` would hang.
+#[track_caller]
+pub(crate) fn finish<T>(mut wait: Wait<T>) -> Result<T, Error> {
+    wait.wait_timeout(PATIENCE).expect("the wait never completed")
+}
+
+#[track_caller]
+pub(crate) fn ending<T: std::fmt::Debug>(wait: Wait<T>) -> Ending {
+    match finish(wait) {
+        Err(Error::Ended(ending)) => *ending,
+        other => panic!("it did not end: {other:?}"),
+    }
+}
+
+pub(crate) struct Scene {
+    pub(crate) server: Endpoint,
+    pub(crate) client: Endpoint,
+    pub(crate) listener: Listener,
+    pub(crate) address: SocketAddr,
+}
+
+impl Scene {
+    pub(crate) fn new(via: Via) -> Self {
+        Self::on(via.providers(), &Config::default())
+    }
+
+    pub(crate) fn on(providers: [Provider; 2], config: &Config) -> Self {
+        let [server, client] =
+            providers.map(|provider| Endpoint::with_config(provider, config.clone()).unwrap());
+        let listener = server.listen((SERVER, 0).into()).unwrap();
+        Self { address: listener.local_addr(), server, client, listener }
+    }
+
+    pub(crate) fn request(&self) -> Request {
+        finish(self.listener.request()).unwrap()
+    }
+
+    /// The client's end and the server's.
+    pub(crate) fn connect(&self) -> [Connection; 2] {
+        let connecting = self.client.connect(self.address, &offer());
+        let accepting = self.request().accept(&grant());
+        [connecting, accepting].map(|wait| finish(wait).unwrap())
+    }
+}

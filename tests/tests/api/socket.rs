@@ -1,0 +1,171 @@
+//! The socket CM against a peer that writes its bytes by hand.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+
+use rdma_cep::mad::{Kind, Mtu, TimeExponent};
+use rdma_cep::*;
+use rdma_cep_tests::lab::eventually;
+
+use crate::scene::*;
+
+const RTU: [u8; 4] = [0, 9, 0, 5];
+const DISCONNECT: [u8; 4] = [0, 0, 0xde, 0xad];
+
+/// A message from QP 0x123456, which claims to be at 203.0.113.7.
+fn message(op: u8, pdata: &[u8]) -> Vec<u8> {
+    let mut bytes = vec![0; 148];
+    for (offset, field) in [
+        (0, &[0, 9, 0, op][..]),
+        (17, &[pdata.len() as u8]),
+        (28, &[4]),
+        (32, &[2]),
+        (41, &[0x12, 0x34, 0x56]),
+        (63, &[2, 2, 0, 0, 1, 203, 0, 113, 7]),
+    ] {
+        bytes[offset..][..field.len()].copy_from_slice(field);
+    }
+    [&bytes, pdata].concat()
+}
+
+fn dial(scene: &Scene) -> TcpStream {
+    let stream =
+        TcpStream::connect((scene.address.ip(), scene.address.port().wrapping_add(1000))).unwrap();
+    stream.set_nodelay(true).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream
+}
+
+/// One read, as uDAPL makes.
+fn one_piece(stream: &mut TcpStream) -> Vec<u8> {
+    let mut buffer = vec![0; 1000];
+    let len = stream.read(&mut buffer).or_else(|error| {
+        (error.kind() == std::io::ErrorKind::ConnectionReset).then_some(0).ok_or(error)
+    });
+    buffer.truncate(len.unwrap());
+    buffer
+}
+
+fn await_count(scene: &Scene, counter: Counter, count: u64) {
+    eventually(&counter.to_string(), || (scene.server.counters()[counter] == count).then_some(()));
+}
+
+#[test]
+fn split_and_joined_messages_are_reassembled_and_ours_come_whole() {
+    let scene = Scene::new(Via::Socket);
+    let mut peer = dial(&scene);
+    for byte in message(1, b"hello") {
+        peer.write_all(&[byte]).unwrap();
+        std::thread::yield_now();
+    }
+    let request = scene.request();
+    assert_eq!(
+        (request.pdata().data(), request.peer_addr()),
+        (&b"hello"[..], peer.local_addr().unwrap())
+    );
+    let (rtr, rts) = (
+        request.qp_attrs(QpStage::ReadyToReceive).unwrap(),
+        request.qp_attrs(QpStage::ReadyToSend).unwrap(),
+    );
+    assert_eq!(
+        (rtr.dest_qp_num.unwrap().get(), rtr.path_mtu, rtr.rq_psn.unwrap().get()),
+        (0x123456, Some(Mtu::BYTES_512), 1)
+    );
+    assert_eq!(
+        (rts.sq_psn.unwrap().get(), rts.max_rd_atomic, rts.timeout.unwrap().get()),
+        (1, Some(4), 20)
+    );
+
+    let accepting = request.accept(&AcceptParams::new(Qpn::masked(0xabcdef)).pdata(b"hi"));
+    let rep = one_piece(&mut peer);
+    assert_eq!(
+        (&rep[..4], rep[17], rep[32], &rep[40..44], &rep[148..]),
+        (&[0, 9, 0, 2][..], 2, 2, &[0, 0xab, 0xcd, 0xef][..], &b"hi"[..])
+    );
+    peer.write_all(&[RTU, DISCONNECT].concat()).unwrap();
+    assert_eq!(finish(finish(accepting).unwrap().disconnected()).unwrap(), Outcome::Disconnected);
+    assert_eq!(one_piece(&mut peer), DISCONNECT);
+}
+
+#[test]
+fn a_reject_echoes_the_request() {
+    let scene = Scene::new(Via::Socket);
+    let mut peer = dial(&scene);
+    peer.write_all(&message(1, b"hello")).unwrap();
+    scene.request().reject(&RejectParams::new().pdata(b"no")).unwrap();
+    assert_eq!(one_piece(&mut peer), message(3, b"no"));
+}
+
+#[test]
+fn a_bad_message_is_counted_by_name_and_closes_only_its_own_connection() {
+    let scene = Scene::new(Via::Socket);
+    for (bytes, counter) in [
+        (vec![0, 7], Counter::BadVersion),
+        (message(1, &[0; 69]), Counter::BadLength),
+        (message(2, &[]), Counter::Malformed),
+    ] {
+        let mut peer = dial(&scene);
+        peer.write_all(&bytes).unwrap();
+        assert_eq!((one_piece(&mut peer), scene.server.counters()[counter]), (vec![], 1));
+    }
+    scene.connect();
+}
+
+#[test]
+fn a_client_names_what_was_wrong_with_the_answer() {
+    let (client, listener) =
+        (Endpoint::open(SocketCm::new(CLIENT)).unwrap(), TcpListener::bind((SERVER, 0)).unwrap());
+    let qualifier = SocketAddr::new(SERVER, listener.local_addr().unwrap().port() - 1000);
+    for (answer, cause) in [
+        (vec![0, 10], "version 10"),
+        (message(2, &[0; 200]), "200 bytes"),
+        (message(2, &[])[..100].to_vec(), "closed without"),
+    ] {
+        let connecting = client.connect(qualifier, &offer());
+        let mut peer = listener.accept().unwrap().0;
+        assert_eq!(one_piece(&mut peer).len(), 148);
+        peer.write_all(&answer).unwrap();
+        drop(peer);
+        let broken = ending(connecting);
+        assert!(
+            broken.outcome == Outcome::Broken && broken.to_string().contains(cause),
+            "{broken}"
+        );
+    }
+    let connecting = client.connect(qualifier, &offer());
+    // Closing with the request unread resets the connection.
+    listener.accept().unwrap().0.peek(&mut [0]).unwrap();
+    assert_eq!(
+        (ending(connecting).outcome, client.counters()[Counter::TcpReset]),
+        (Outcome::Broken, 1)
+    );
+    drop(listener);
+    ending(client.connect(qualifier, &offer()));
+    assert_eq!(client.counters()[Counter::TcpRefused], 1);
+}
+
+#[test]
+fn a_silent_peer_is_timed_out_before_its_request_and_before_its_rtu() {
+    let mut config = Config::default();
+    (config.response_timeout, config.max_cm_retries) =
+        (TimeExponent::masked(17), mad::CmRetries::masked(0));
+    let scene = Scene::on(Via::Socket.providers(), &config);
+    assert_eq!(one_piece(&mut dial(&scene)), [0; 0]);
+    let mut peer = dial(&scene);
+    peer.write_all(&message(1, &[])).unwrap();
+    assert_eq!(ending(scene.request().accept(&grant())).outcome, Outcome::Unreachable);
+    assert_eq!(
+        [Kind::Req, Kind::Rep].map(|kind| scene.server.counters()[Counter::Timeout(kind)]),
+        [1, 1]
+    );
+}
+
+#[test]
+fn one_address_cannot_take_every_half_open_place() {
+    let mut config = Config::default();
+    (config.max_half_open, config.response_timeout) = (18, TimeExponent::masked(24));
+    let scene = Scene::on(Via::Socket.providers(), &config);
+    let _silent: Vec<_> = (0..100).map(|_| dial(&scene)).collect();
+    await_count(&scene, Counter::HalfOpenFull, 84);
+    scene.connect();
+}
