@@ -80,12 +80,18 @@ pub(crate) fn cmtime_completes(Scene { host, kernel, .. }: Scene) {
     );
 }
 
+/// Its exit status is 0 even after most failures.
+fn assert_dtestcm_completed(output: &str, count: usize) {
+    let marks = [&format!("ALL {count} CONNECTED"), "Test Complete"];
+    assert!(marks.iter().all(|mark| output.contains(mark)) && !output.contains("ERR"), "{output}");
+}
+
 fn dtestcm_is_the_client(Scene { host, kernel, .. }: Scene, via: &str, count: usize) {
     let mut server =
         host.spawn(&format!("udapl-peer {via} {} {} {count}", host.ipv4, host.link_local));
     server.expect("listening");
     let output = kernel.run(&format!("{DAT_CONF} dtestcm -h {} -c {count} -w", host.ipv4));
-    assert!(output.contains("PASSED"), "{output}");
+    assert_dtestcm_completed(&output, count);
     assert_eq!(server.succeed(), format!("completed {count}\n"));
 }
 
@@ -100,7 +106,7 @@ pub(crate) fn dtestcm_completes_over_scm(scene @ Scene { host, kernel, .. }: Sce
     let client = format!("udapl-peer socket {} {} 100 {}", host.ipv4, host.link_local, kernel.ipv4);
     assert_eq!(host.run(&client), "completed 100\n");
     let output = server.succeed();
-    assert!(output.contains("PASSED"), "{output}");
+    assert_dtestcm_completed(&output, 100);
 }
 
 pub(crate) fn the_socket_cm_moves_data_beside_ib_cm(Scene { kernel, .. }: Scene) {

@@ -11,7 +11,9 @@ use serde_json::Value;
 use crate::forms::{self, own_frames, pcap};
 use crate::run::*;
 
-/// For each message: tshark's name for it, then our field and tshark's, in pairs.
+/// For each message: tshark's name for it, then our field and tshark's, in pairs. The word of the
+/// flow label and the packet rate is left out: tshark 4.0 takes 12 bits for the label, and reads the
+/// rate from the label's first byte.
 const FIELDS: [(&str, &str, &str); 6] = [
     (
         "REQ",
@@ -21,10 +23,10 @@ const FIELDS: [(&str, &str, &str); 6] = [
          transport_type .transpsvctype flow_control .e2eflowctrl starting_psn .startpsn \
          local_response_timeout .localresptout retry_count .retrcount pkey .pkey mtu .pppmtu \
          rnr_retry_count .rnrretrcount max_cm_retries .maxcmretr srq .srq primary_path_local_lid .prim_locallid \
-         primary_path_remote_lid .prim_remotelid primary_path_packet_rate .prim_pktrate \
+         primary_path_remote_lid .prim_remotelid \
          primary_path_traffic_class .prim_tfcclass primary_path_hop_limit .prim_hoplim \
          primary_path_service_level .prim_sl primary_path_subnet_local .prim_subnetlocal \
-         primary_path_ack_timeout .prim_localacktout primary_path_flow_label .prim_flowlabel \
+         primary_path_ack_timeout .prim_localacktout \
          primary_path_local_gid .prim_localgid primary_path_remote_gid .prim_remotegid pdata .private",
     ),
     (
@@ -110,6 +112,13 @@ fn agrees_with_tshark(file: &Path) -> Option<usize> {
                 });
                 assert_eq!(Some(text(name)), gid);
             } else if name == "pdata" && ours.get("port").is_some() {
+                let [source, port] =
+                    ["ip_source_port", "port"].map(|name| ours[name].as_u64().unwrap());
+                assert_eq!(
+                    ours["primary_path_flow_label"],
+                    (31 * source + port) & 0xfffff,
+                    "as Linux makes it"
+                );
                 same_number("ip_source_port", "infiniband.cm.req.ip_cm.sport");
                 same_number("port", "infiniband.cm.req.serviceid.dport");
                 let ip = |end| {
