@@ -46,7 +46,7 @@ pub struct Config {
     /// The most incoming requests that are neither established nor over. Default 32,768.
     pub max_half_open: usize,
     /// The most destroyed endpoints that linger in timewait. More are forgotten at once.
-    /// Default 65,536.
+    /// Default 16,384.
     pub max_timewait: usize,
     /// The length of the send queue at which repeats and new requests are dropped. Default 65,536.
     pub max_queued_datagrams: usize,
@@ -76,7 +76,7 @@ impl Default for Config {
             backlog: 4096,
             max_endpoints: 1 << 21,
             max_half_open: 1 << 15,
-            max_timewait: 1 << 16,
+            max_timewait: 1 << 14,
             max_queued_datagrams: 1 << 16,
             max_queued_events: 1 << 18,
             max_peer_timeout: Duration::from_secs(80),

@@ -2,7 +2,15 @@
 
 use rdma_mad::{ServiceId, TooLong};
 
-use crate::{Cid, State};
+use crate::{Cid, Counter, State};
+
+fn limit_of(counter: Counter) -> &'static str {
+    match counter {
+        Counter::EventsFull => "max_queued_events",
+        Counter::SendQueueFull => "max_queued_datagrams",
+        _ => "max_endpoints",
+    }
+}
 
 /// A call that was refused. It changed nothing, and sent nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -25,9 +33,9 @@ pub enum CallError {
     /// Private data or additional information does not fit its field.
     #[error(transparent)]
     TooLong(#[from] TooLong),
-    /// A limit is reached. This is its name in [`Config`](crate::Config).
-    #[error("`{0}` is reached: poll the manager, destroy what has ended, or raise the limit")]
-    Busy(&'static str),
+    /// A limit is reached. This is its counter.
+    #[error("`{}` is reached: poll the manager, destroy what has ended, or raise the limit", limit_of(*.0))]
+    Busy(Counter),
     /// Another listener would take some of the same requests.
     #[error("service {0} already has a listener: choose another port, address or pattern")]
     ServiceInUse(ServiceId),

@@ -48,6 +48,7 @@ mod outcome;
 mod pdata;
 mod qp;
 mod share;
+mod shuffle;
 mod target;
 mod time;
 mod timers;

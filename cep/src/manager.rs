@@ -21,6 +21,7 @@ use self::endpoint::Endpoint;
 use self::table::{Events, Index, Listeners, Peers, Store};
 use crate::cid::Slot;
 use crate::entropy::Entropy;
+use crate::shuffle::Shuffle;
 use crate::timers::Timers;
 use crate::{CallError, Cid, Config, Counters, Event, Instant};
 
@@ -57,6 +58,8 @@ pub struct Manager {
     config: Config,
     ca_guid: Guid,
     entropy: Entropy,
+    comm_ids: Shuffle,
+    psns: Shuffle,
     last_serial: u64,
     endpoints: Slab<Endpoint>,
     store: Store,
@@ -70,6 +73,7 @@ pub struct Manager {
     by_remote_qp: Index,
     half_open: usize,
     lingering: usize,
+    disconnecting: usize,
     timers: Timers,
     datagrams: VecDeque<Datagram>,
     events: Events,
@@ -86,6 +90,8 @@ impl Manager {
         Self {
             ca_guid: config.ca_guid.unwrap_or(random_guid),
             config,
+            comm_ids: Shuffle::new(entropy.draw()),
+            psns: Shuffle::new(entropy.draw()),
             entropy,
             last_serial: 0,
             endpoints: Slab::new(),
@@ -97,6 +103,7 @@ impl Manager {
             by_remote_qp: Index::default(),
             half_open: 0,
             lingering: 0,
+            disconnecting: 0,
             timers: Timers::default(),
             datagrams: VecDeque::new(),
             events: Events::default(),

@@ -26,8 +26,9 @@ pub(crate) struct Depths {
 }
 
 /// The private data that a peer sent in one message.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub struct PrivateData {
+    /// They end with the field. A copy of fixed size is the quickest.
     bytes: [u8; MAX_LEN],
     len: u8,
     header_len: u8,
@@ -37,17 +38,19 @@ pub struct PrivateData {
 
 impl PrivateData {
     /// `field` is at most as long as the longest private data.
-    #[inline]
+    #[cfg(feature = "std")]
     pub(crate) fn new(message: Kind, field: &[u8], depths: Depths) -> Self {
         let mut bytes = [0; MAX_LEN];
-        bytes[..field.len()].copy_from_slice(field);
+        bytes[MAX_LEN - field.len()..].copy_from_slice(field);
         Self { bytes, len: field.len() as u8, header_len: 0, message, depths }
     }
 
     #[inline]
     pub(crate) fn of(mad: &Mad, depths: Depths) -> Self {
         let header_len = ip_header(mad).map_or(0, |_| IpCmHeader::LEN as u8);
-        Self { header_len, ..Self::new(mad.kind(), mad.pdata(), depths) }
+        let (message, bytes) =
+            (mad.kind(), mad.as_bytes().last_chunk().expect("a MAD ends with its private data"));
+        Self { bytes: *bytes, len: message.pdata_len() as u8, header_len, message, depths }
     }
 
     /// The message that carried it.
@@ -58,7 +61,7 @@ impl PrivateData {
     /// The whole field. A MAD does not say how much of it was filled, so it ends in zero padding.
     #[inline]
     pub fn field(&self) -> &[u8] {
-        &self.bytes[..self.len.into()]
+        &self.bytes[MAX_LEN - usize::from(self.len)..]
     }
 
     /// What the peer's application sent: the [`field`](Self::field), less a request's IP CM header.
@@ -85,6 +88,15 @@ impl PrivateData {
         self.depths.responder_resources
     }
 }
+
+impl PartialEq for PrivateData {
+    fn eq(&self, other: &Self) -> bool {
+        (self.message, self.field(), self.data(), self.depths)
+            == (other.message, other.field(), other.data(), other.depths)
+    }
+}
+
+impl Eq for PrivateData {}
 
 impl fmt::Debug for PrivateData {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -46,6 +46,8 @@ pub struct QpAttrs {
     pub min_rnr_timer: Option<RnrTimer>,
     /// RTR and rearm: the path to fail over to, with its own ACK timeout.
     pub alternate_path: Option<Path>,
+    /// With an alternate path: its partition.
+    pub alt_pkey: Option<PKey>,
     /// RTS: the first PSN to send.
     pub sq_psn: Option<Psn>,
     /// RTS: the reads and atomics to have outstanding.
@@ -110,6 +112,7 @@ impl Negotiated {
             max_dest_rd_atomic: (rtr && responds).then_some(self.depths.responder_resources),
             min_rnr_timer: (rtr && responds).then_some(self.min_rnr_timer),
             alternate_path: self.alternate_path.filter(|_| rtr || rearm),
+            alt_pkey: self.alternate_path.filter(|_| rtr || rearm).map(|_| self.pkey),
             sq_psn: rts.then_some(self.send_psn),
             max_rd_atomic: (rts && requests).then_some(self.depths.initiator_depth),
             retry_cnt: (rts && requests).then_some(self.retry_count),

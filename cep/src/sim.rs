@@ -12,7 +12,7 @@
 //!
 //! let target = Target::tcp("192.0.2.1:50000".parse()?, "192.0.2.2:7471".parse()?);
 //! let now = network.now();
-//! network.manager(client).connect(now, &target, &ConnectParams::new(Qpn::new(17)?))?;
+//! network.manager_mut(client).connect(now, &target, &ConnectParams::new(Qpn::new(17)?))?;
 //! let (_host, event) = network.next_event().unwrap();
 //! assert!(matches!(event.kind, EventKind::Ended(_)), "nothing listens");
 //! # Ok::<(), Box<dyn std::error::Error>>(())
@@ -121,7 +121,7 @@ impl Network {
     }
 
     /// A host's manager, for commands and queries.
-    pub fn manager(&mut self, host: Host) -> &mut Manager {
+    pub fn manager_mut(&mut self, host: Host) -> &mut Manager {
         &mut self.managers[host.0]
     }
 
@@ -180,7 +180,7 @@ impl Network {
     fn run(&mut self, deadline: Option<Instant>) -> Option<(Host, Event)> {
         loop {
             for host in (0..self.managers.len()).map(Host) {
-                while let Some(datagram) = self.manager(host).poll_transmit() {
+                while let Some(datagram) = self.manager_mut(host).poll_transmit() {
                     self.launch(host, &datagram);
                 }
             }
@@ -198,7 +198,7 @@ impl Network {
             self.now = now;
             if let Some(first) = self.in_flight.first_entry().filter(|first| first.key().0 <= now) {
                 let (host, datagram) = first.remove();
-                self.manager(host).handle_mad(now, datagram.route(), datagram.mad());
+                self.manager_mut(host).handle_mad(now, datagram.route(), datagram.mad());
             } else {
                 self.managers.iter_mut().for_each(|manager| manager.handle_timeout(now));
             }
@@ -222,7 +222,9 @@ impl Network {
         let arriving = Datagram::new(reversed(route), datagram.mad());
         for _ in 0..=u8::from(self.fraction() < self.faults.duplication) {
             if self.fraction() >= self.faults.loss {
-                let jitter = self.faults.jitter / 0x1_0000 * u32::from(self.entropy.draw() as u16);
+                let jitter = Duration::from_nanos(
+                    (self.faults.jitter.as_nanos() as f64 * self.fraction()) as u64,
+                );
                 self.sent += 1;
                 self.in_flight
                     .insert((self.now + self.faults.delay + jitter, self.sent), (to, arriving));

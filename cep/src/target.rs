@@ -31,6 +31,9 @@ impl Target {
     #[inline]
     fn ip(source: SocketAddr, destination: SocketAddr, service: ServiceId) -> Self {
         let mut target = Self::roce(Route::ip(source.ip(), destination.ip()), service);
+        if let SocketAddr::V6(source) = source {
+            target.route.scope_id = source.scope_id();
+        }
         // As in Linux, so that connections between two hosts spread over equal-cost paths.
         let label = 31 * u32::from(source.port()) + u32::from(destination.port());
         target.path.set_flow_label(FlowLabel::masked(label));

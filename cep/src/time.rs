@@ -24,6 +24,7 @@ impl Add<Duration> for Instant {
 
     #[inline]
     fn add(self, time: Duration) -> Self {
-        Self(self.0.saturating_add(time.as_nanos().try_into().unwrap_or(u64::MAX)))
+        let whole = time.as_secs().saturating_mul(1_000_000_000);
+        Self(self.0.saturating_add(whole).saturating_add(time.subsec_nanos().into()))
     }
 }

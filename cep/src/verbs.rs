@@ -105,6 +105,7 @@ impl QueuePair {
             IBV_QP_ALT_PATH: alt_ah_attr = alternate.map(|path| self.address_vector(&path)).transpose()?;
             IBV_QP_ALT_PATH: alt_timeout = alternate.map(|path| path.ack_timeout().get());
             IBV_QP_ALT_PATH: alt_port_num = alternate.map(|_| self.port);
+            IBV_QP_ALT_PATH: alt_pkey_index = attrs.alt_pkey.map(|pkey| self.pkey_index(pkey)).transpose()?;
             IBV_QP_SQ_PSN: sq_psn = attrs.sq_psn.map(|psn| psn.get());
             IBV_QP_MAX_QP_RD_ATOMIC: max_rd_atomic = attrs.max_rd_atomic;
             IBV_QP_RETRY_CNT: retry_cnt = attrs.retry_cnt.map(|count| count.get());

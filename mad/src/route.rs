@@ -21,6 +21,8 @@ pub struct Route {
     pub pkey: PKey,
     /// The packet's service level.
     pub service_level: ServiceLevel,
+    /// The index of the interface that a link-local IPv6 peer is on, or 0.
+    pub scope_id: u32,
 }
 
 impl Route {
@@ -34,6 +36,7 @@ impl Route {
             remote_lid: Lid::NONE,
             pkey: PKey::DEFAULT,
             service_level: ServiceLevel::default(),
+            scope_id: 0,
         }
     }
 
@@ -46,6 +49,7 @@ impl Route {
             remote_lid: path.remote_lid(),
             pkey,
             service_level: path.service_level(),
+            scope_id: 0,
         }
     }
 

@@ -47,7 +47,7 @@ fn bench(machine: &Host, options: &str) -> f64 {
 
 fn rate(cycles: &mut Cycles) -> f64 {
     let start = Instant::now();
-    (0..MILLION).for_each(|_| cycles.cycle());
+    cycles.run(MILLION);
     MILLION as f64 / start.elapsed().as_secs_f64()
 }
 
@@ -59,7 +59,7 @@ fn resident_bytes() -> f64 {
 
 fn holding(connections: usize) -> Cycles {
     let mut cycles = Cycles::default();
-    (0..connections).for_each(|_| _ = cycles.open());
+    (0..connections.div_ceil(Cycles::BATCH)).for_each(|_| _ = cycles.open());
     cycles
 }
 

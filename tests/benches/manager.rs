@@ -36,7 +36,8 @@ fn codec(criterion: &mut Criterion) {
 
 fn manager(criterion: &mut Criterion) {
     let mut cycles = Cycles::default();
-    criterion.bench_function("cycle of two managers", |bencher| bencher.iter(|| cycles.cycle()));
+    criterion
+        .bench_function("64 cycles of two managers", |bencher| bencher.iter(|| cycles.run(64)));
 }
 
 criterion_group!(benches, codec, manager);

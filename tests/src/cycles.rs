@@ -17,10 +17,6 @@ pub fn full(kind: Kind) -> &'static [u8] {
     &PDATA[..if kind == Kind::Req { 56 } else { kind.pdata_len() }]
 }
 
-fn compare(manager: &Manager, cid: Cid, kind: Kind) {
-    assert_eq!(manager.get_pdata_of(cid, kind).unwrap().unwrap().data(), full(kind));
-}
-
 /// A client and a server. Every message has full private data, which is read back and compared,
 /// and an ICRC, which is made and checked.
 #[derive(Debug)]
@@ -30,6 +26,7 @@ pub struct Cycles {
     target: Target,
     /// From the client to the server, and back: the framing, and the route as the recipient sees it.
     ways: [(Flow, Route); 2],
+    wire: Vec<Frame>,
     now: Instant,
     qpn: u32,
 }
@@ -48,6 +45,7 @@ impl Default for Cycles {
             server,
             target: Target::tcp(ends[0], ends[1]),
             ways: [way(ends[0], ends[1]), way(ends[1], ends[0])],
+            wire: Vec::new(),
             now: Instant::ORIGIN,
             qpn: 0,
         }
@@ -55,61 +53,83 @@ impl Default for Cycles {
 }
 
 impl Cycles {
-    /// Carries one message, and gives the cid of the recipient's event.
-    fn carry(&mut self, to_server: bool) -> Cid {
+    /// How many connections go through each step together: one send with segmentation offload.
+    pub const BATCH: usize = 64;
+
+    /// Carries a batch of `kind` to its recipient, which reads each back and then calls `answer`.
+    fn carry(&mut self, kind: Kind, mut answer: impl FnMut(&mut Manager, Cid)) {
+        let to_server = !matches!(kind, Kind::Rep | Kind::Drep);
         let (from, to) = if to_server {
             (&mut self.client, &mut self.server)
         } else {
             (&mut self.server, &mut self.client)
         };
         let (flow, route) = &self.ways[usize::from(!to_server)];
-        let wire = flow.frame(from.poll_transmit().unwrap().mad(), 0);
-        let frame = Frame::parse(std::hint::black_box(wire.as_bytes())).unwrap();
-        flow.verify(frame).unwrap();
-        to.handle_mad(self.now, route, frame.mad());
-        to.poll_event().unwrap().cid
+        self.wire.clear();
+        while let Some(datagram) = from.poll_transmit() {
+            self.wire.push(flow.frame(datagram.mad(), self.wire.len() as u16));
+        }
+        for sent in std::hint::black_box(&self.wire) {
+            let frame = Frame::parse(sent.as_bytes()).unwrap();
+            flow.verify(frame).unwrap();
+            to.handle_mad(self.now, route, frame.mad());
+        }
+        for _ in 0..Self::BATCH {
+            let cid = to.poll_event().unwrap().cid;
+            assert!(
+                matches!(&to.get_pdata_of(cid, kind), Ok(Some(pdata)) if pdata.data() == full(kind))
+            );
+            answer(to, cid);
+        }
     }
 
-    /// REQ, REP and RTU. Gives the client's cid.
-    pub fn open(&mut self) -> Cid {
+    /// REQ, REP and RTU for a batch of connections. Gives the client's cids.
+    pub fn open(&mut self) -> [Cid; Self::BATCH] {
         // A million cycles a second, so that timewait is as full as it would be at that rate.
-        self.now = self.now + Duration::from_micros(1);
-        self.qpn += 1;
-        let (now, qpn) = (self.now, Qpn::masked(self.qpn));
+        self.now = self.now + Duration::from_micros(Self::BATCH as u64);
+        let now = self.now;
         self.client.handle_timeout(now);
         self.server.handle_timeout(now);
 
-        self.client
-            .connect(now, &self.target, &ConnectParams::new(qpn).pdata(full(Kind::Req)))
-            .unwrap();
-        let theirs = self.carry(true);
-        compare(&self.server, theirs, Kind::Req);
-        self.server.accept(now, theirs, &AcceptParams::new(qpn).pdata(full(Kind::Rep))).unwrap();
-        let ours = self.carry(false);
-        compare(&self.client, ours, Kind::Rep);
-        self.client.confirm(now, ours, full(Kind::Rtu)).unwrap();
-        assert_eq!(self.client.poll_event().map(|event| event.kind), Some(EventKind::Established));
-        self.carry(true);
-        compare(&self.server, theirs, Kind::Rtu);
-        ours
+        let cids = std::array::from_fn(|_| {
+            self.qpn += 1;
+            let params = ConnectParams::new(Qpn::masked(self.qpn)).pdata(full(Kind::Req));
+            self.client.connect(now, &self.target, &params).unwrap()
+        });
+        self.carry(Kind::Req, |server, cid| {
+            let params = AcceptParams::new(Qpn::masked(cid.number() as u32)).pdata(full(Kind::Rep));
+            server.accept(now, cid, &params).unwrap();
+        });
+        self.carry(Kind::Rep, |client, cid| client.confirm(now, cid, full(Kind::Rtu)).unwrap());
+        for _ in cids {
+            assert!(
+                self.client.poll_event().is_some_and(|event| event.kind == EventKind::Established)
+            );
+        }
+        self.carry(Kind::Rtu, |_, _| {});
+        cids
     }
 
     /// DREQ and DREP. Both sides then destroy.
-    pub fn close(&mut self, ours: Cid) {
-        self.client.disconnect(self.now, ours, full(Kind::Dreq)).unwrap();
-        let theirs = self.carry(true);
-        compare(&self.server, theirs, Kind::Dreq);
-        self.server.disconnect(self.now, theirs, full(Kind::Drep)).unwrap();
-        self.server.destroy(self.now, theirs).unwrap();
-        self.carry(false);
-        compare(&self.client, ours, Kind::Drep);
-        self.client.destroy(self.now, ours).unwrap();
+    pub fn close(&mut self, cids: [Cid; Self::BATCH]) {
+        let now = self.now;
+        cids.into_iter()
+            .for_each(|cid| self.client.disconnect(now, cid, full(Kind::Dreq)).unwrap());
+        self.carry(Kind::Dreq, |server, cid| {
+            server
+                .disconnect(now, cid, full(Kind::Drep))
+                .and_then(|()| server.destroy(now, cid))
+                .unwrap();
+        });
+        self.carry(Kind::Drep, |client, cid| client.destroy(now, cid).unwrap());
     }
 
-    /// One whole cycle.
-    pub fn cycle(&mut self) {
-        let cid = self.open();
-        self.close(cid);
+    /// At least `count` whole cycles.
+    pub fn run(&mut self, count: usize) {
+        for _ in 0..count.div_ceil(Self::BATCH) {
+            let cids = self.open();
+            self.close(cids);
+        }
     }
 
     /// Whether either manager has a timer running.

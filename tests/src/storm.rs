@@ -32,7 +32,7 @@ pub fn storm(peers: usize, connections_each: usize) -> Report {
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
     let total = peers * connections_each;
-    let udp = UdpOptions::new().port(0).window(total).bind(Ipv4Addr::LOCALHOST.into()).unwrap();
+    let udp = UdpOptions::new().port(0).buffer_for(total).bind(Ipv4Addr::LOCALHOST.into()).unwrap();
     let (listener, options) = (
         SocketAddr::new(udp.local_addr().ip(), 7471),
         UdpOptions::new().port(udp.local_addr().port()),

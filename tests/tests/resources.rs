@@ -17,14 +17,15 @@ fn allocations(work: impl FnOnce()) -> usize {
 #[test]
 fn steady_cycles_allocate_nothing_and_closed_connections_are_reused() {
     let mut cycles = Cycles::default();
-    let mut open = Vec::with_capacity(100_000);
-    open.extend((0..100_000).map(|_| cycles.open()));
+    let batches = 100_000usize.div_ceil(Cycles::BATCH);
+    let mut open = Vec::with_capacity(batches);
+    open.extend((0..batches).map(|_| cycles.open()));
     assert!(!cycles.has_timers(), "idle connections must cause no wake-ups");
 
     let mut turn_over = || {
-        open.drain(..).for_each(|cid| cycles.close(cid));
-        (0..600_000).for_each(|_| cycles.cycle());
-        open.extend((0..100_000).map(|_| cycles.open()));
+        open.drain(..).for_each(|cids| cycles.close(cids));
+        cycles.run(600_000);
+        open.extend((0..batches).map(|_| cycles.open()));
     };
     // The tables grow until they have room for timewait as well.
     turn_over();

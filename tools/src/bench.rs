@@ -109,7 +109,7 @@ fn open(args: &BenchArgs, window: usize) -> anyhow::Result<Opened> {
         }
         (None, Via::Udp) => {
             let [server, client] = demo::loopback_pair(
-                UdpOptions::new().window(2 * window).verify_icrc(!args.link.no_icrc_check),
+                UdpOptions::new().buffer_for(2 * window).verify_icrc(!args.link.no_icrc_check),
             )?;
             let peer = SocketAddr::new(server.local_addr().ip(), PORT);
             Ok((link::with_tap(client, args.link.pcap.as_deref())?, Some(Box::new(server)), peer))

@@ -25,8 +25,15 @@ pub(crate) fn route(local: IpAddr, peer: IpAddr, scope: u32) -> io::Result<Route
     if local.is_ipv4() != peer.is_ipv4() && local != Ipv6Addr::UNSPECIFIED {
         return refuse(format!("{local} cannot reach {peer}: use one IP version for both"));
     }
+    let from = |local| {
+        let mut route = Route::ip(local, peer);
+        if let SocketAddr::V6(peer) = scoped(peer, 0, scope) {
+            route.scope_id = peer.scope_id();
+        }
+        route
+    };
     if !local.is_unspecified() {
-        return Ok(Route::ip(local, peer));
+        return Ok(from(local));
     }
     let any = if peer.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { local };
     // Connecting a UDP socket consults the routing table, and sends nothing.
@@ -34,5 +41,5 @@ pub(crate) fn route(local: IpAddr, peer: IpAddr, scope: u32) -> io::Result<Route
     probe.connect(scoped(peer, roce::PORT, scope)).map_err(|error| {
         io::Error::new(error.kind(), format!("no route to {peer} ({error}): check `ip route`"))
     })?;
-    Ok(Route::ip(probe.local_addr()?.ip(), peer))
+    Ok(from(probe.local_addr()?.ip()))
 }

@@ -152,4 +152,8 @@ impl<T: Transport, W: Write + Send> Transport for Tap<T, W> {
     fn stats(&self) -> Stats {
         self.inner.stats()
     }
+
+    fn wait(&self, timeout: Option<Duration>) -> io::Result<()> {
+        self.inner.wait(timeout)
+    }
 }

@@ -50,8 +50,8 @@ impl UdpOptions {
 
     /// How many requests, from all peers together, the socket's buffers should have room for. The
     /// default is 2,048. Without `CAP_NET_ADMIN`, `net.core.rmem_max` caps the size.
-    pub fn window(self, window: usize) -> Self {
-        Self { window, ..self }
+    pub fn buffer_for(self, requests: usize) -> Self {
+        Self { window: requests, ..self }
     }
 
     /// Whether to use segmentation offload and GRO where the kernel has them. The default is yes.
@@ -113,8 +113,7 @@ impl AsFd for Udp {
 
 impl Transport for Udp {
     fn send(&mut self, batch: &[Datagram]) -> io::Result<()> {
-        let scope = if self.scope_id == 0 { self.receiver.link_scope() } else { self.scope_id };
-        self.stats.send_errors += self.sender.send(&self.socket, scope, batch);
+        self.stats.send_errors += self.sender.send(&self.socket, batch);
         Ok(())
     }
 

@@ -94,12 +94,12 @@ impl Transport for Umad {
             let record = Record::new(header, datagram.mad());
             let may_block = route.is_roce() && !self.recent.contains(route.remote_gid);
             if may_block || self.lanes.is_busy(route) {
-                self.lanes.push(route, record);
+                self.lanes.push(route, record, !may_block);
                 continue;
             }
             match self.agent.write(record) {
                 Ok(()) => {}
-                Err(WriteError::TidInUse) => self.lanes.push(route, record),
+                Err(WriteError::TidInUse) => self.lanes.push(route, record, true),
                 Err(WriteError::Refused) => self.stats.send_errors += 1,
                 Err(WriteError::Gone) => return Err(self.port().gone()),
             }

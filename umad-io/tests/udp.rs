@@ -51,6 +51,15 @@ fn a_batch_arrives_in_order_with_and_without_offload() {
 }
 
 #[test]
+fn the_partition_travels_in_the_packet() {
+    let mut udp = bind("127.0.0.1", UdpOptions::new());
+    let mut route = udp.route(ip("127.0.0.1")).unwrap();
+    route.pkey = rdma_mad::PKey::new(0x8002);
+    udp.send(&[Datagram::new(route, &[1; MAD_LEN])]).unwrap();
+    assert_eq!(take(&mut udp, 1), [(route, 1)]);
+}
+
+#[test]
 fn a_route_that_cannot_be_used_costs_only_its_own_mads() {
     let mut udp = bind("127.0.0.1", UdpOptions::new());
     let good = udp.route(ip("127.0.0.1")).unwrap();

@@ -55,6 +55,7 @@ pub(crate) enum Expiry {
 
 impl Machine {
     /// A refused call changes nothing.
+    #[inline(always)]
     pub(crate) fn call(&mut self, call: Call) -> Result<Step, CallError> {
         let state = self.state;
         let step = match call {

@@ -45,6 +45,7 @@ impl Received {
 }
 
 impl Machine {
+    #[inline(always)]
     pub(crate) fn receive(&mut self, message: Received) -> Step {
         let step = match (self.role, message) {
             (Role::Answerer, Received::SidrReq) => self.on_repeated_sidr_req(),

@@ -104,7 +104,7 @@ impl Manager {
         ];
         let full =
             limits.into_iter().find(|&(held, used, limit, _)| !share::has_room(held, used, limit));
-        full.map(|(.., counter)| counter).or_else(|| Some(self.full_queue()?.0))
+        full.map(|(.., counter)| counter).or_else(|| self.full_queue())
     }
 
     fn refuse(&mut self, route: &Route, request: &Mad, reason: RejectReason) {

@@ -4,7 +4,8 @@ use alloc::vec::Vec;
 use core::time::Duration;
 
 use rdma_mad::{
-    Apr, AprStatus, Failover, Kind, Lap, Mad, Mra, Path, Rej, RejectReason, Rep, TimeExponent,
+    Apr, AprStatus, Failover, Kind, Lap, Mad, Mra, Path, Qpn, Rej, RejectReason, Rep, SidrStatus,
+    TimeExponent,
 };
 
 use super::Manager;
@@ -68,10 +69,10 @@ impl Manager {
         timeout: Option<Duration>,
         complete: impl FnOnce(&mut super::Endpoint) -> &'a Mad,
     ) -> Result<Cid, CallError> {
-        let full = (self.endpoints.len() >= self.config.max_endpoints)
-            .then_some((Counter::EndpointsFull, "max_endpoints"));
-        if let Some((counter, limit)) = full.or_else(|| self.full_queue()) {
-            return Err(self.busy(counter, limit));
+        let full =
+            (self.endpoints.len() >= self.config.max_endpoints).then_some(Counter::EndpointsFull);
+        if let Some(counter) = full.or_else(|| self.full_queue()) {
+            return Err(self.busy(counter));
         }
         let acknowledges = self.config.service_timeout.is_some();
         let (machine, step) = Machine::start(role, self.config.max_cm_retries, acknowledges);
@@ -84,14 +85,14 @@ impl Manager {
         Ok(cid)
     }
 
-    fn busy(&mut self, counter: Counter, limit: &'static str) -> CallError {
+    fn busy(&mut self, counter: Counter) -> CallError {
         self.counters.count(counter);
         self.counters.count(Counter::Errors);
-        CallError::Busy(limit)
+        CallError::Busy(counter)
     }
 
     /// Runs a call. `fill` completes the message that it sends, and if that fails nothing changes.
-    #[inline]
+    #[inline(always)]
     fn call(
         &mut self,
         now: Instant,
@@ -99,20 +100,17 @@ impl Manager {
         call: Call,
         fill: impl FnOnce(&Self, &mut Mad) -> Result<(), CallError>,
     ) -> Result<(), CallError> {
-        let endpoint = self.endpoint(cid).map_err(|unknown| match self.listeners.get(cid) {
-            Some(_) => call.refused_in(State::Listening),
-            None => unknown,
+        let before = self.endpoint(cid).map(|endpoint| endpoint.machine).map_err(|unknown| {
+            self.listeners.get(cid).map_or(unknown, |_| call.refused_in(State::Listening))
         })?;
-        let mut machine = endpoint.machine;
-        let step = machine.call(call)?;
-        match step.send {
-            Some(send) => {
-                let mut mad = self.compose(endpoint, send);
-                fill(self, &mut mad)?;
-                self.perform(now, cid.slot, machine, step, Some(&mad), None);
-            }
-            None => self.perform(now, cid.slot, machine, step, None, None),
-        }
+        let step = self.at_mut(cid.slot).machine.call(call)?;
+        let Some(send) = step.send else {
+            self.perform(now, cid.slot, before, step, None, None);
+            return Ok(());
+        };
+        let mut mad = self.compose(self.at(cid.slot), send);
+        fill(self, &mut mad).inspect_err(|_| self.at_mut(cid.slot).machine = before)?;
+        self.perform(now, cid.slot, before, step, Some(&mad), None);
         Ok(())
     }
 
@@ -172,7 +170,7 @@ impl Manager {
         pdata: &[u8],
     ) -> Result<(), CallError> {
         if self.datagrams.len() >= self.config.max_queued_datagrams {
-            return Err(self.busy(Counter::SendQueueFull, "max_queued_datagrams"));
+            return Err(self.busy(Counter::SendQueueFull));
         }
         self.call(now, cid, Call::Delay, |_, mad| {
             if let Some(mra) = mad.set_pdata(pdata)?.get_mut::<Mra>() {
@@ -201,6 +199,11 @@ impl Manager {
         cid: Cid,
         params: &AnswerParams<'_>,
     ) -> Result<(), CallError> {
+        if (params.status, params.qpn) == (SidrStatus::SUCCESS, Qpn::default()) {
+            return Err(CallError::Invalid(
+                "a service cannot be at QP 0: give its QPN, or a status that refuses",
+            ));
+        }
         self.call(now, cid, Call::Answer(params.status), |_, mad| {
             compose::fill_sidr_rep(mad, params)
         })
@@ -215,8 +218,8 @@ impl Manager {
         path: &Path,
         pdata: &[u8],
     ) -> Result<(), CallError> {
-        if let Some((counter, limit)) = self.full_queue() {
-            return Err(self.busy(counter, limit));
+        if let Some(counter) = self.full_queue() {
+            return Err(self.busy(counter));
         }
         self.call(now, cid, Call::ProposePath, |manager, mad| {
             if let Some(lap) = mad.set_pdata(pdata)?.get_mut::<Lap>() {

@@ -88,7 +88,7 @@ impl Manager {
     }
 
     /// The message for `send`, with all that the endpoint knows and no private data.
-    #[inline]
+    #[inline(always)]
     pub(super) fn compose(&self, endpoint: &Endpoint, send: Send) -> Mad {
         macro_rules! message {
             ($type:ident $($setters:tt)*) => {

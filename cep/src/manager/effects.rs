@@ -4,7 +4,7 @@ use rdma_mad::{Datagram, Kind, Mad, Mra, Rej, Route};
 
 use super::Manager;
 use super::endpoint::Window;
-use super::table::Direction;
+use super::table::{Direction, History};
 use crate::cid::Slot;
 use crate::machine::{Machine, Role, Send, Step, Timer, Verdict};
 use crate::{Cid, Counter, Event, EventKind, Instant, Outcome, State};
@@ -13,19 +13,22 @@ use crate::{Cid, Counter, Event, EventKind, Instant, Outcome, State};
 pub(super) type Cause<'a> = (&'a Route, &'a Mad);
 
 impl Manager {
-    /// Moves the endpoint to `machine`. `composed` is the step's message, if a call wrote it.
-    #[inline]
+    /// Carries out the step that took the endpoint's machine from `before`. `composed` is the
+    /// step's message, if a call wrote it.
+    #[inline(always)]
     pub(super) fn perform(
         &mut self,
         now: Instant,
         slot: Slot,
-        machine: Machine,
+        before: Machine,
         step: Step,
         composed: Option<&Mad>,
         cause: Option<Cause<'_>>,
     ) {
-        let endpoint = self.at_mut(slot);
-        let before = core::mem::replace(&mut endpoint.machine, machine);
+        let endpoint = self.at(slot);
+        let machine = &endpoint.machine;
+        let moved =
+            before.state() != machine.state() || before.is_destroyed() != machine.is_destroyed();
         let cid = Cid { serial: endpoint.serial, slot };
         // A REQ that is still waiting for the window needs no withdrawal.
         let peer_knows_of_it =
@@ -36,35 +39,31 @@ impl Manager {
             tracing::debug!(%cid, %peer, ?from, ?to, "transition");
         }
 
-        if !matches!(step.timer, Timer::Keep | Timer::Retry) {
+        // Linux may never answer a DREQ, so one that is repeated no longer holds others back.
+        let keeps_place = step.timer == Timer::Keep
+            || (step.timer == Timer::Retry && before.state() != State::DreqSent);
+        if !keeps_place && endpoint.window != Window::Outside {
             self.leave_window(now, slot);
         }
-        if let Some(send) = step.send.filter(|_| peer_knows_of_it) {
-            self.send(slot, send, step, composed, cause);
+        match (step.send.filter(|_| peer_knows_of_it), composed) {
+            (Some(_), Some(mad)) => self.send_new(slot, None, mad, step.timer),
+            (Some(send), None) => self.send(slot, send, step, cause),
+            (None, _) => {}
         }
         self.run_timer(now, cid, step.timer, cause);
         if let Some(kind) = step.event {
             self.raise(Event { cid, kind });
         }
-        if before.state() != machine.state() || before.is_destroyed() != machine.is_destroyed() {
+        if moved {
             self.settle(slot, before);
         }
     }
 
-    #[inline]
-    fn send(
-        &mut self,
-        slot: Slot,
-        send: Send,
-        step: Step,
-        composed: Option<&Mad>,
-        cause: Option<Cause<'_>>,
-    ) {
+    /// Sends a message that no call wrote.
+    fn send(&mut self, slot: Slot, send: Send, step: Step, cause: Option<Cause<'_>>) {
         let endpoint = self.at(slot);
         let route = *cause.map_or(&endpoint.route, |(route, _)| route);
-        if let Some(mad) = composed {
-            return self.send_new(slot, &route, mad, step);
-        }
+
         let sent = |kind| self.store.get(endpoint.history, Direction::Sent, kind);
         let earlier = match send {
             Send::Again(kind) => sent(kind),
@@ -83,17 +82,19 @@ impl Manager {
         } else if step.verdict == Verdict::Duplicate && !matches!(send, Send::Mra(_)) {
             self.send_stateless(&route, &mad);
         } else {
-            self.send_new(slot, &route, &mad, step);
+            self.send_new(slot, Some(&route), &mad, step.timer);
         }
     }
 
     /// Keeps a message for its repeats. One that awaits an answer leaves when its timer starts.
     #[inline]
-    fn send_new(&mut self, slot: Slot, route: &Route, mad: &Mad, step: Step) {
-        self.store.put(&mut self.endpoints[slot as usize].history, Direction::Sent, mad);
-        if step.timer != Timer::Await {
+    fn send_new(&mut self, slot: Slot, route: Option<&Route>, mad: &Mad, timer: Timer) {
+        let endpoint = &mut self.endpoints[slot as usize];
+        self.store.put(&mut endpoint.history, Direction::Sent, mad);
+        if timer != Timer::Await {
+            self.datagrams
+                .push_back(Datagram::new(*route.unwrap_or(&endpoint.route), mad.as_bytes()));
             self.count_sent(mad);
-            self.datagrams.push_back(Datagram::new(*route, mad.as_bytes()));
         }
     }
 
@@ -133,7 +134,7 @@ impl Manager {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn raise(&mut self, event: Event) {
         #[cfg(feature = "std")]
         tracing::debug!(cid = %event.cid, kind = ?event.kind, "event");
@@ -148,13 +149,13 @@ impl Manager {
         self.events.push(event);
     }
 
-    /// The counter and the name of a queue that the application has let fill up.
+    /// The counter of a queue that the application has let fill up.
     #[inline]
-    pub(super) fn full_queue(&self) -> Option<(Counter, &'static str)> {
+    pub(super) fn full_queue(&self) -> Option<Counter> {
         if self.events.len() >= self.config.max_queued_events {
-            Some((Counter::EventsFull, "max_queued_events"))
+            Some(Counter::EventsFull)
         } else if self.datagrams.len() >= self.config.max_queued_datagrams {
-            Some((Counter::SendQueueFull, "max_queued_datagrams"))
+            Some(Counter::SendQueueFull)
         } else {
             None
         }
@@ -194,17 +195,23 @@ impl Manager {
             peer.half_open -= 1;
             self.half_open -= 1;
         }
+        self.disconnecting += usize::from(state == State::DreqSent);
+        self.disconnecting -= usize::from(before.state() == State::DreqSent);
         self.lingering -= usize::from(is_lingering(before));
-        if is_lingering(machine) && self.lingering >= self.config.max_timewait {
-            self.counters.count(Counter::TimewaitFull);
-            self.timers.stop(slot);
-            state = State::Closed;
-        } else if is_lingering(machine) {
-            self.lingering += 1;
+        if is_lingering(machine) {
             self.store.retain(&mut endpoint.history, |direction, kind| {
                 direction == Direction::Sent
                     && matches!(kind, Kind::Rej | Kind::Drep | Kind::SidrRep)
             });
+            // An active side that has no answer to repeat would only do what a stranger does.
+            let needed = machine.role() != Role::Active || endpoint.history != History::EMPTY;
+            if needed && self.lingering < self.config.max_timewait {
+                self.lingering += 1;
+            } else {
+                self.counters.add(Counter::TimewaitFull, needed.into());
+                self.timers.stop(slot);
+                state = State::Closed;
+            }
         }
         if !matches!(state, State::Timewait | State::Closed) {
             return;

@@ -108,7 +108,7 @@ impl Manager {
     #[inline]
     pub(super) fn hash(&self, key: RemoteKey) -> u32 {
         let rest = u64::from(key.peer) << 32 | u64::from(key.number);
-        self.entropy.hash(u128::from(key.guid.get()) << 64 | u128::from(rest))
+        self.entropy.hash([key.guid.get(), rest])
     }
 
     #[inline]
@@ -146,7 +146,7 @@ impl Manager {
     #[inline]
     pub(super) fn insert(&mut self, machine: Machine, route: Route) -> Cid {
         let local_id = loop {
-            let id = self.entropy.comm_id();
+            let id = CommId::new(self.comm_ids.next());
             if id != CommId::UNKNOWN && self.find_local_id(id).is_none() {
                 break id;
             }
@@ -159,7 +159,7 @@ impl Manager {
             history: History::EMPTY,
             local_id,
             local_qpn: Qpn::default(),
-            local_psn: Psn::masked(self.entropy.draw() as u32),
+            local_psn: Psn::masked(self.psns.next()),
             remote_id: CommId::UNKNOWN,
             remote_qpn: Qpn::default(),
             remote_guid: Guid::default(),

@@ -24,14 +24,14 @@ impl Manager {
         self.pdata_where(cid, |kind| kind == message)
     }
 
-    #[inline]
+    #[inline(always)]
     fn pdata_where(
         &self,
         cid: Cid,
         wanted: impl Fn(Kind) -> bool,
     ) -> Result<Option<PrivateData>, CallError> {
-        let mad = self.received_where(cid, wanted)?;
-        Ok(mad.map(|mad| PrivateData::of(mad, self.depths(self.at(cid.slot)))))
+        let Some(mad) = self.received_where(cid, wanted)? else { return Ok(None) };
+        Ok(Some(PrivateData::of(mad, self.depths(self.at(cid.slot)))))
     }
 
     /// The whole of the peer's last message of one kind, for its other fields: the ARI and the
@@ -116,12 +116,12 @@ impl Manager {
             && indexes.iter().all(|index| index.is_empty())
             && self.timers.first().is_none()
             && self.datagrams.is_empty()
-            && self.half_open + self.lingering == 0
+            && [self.half_open, self.lingering, self.disconnecting] == [0; 3]
     }
 
     /// Whether some endpoint, destroyed or not, is still repeating a DREQ.
     #[cfg(feature = "std")]
     pub(crate) fn is_disconnecting(&self) -> bool {
-        self.endpoints.iter().any(|(_, endpoint)| endpoint.machine.state() == State::DreqSent)
+        self.disconnecting > 0
     }
 }

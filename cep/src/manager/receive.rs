@@ -42,7 +42,7 @@ impl Manager {
                 self.counters.count(Counter::Unexpected);
             }
             Message::Lap(_) => match self.full_queue() {
-                Some((counter, _)) => self.counters.count(counter),
+                Some(counter) => self.counters.count(counter),
                 None => self.deliver(now, slot, route, mad, message),
             },
             _ => self.deliver(now, slot, route, mad, message),
@@ -108,11 +108,11 @@ impl Manager {
     /// The peer offered the QP of the connection in `slot` again, so it has forgotten that one.
     pub(super) fn retire_stale(&mut self, now: Instant, slot: Slot) {
         self.counters.count(Counter::Stale);
-        let mut machine = self.at(slot).machine;
-        if machine.state() == State::Established
-            && let Ok(step) = machine.call(Call::Disconnect)
+        let before = self.at(slot).machine;
+        if before.state() == State::Established
+            && let Ok(step) = self.at_mut(slot).machine.call(Call::Disconnect)
         {
-            self.perform(now, slot, machine, step, None, None);
+            self.perform(now, slot, before, step, None, None);
         }
     }
 
@@ -126,8 +126,8 @@ impl Manager {
         message: Received,
     ) {
         let endpoint = &mut self.endpoints[slot as usize];
-        let mut machine = endpoint.machine;
-        let step = machine.receive(message);
+        let before = endpoint.machine;
+        let step = endpoint.machine.receive(message);
         match step.verdict {
             // This is the only writer of received private data after the request's, and it runs
             // before the event is queued.
@@ -138,6 +138,6 @@ impl Manager {
         if step.verdict == Verdict::Accepted && message == Received::Apr(AprStatus::SUCCESS) {
             self.load_proposed_path(slot, Direction::Sent);
         }
-        self.perform(now, slot, machine, step, None, Some((route, mad)));
+        self.perform(now, slot, before, step, None, Some((route, mad)));
     }
 }

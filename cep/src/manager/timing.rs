@@ -30,19 +30,23 @@ impl Manager {
 
     fn expire(&mut self, now: Instant, slot: Slot) {
         let endpoint = self.at(slot);
-        let (mut machine, awaited) = (endpoint.machine, endpoint.machine.awaited());
+        let (before, awaited) = (endpoint.machine, endpoint.machine.awaited());
         let expiry =
             match (awaited.is_some() && now >= endpoint.deadline, endpoint.deadline_is_callers) {
                 (false, _) => Expiry::Interval,
                 (true, true) => Expiry::Deadline,
                 (true, false) => Expiry::Cap,
             };
-        let step = machine.expire(expiry);
+        if endpoint.window == Window::Waiting && awaited == Some(Kind::Dreq) {
+            // Its turn never came, but the peer must still be told.
+            self.send_awaited(slot);
+        }
+        let step = self.at_mut(slot).machine.expire(expiry);
         if let Some(kind) = awaited.filter(|_| step.timer != Timer::Retry) {
             self.counters.count(Counter::Timeout(kind));
             self.counters.add(Counter::TimeoutCapped, (expiry == Expiry::Cap).into());
         }
-        self.perform(now, slot, machine, step, None, None);
+        self.perform(now, slot, before, step, None, None);
     }
 
     /// Lets the caller's deadline end the current wait, unless `max_wait` ends it sooner.
@@ -54,7 +58,7 @@ impl Manager {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn run_timer(
         &mut self,
         now: Instant,
@@ -122,7 +126,10 @@ impl Manager {
         }
         let peer = &mut self.peers[endpoint.peer];
         while let Some(next) = peer.waiting.pop_front() {
-            if is_waiting(self.endpoints.get(next.slot as usize), next) {
+            // A request whose deadline has passed would only be withdrawn at once.
+            let waiter =
+                self.endpoints.get(next.slot as usize).filter(|waiter| waiter.deadline > now);
+            if is_waiting(waiter, next) {
                 self.at_mut(next.slot).window = Window::Inside;
                 self.send_awaited(next.slot);
                 return self.wait_interval(now, next.slot);

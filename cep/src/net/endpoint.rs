@@ -144,8 +144,8 @@ impl Endpoint {
     }
 
     /// Stops listening, rejects what is not yet connected and disconnects the rest. It completes
-    /// when every peer has acknowledged, or fails with `TimedOut` after `limit`. Dropping the wait
-    /// does not stop the shutdown.
+    /// when each DREQ is answered or out of retries, or fails with `TimedOut` after `limit`. If the
+    /// last handle is dropped meanwhile, only a quarter of a second is left.
     pub fn shutdown(&self, limit: Duration) -> Wait<()> {
         self.0.shared().command(|hub| hub.close(limit));
         Wait::on(&self.0, None, |hub, _| match hub.life {

@@ -52,6 +52,7 @@ pub(super) struct Hub {
     waiters: Waiters,
     /// Wakers are woken, and dropped, only after the lock is released: either can run any code.
     pub(super) woken: Vec<Waker>,
+    pub(super) replaced: Option<Waker>,
     /// When the pump will next look by itself.
     pub(super) pump_due: Option<time::Instant>,
     last_wait: u64,
@@ -60,7 +61,16 @@ pub(super) struct Hub {
 impl Hub {
     pub(super) fn new(engine: Box<dyn Engine>) -> Self {
         let (entries, waiters, woken) = Default::default();
-        Self { engine, life: Life::Open, entries, waiters, woken, pump_due: None, last_wait: 0 }
+        Self {
+            engine,
+            life: Life::Open,
+            entries,
+            waiters,
+            woken,
+            replaced: None,
+            pump_due: None,
+            last_wait: 0,
+        }
     }
 
     /// Fails once the endpoint takes no new work.
@@ -195,11 +205,14 @@ impl Hub {
 
     /// Stops listening, and ends every connection and look-up in the orderly way.
     pub(super) fn close(&mut self, limit: time::Duration) {
-        if !matches!(self.life, Life::Open) {
-            return;
+        let deadline = time::Instant::now().checked_add(limit);
+        match &mut self.life {
+            Life::Open => self.life = Life::Closing(deadline),
+            Life::Closing(set) => return *set = [*set, deadline].into_iter().flatten().min(),
+            Life::Closed { .. } | Life::Dead(..) => return,
         }
-        self.life = Life::Closing(time::Instant::now().checked_add(limit));
-        for cid in self.entries.keys().copied().collect::<BTreeSet<_>>() {
+        // Newest first, so that no request which waits for the window leaves only to be withdrawn.
+        for cid in self.entries.keys().copied().collect::<BTreeSet<_>>().into_iter().rev() {
             if cid == Cid::listener(cid.serial) {
                 self.destroy(cid);
             } else if self.engine.reject(cid, &RejectParams::new()).is_err()
@@ -249,15 +262,14 @@ impl Hub {
         }
     }
 
-    /// Sets or clears the waker of wait number `wait`.
+    /// Sets or clears the waker of wait number `wait`. Call it at most once under each lock.
     pub(super) fn watch(&mut self, on: Option<Cid>, wait: u64, waker: Option<&Waker>) {
         let Some(waiters) = self.waiters(on) else { return };
-        let old = match waker {
+        self.replaced = match waker {
             Some(waker) if waiters.get(&wait).is_some_and(|old| old.will_wake(waker)) => None,
             Some(waker) => waiters.insert(wait, waker.clone()),
             None => waiters.remove(&wait),
         };
-        self.woken.extend(old);
     }
 
     pub(super) fn wake(&mut self, on: Option<Cid>) {

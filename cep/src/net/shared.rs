@@ -34,7 +34,7 @@ impl Shared {
     pub(super) fn with<T>(&self, work: impl FnOnce(&mut Hub) -> T) -> T {
         let mut hub = self.hub.lock().unwrap_or_else(PoisonError::into_inner);
         let result = work(&mut hub);
-        let woken = std::mem::take(&mut hub.woken);
+        let (woken, _replaced) = (std::mem::take(&mut hub.woken), hub.replaced.take());
         drop(hub);
         woken.into_iter().for_each(Waker::wake);
         result

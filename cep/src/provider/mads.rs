@@ -42,7 +42,11 @@ impl<T: Transport> Mads<T> {
 
     fn source_for(&mut self, peer: SocketAddr) -> io::Result<SocketAddr> {
         let route = self.driver.transport_mut().route(peer.ip())?;
-        Ok(SocketAddr::new(route.local_gid.ip(), self.next_port()))
+        let mut source = SocketAddr::new(route.local_gid.ip(), self.next_port());
+        if let SocketAddr::V6(source) = &mut source {
+            source.set_scope_id(route.scope_id);
+        }
+        Ok(source)
     }
 
     fn command<R>(&mut self, command: impl FnOnce(&mut Manager, Instant) -> R) -> R {

@@ -50,7 +50,7 @@ impl SocketCm {
         gid: Gid,
         /// The LID of our QPs, on InfiniBand.
         lid: Lid,
-        /// The largest path MTU that we accept. Default 1,024.
+        /// The largest path MTU that we offer or accept. Default 1,024.
         mtu: Mtu,
     }
 }

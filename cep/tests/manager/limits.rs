@@ -53,7 +53,7 @@ fn connect_is_refused_at_the_limit_of_endpoints() {
     let (mut a, _) = pair_with(config(|config| config.max_endpoints = 1));
     a.open(1);
     let (target, params) = (a.target(PORT), ConnectParams::new(ACTIVE_QPN));
-    assert_eq!(a.connect(NOW, &target, &params), Err(CallError::Busy("max_endpoints")));
+    assert_eq!(a.connect(NOW, &target, &params), Err(CallError::Busy(Counter::EndpointsFull)));
     assert_eq!([a.count(Counter::EndpointsFull), a.count(Counter::Errors)], [1, 1]);
     a.destroys();
     a.open(2);
@@ -75,7 +75,7 @@ fn an_application_that_stops_polling_refuses_new_work_and_loses_no_event() {
     let target = p.target(PORT);
     assert_eq!(
         p.connect(NOW, &target, &ConnectParams::new(ACTIVE_QPN)),
-        Err(CallError::Busy("max_queued_events"))
+        Err(CallError::Busy(Counter::EventsFull))
     );
     assert_eq!(p.count(Counter::EventsFull), 9);
     assert_eq!(p.events()[3..], [Ended(Outcome::Disconnected)]);
@@ -100,7 +100,7 @@ fn replies_that_nobody_sends_are_bounded() {
     (0..100).for_each(|_| _ = p.hears(&Mad::new(0, &mad::Dreq::default())));
     assert_eq!(
         p.call(|m, now, cid| m.delay(now, cid, TimeExponent::MAX, &[])),
-        Err(CallError::Busy("max_queued_datagrams"))
+        Err(CallError::Busy(Counter::SendQueueFull))
     );
     a.open(2);
     assert_eq!(pass(&mut a, Req, &mut p), []);
@@ -191,4 +191,18 @@ fn comm_id_zero_a_reused_comm_id_and_junk_are_counted_and_dropped() {
         [a.count(Counter::Unexpected), p.count(Counter::Unexpected), p.count(Counter::Malformed)],
         [2, 1, 1]
     );
+}
+
+#[test]
+fn one_link_local_address_on_two_interfaces_is_two_peers() {
+    let (mut a, mut p) = pair();
+    p.route = Route::ip("fe80::2".parse().unwrap(), "fe80::1".parse().unwrap());
+    a.open(1);
+    let req = a.sends(Req);
+    for scope_id in [3, 4] {
+        p.route.scope_id = scope_id;
+        assert_eq!(p.hears(&req).events().len(), 1);
+        p.accepts();
+        assert_eq!(p.poll_transmit().unwrap().route().scope_id, scope_id);
+    }
 }

@@ -292,6 +292,7 @@ fn an_alternate_path_in_the_req_is_loaded_unless_it_is_refused() {
         [lids(attrs(&a)[1].alternate_path), lids(attrs(&p)[1].alternate_path)],
         [Some([3, 4]), Some([4, 3])]
     );
+    assert_eq!([attrs(&a)[1].alt_pkey, attrs(&a)[2].alt_pkey], [Some(PKey::new(0x8001)), None]);
     assert!(attrs(&a)[2].rearm && attrs(&p)[2].rearm);
 
     let (a, p) = on_infiniband(

@@ -154,3 +154,32 @@ fn the_window_is_for_each_peer_and_opens_in_order() {
     a.open(5);
     assert_eq!(kinds(&a.sent()), [Rej, Req]);
 }
+
+#[test]
+fn unanswered_dreqs_hold_no_other_back_for_long_and_all_are_sent() {
+    let (mut a, mut p) = pair_with(config(|config| config.window = 1));
+    let connect = |qpn| {
+        let cid = a.open(qpn);
+        handshake(&mut a, &mut p, &AcceptParams::new(Qpn::masked(qpn)));
+        cid
+    };
+    let cids: Vec<_> = (1..=100).map(connect).collect();
+    cids.into_iter().for_each(|cid| a.destroy(NOW, cid).unwrap());
+    a.sends(Dreq);
+    a.waits();
+    assert_eq!(kinds(&a.sent()), [Dreq; 2], "the repeat, and the next one");
+
+    a.waits_out();
+    let told: std::collections::HashSet<_> = a.sent().iter().map(Mad::remote_comm_id).collect();
+    assert_eq!((told.len(), a.is_idle()), (100, true));
+}
+
+#[test]
+fn requests_that_time_out_waiting_for_the_window_are_never_sent() {
+    let (mut a, _) = pair_with(config(|config| config.window = 2));
+    for qpn in (1..=50).map(Qpn::masked) {
+        a.open_to(&a.target(PORT), &ConnectParams::new(qpn).timeout(Duration::from_secs(1)));
+    }
+    a.waits_out();
+    assert_eq!((kinds(&a.sent()), a.events().len()), (vec![Req, Req, Rej, Rej], 50));
+}

@@ -176,3 +176,20 @@ fn a_run_is_repeatable_and_can_be_captured() {
     };
     assert_eq!(capture(), capture());
 }
+
+#[test]
+fn even_a_small_jitter_reorders() {
+    let mut world =
+        World::new(1, 2, &Config::default(), Faults::new().jitter(Duration::from_micros(5)));
+    (0..20).for_each(|_| world.connect(0, 1, None));
+    let offered = |_| {
+        let (host, event) = world.network.next_event().unwrap();
+        world
+            .network
+            .manager_mut(host)
+            .qp_attrs(event.cid, rdma_cep::QpStage::ReadyToReceive)
+            .unwrap()
+            .dest_qp_num
+    };
+    assert!(!(0..20).map(offered).collect::<Vec<_>>().is_sorted());
+}

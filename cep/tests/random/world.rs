@@ -65,7 +65,7 @@ impl World {
     }
 
     fn listen(&mut self, host: Host) {
-        self.network.manager(host).listen(&ListenParams::new(ServiceId::tcp(PORT))).unwrap();
+        self.network.manager_mut(host).listen(&ListenParams::new(ServiceId::tcp(PORT))).unwrap();
     }
 
     pub(crate) fn restart(&mut self, host: Host) {
@@ -87,7 +87,7 @@ impl World {
             .initiator_depth(depth % 23)
             .responder_resources(depth % 7);
         let target = Target::tcp(SocketAddr::new(ip(from), 1), SocketAddr::new(ip(to), PORT));
-        match self.network.manager(host).connect(
+        match self.network.manager_mut(host).connect(
             now,
             &target,
             &timeout.map_or(params, |time| params.timeout(time)),
@@ -104,7 +104,7 @@ impl World {
 
     pub(crate) fn call(&mut self, (host, cid): (Host, Cid), call: Call) {
         let (now, qpn) = (self.network.now(), self.held[&(host, cid)].qpn);
-        let manager = self.network.manager(host);
+        let manager = self.network.manager_mut(host);
         let route = manager.route(cid).unwrap();
         let path = *Path::default().set_local_gid(route.local_gid).set_remote_gid(route.remote_gid);
         let goodbye =
@@ -152,7 +152,7 @@ impl World {
         );
         held.finals += usize::from(matches!(kind, EventKind::Ended(_)));
 
-        let manager = self.network.manager(host);
+        let manager = self.network.manager_mut(host);
         let rtr = manager.qp_attrs(cid, QpStage::ReadyToReceive).ok();
         let peer = rtr.and_then(|rtr| rtr.dest_qp_num);
         for pdata in Kind::ALL.iter().filter_map(|&kind| manager.get_pdata_of(cid, kind).unwrap()) {
@@ -198,7 +198,7 @@ impl World {
         }
         assert!(self.held.is_empty(), "an endpoint never had its final event");
         for &host in &self.hosts {
-            let manager = self.network.manager(host);
+            let manager = self.network.manager_mut(host);
             let counters = manager.counters();
             assert!(manager.is_idle(), "{manager:?}");
             for &kind in Kind::ALL {
@@ -217,6 +217,6 @@ impl World {
     }
 
     pub(crate) fn total(&mut self, counter: Counter) -> u64 {
-        self.hosts.iter().map(|&host| self.network.manager(host).counters()[counter]).sum()
+        self.hosts.iter().map(|&host| self.network.manager_mut(host).counters()[counter]).sum()
     }
 }

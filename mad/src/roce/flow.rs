@@ -7,15 +7,16 @@ use crc32fast::Hasher;
 use super::frame::{Frame, FrameError, Headers};
 use super::icrc;
 use super::ip::{NetworkHeaders, PacketBuf};
-use crate::MAD_LEN;
+use crate::{MAD_LEN, PKey};
 
 /// Makes and checks the frames from one UDP address to another. It holds the CRC of their
 /// headers, so keep it for as long as the addresses stay the same.
 ///
 /// IPv4 packets are taken to have no options, and "don't fragment" set.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Flow {
     network: NetworkHeaders,
+    headers: Headers,
     after_network: Hasher,
     after_transport: Hasher,
 }
@@ -25,9 +26,17 @@ impl Flow {
     pub fn new(source: SocketAddr, destination: SocketAddr) -> Result<Self, FrameError> {
         let network = NetworkHeaders::new(source, destination)?;
         let after_network = icrc::over_network_headers(network.as_bytes());
-        let after_transport =
-            icrc::over_transport_headers(after_network.clone(), Headers::management());
-        Ok(Self { network, after_network, after_transport })
+        let headers = Headers::management(PKey::DEFAULT);
+        let after_transport = icrc::over_transport_headers(after_network.clone(), headers);
+        Ok(Self { network, headers, after_network, after_transport })
+    }
+
+    /// Sends in the partition `pkey`, in place of the default one.
+    #[must_use]
+    pub fn in_partition(self, pkey: PKey) -> Self {
+        let headers = Headers::management(pkey);
+        let after_transport = icrc::over_transport_headers(self.after_network.clone(), headers);
+        Self { headers, after_transport, ..self }
     }
 
     /// The UDP payload for `mad`. `ip_id` is the identification that its IPv4 packet will have.
@@ -35,7 +44,7 @@ impl Flow {
     pub fn frame(&self, mad: &[u8; MAD_LEN], ip_id: u16) -> Frame {
         let id = if self.network.is_ipv4() { icrc::difference_of_id(ip_id) } else { 0 };
         let icrc = finish(self.after_transport.clone(), mad) ^ id;
-        Frame { headers: Headers::management(), mad: *mad, icrc: icrc.into() }
+        Frame { headers: self.headers, mad: *mad, icrc: icrc.into() }
     }
 
     /// The whole IP packet for `mad`, with the IPv4 identification `ip_id`.
@@ -54,7 +63,7 @@ impl Flow {
     /// it. That keeps 16 of its 32 bits, and catches every single-bit error. IPv6 is checked in full.
     #[inline]
     pub fn verify(&self, frame: &Frame) -> Result<(), FrameError> {
-        let crc = if frame.headers == Headers::management() {
+        let crc = if frame.headers == self.headers {
             self.after_transport.clone()
         } else {
             icrc::over_transport_headers(self.after_network.clone(), frame.headers)
@@ -62,6 +71,12 @@ impl Flow {
         let expected = finish(crc, frame.mad());
         let explained = self.network.is_ipv4() && icrc::some_id_explains(expected ^ frame.icrc());
         frame.admit(if explained { frame.icrc() } else { expected })
+    }
+}
+
+impl core::fmt::Debug for Flow {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.debug_struct("Flow").field("network", &self.network).finish_non_exhaustive()
     }
 }
 

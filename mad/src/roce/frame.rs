@@ -68,11 +68,11 @@ layout! {
 
 impl Headers {
     /// The headers that we send. QP 1 takes any PSN, so they never vary.
-    pub(super) fn management() -> Self {
+    pub(super) fn management(pkey: PKey) -> Self {
         let qp = QpWord::new_zeroed().with_qpn(MANAGEMENT_QP);
         Self {
             opcode: UD_SEND_ONLY,
-            pkey: PKey::DEFAULT,
+            pkey,
             destination: qp,
             qkey: QKey::MANAGEMENT,
             source: qp,

@@ -296,7 +296,11 @@ pub(crate) fn an_event_loop_is_woken_through_the_notifier(via: Via) {
             == 1
     };
     let mut listening = scene.listener.request();
-    assert!(listening.check(&notifier).is_none() && !readable(Duration::ZERO));
+    let other = Notifier::new().unwrap();
+    assert!(
+        [&notifier, &other, &notifier].iter().all(|notifier| listening.check(notifier).is_none())
+    );
+    assert!(!readable(Duration::ZERO), "a waker that is replaced must not be woken");
 
     let _connecting = scene.client.connect(scene.address, &offer());
     assert!(readable(PATIENCE));

@@ -137,16 +137,20 @@ fn metrics_are_served_where_they_are_asked_for() {
     assert!(TcpStream::connect(metrics.replace(&ip, "127.0.2.1")).is_err());
 }
 
-#[test]
-fn the_socket_cm_survives_running_out_of_descriptors() {
+fn short_of_descriptors(options: &str) -> (Background, std::net::SocketAddr) {
     let (ip, _) = free_socket();
     let script = format!(
-        "ulimit -n 40; exec {} listen {ip}:0 --via socket --count 1 --json",
+        "ulimit -n 40; exec {} listen {ip}:0 --via socket --json {options}",
         env!("CARGO_BIN_EXE_cepctl")
     );
     let mut server = Background::start(Command::new("sh").args(["-c", &script]));
-    let address: std::net::SocketAddr =
-        server.expect("listening")["address"].as_str().unwrap().parse().unwrap();
+    let address = server.expect("listening")["address"].as_str().unwrap().parse().unwrap();
+    (server, address)
+}
+
+#[test]
+fn the_socket_cm_survives_running_out_of_descriptors() {
+    let (mut server, address) = short_of_descriptors("--count 1");
     let _silent: Vec<_> = (0..100)
         .map(|_| TcpStream::connect((address.ip(), address.port() + 1000)).unwrap())
         .collect();
@@ -159,6 +163,23 @@ fn the_socket_cm_survives_running_out_of_descriptors() {
     server.expect("established");
     server.expect("disconnected");
     assert_ne!(server.expect("counters")["limit.descriptors"], 0);
+}
+
+#[test]
+fn requests_that_are_never_confirmed_cannot_keep_every_descriptor() {
+    let (mut server, address) = short_of_descriptors("");
+    let lines = server.lines.take().unwrap();
+    std::thread::spawn(|| lines.count());
+    let mut req = [0; 148];
+    (req[1], req[3], req[63]) = (9, 1, 2);
+    let hoard = |_| {
+        let mut stream = TcpStream::connect((address.ip(), address.port() + 1000)).unwrap();
+        // A connection that was still silent may have been closed already.
+        let _ = stream.write_all(&req);
+        stream
+    };
+    let _hoarded: Vec<_> = (0..50).map(hoard).collect();
+    run(&format!("connect {address} --via socket --from 127.0.0.9 --timeout 30s --json")).json();
 }
 
 #[test]

@@ -21,18 +21,12 @@ pub(super) struct Receiver {
     /// How many buffers to offer next. It follows the load, since each costs time to set up.
     buffers: usize,
     flow: Option<([SocketAddr; 2], Flow)>,
-    link_scope: u32,
 }
 
 impl Receiver {
     pub(super) fn new(local: SocketAddr, verify_icrc: bool) -> Self {
         let memory = vec![0; sys::BATCH * BUFFER_LEN].into_boxed_slice();
-        Self { local, verify_icrc, memory, buffers: MIN_BUFFERS, flow: None, link_scope: 0 }
-    }
-
-    /// The interface on which a link-local peer was last heard.
-    pub(super) fn link_scope(&self) -> u32 {
-        self.link_scope
+        Self { local, verify_icrc, memory, buffers: MIN_BUFFERS, flow: None }
     }
 
     pub(super) fn receive(
@@ -46,11 +40,7 @@ impl Receiver {
         let filled = sys::receive(socket, memory, BUFFER_LEN, |incoming| {
             let to = SocketAddr::new(incoming.to.unwrap_or(self.local.ip()), self.local.port());
             let ends = [incoming.from, to];
-            if let SocketAddr::V6(from) = incoming.from
-                && from.scope_id() != 0
-            {
-                self.link_scope = from.scope_id();
-            }
+
             if self.flow.as_ref().is_none_or(|(known, _)| *known != ends) {
                 self.flow = Flow::new(incoming.from, to).ok().map(|flow| (ends, flow));
             }
@@ -60,6 +50,9 @@ impl Receiver {
                 return;
             };
             let mut route = Route::ip(to.ip(), incoming.from.ip());
+            if let SocketAddr::V6(from) = incoming.from {
+                route.scope_id = from.scope_id();
+            }
             for segment in incoming.bytes.chunks(incoming.segment_len.max(1)) {
                 packets += 1;
                 match admit(segment, self.verify_icrc.then_some(flow)) {

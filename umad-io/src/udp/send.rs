@@ -1,10 +1,11 @@
 //! Sending a batch in as few system calls as the kernel allows.
 
-use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 use rdma_mad::roce::{FRAME_LEN, Flow};
 use rdma_mad::{Datagram, Route};
+
+use rustix::io::Errno;
 
 use super::sys::{self, Outgoing};
 use super::{UdpOptions, socket};
@@ -31,7 +32,7 @@ impl Sender {
     }
 
     /// Sends `batch`, and returns how many of its MADs the kernel refused.
-    pub(super) fn send(&mut self, main: &UdpSocket, scope: u32, mut batch: &[Datagram]) -> u64 {
+    pub(super) fn send(&mut self, main: &UdpSocket, mut batch: &[Datagram]) -> u64 {
         let mut spare: Option<(UdpSocket, u16)> = None;
         let mut spare_is_new = false;
         // Set while a segmented send that failed is tried again as single datagrams.
@@ -39,10 +40,11 @@ impl Sender {
         let mut lost = 0;
         while !batch.is_empty() {
             let (socket, port) = spare.as_ref().map_or((main, self.local.port()), |(s, p)| (s, *p));
-            self.frame(batch, port, scope, self.offload && !probing);
+            self.frame(batch, port, self.offload && !probing);
             let result = match self.runs.as_slice() {
-                [] => Err(ErrorKind::InvalidInput),
-                runs => sys::send(socket, self.frames.as_flattened(), runs).map_err(|e| e.kind()),
+                [] => Err(Errno::INVAL),
+                runs => sys::send(socket, self.frames.as_flattened(), runs)
+                    .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)),
             };
             match result {
                 Ok(sent) => {
@@ -50,13 +52,18 @@ impl Sender {
                     batch = &batch[self.runs[..sent].iter().map(|run| run.segments).sum()..];
                     (probing, spare_is_new) = (false, false);
                 }
-                Err(ErrorKind::Interrupted) => {}
+                Err(Errno::INTR) => {}
                 // Packets for a peer that does not answer ARP hold the socket's buffer for
                 // seconds. RoCE leaves the source port free, so a new socket serves the others.
-                Err(ErrorKind::WouldBlock) if !spare_is_new => {
+                Err(Errno::AGAIN) if !spare_is_new => {
                     (spare, spare_is_new) = (self.open_spare(), true);
                 }
-                Err(_) if self.runs.first().is_some_and(|run| run.segments > 1) => probing = true,
+                // So a kernel or a device refuses to segment.
+                Err(Errno::INVAL | Errno::IO)
+                    if self.runs.first().is_some_and(|run| run.segments > 1) =>
+                {
+                    probing = true
+                }
                 Err(_) => {
                     let peer = batch[0].route();
                     let refused = batch.iter().take_while(|next| next.route() == peer).count();
@@ -77,7 +84,7 @@ impl Sender {
     }
 
     /// Frames as much of `batch` as one call takes. It stops before a route that cannot be framed.
-    fn frame(&mut self, batch: &[Datagram], port: u16, scope: u32, segment: bool) {
+    fn frame(&mut self, batch: &[Datagram], port: u16, segment: bool) {
         self.frames.clear();
         self.runs.clear();
         let joins = |a: &Datagram, b: &Datagram| {
@@ -86,13 +93,16 @@ impl Sender {
         let runs = batch.chunk_by(joins).flat_map(|run| run.chunks(MAX_SEGMENTS));
         for run in runs.take(sys::BATCH) {
             let route = *run[0].route();
+            let scope = route.scope_id;
             let wildcard = self.local.ip().is_unspecified();
             let from = if wildcard { route.local_gid.ip() } else { self.local.ip() };
             let to = source::scoped(route.remote_gid.ip(), self.local.port(), scope);
             let flow = match &mut self.flow {
                 Some((known, known_port, flow)) if (*known, *known_port) == (route, port) => flow,
                 stale => match Flow::new(SocketAddr::new(from, port), to) {
-                    Ok(flow) if route.is_roce() => &mut stale.insert((route, port, flow)).2,
+                    Ok(flow) if route.is_roce() => {
+                        &mut stale.insert((route, port, flow.in_partition(route.pkey))).2
+                    }
                     _ => return,
                 },
             };

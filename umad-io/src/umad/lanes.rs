@@ -66,7 +66,8 @@ impl Lanes {
         self.shared.lock().lost
     }
 
-    pub(super) fn push(&mut self, route: &Route, record: Record) {
+    /// A peer that is `alive` goes before those that may each take a second.
+    pub(super) fn push(&mut self, route: &Route, record: Record, alive: bool) {
         let peer = (route.remote_gid, route.remote_lid);
         let mut queues = self.shared.lock();
         let waiting = queues.by_peer.get(&peer).map(VecDeque::len);
@@ -77,7 +78,11 @@ impl Lanes {
         queues.queued += 1;
         queues.by_peer.entry(peer).or_default().push_back(record);
         if waiting.is_none() {
-            queues.ready.push_back(peer);
+            if alive {
+                queues.ready.push_front(peer)
+            } else {
+                queues.ready.push_back(peer)
+            }
             self.shared.work.notify_one();
         }
         if self.threads.len() < queues.by_peer.len().min(MAX_THREADS) {

@@ -9,23 +9,23 @@ use crate::cid::Slot;
 pub(crate) struct Index(HashTable<(u32, Slot)>);
 
 /// The table takes its buckets from the low bits, and its tags from the high ones.
-#[inline]
+#[inline(always)]
 fn widen(hash: u32) -> u64 {
     u64::from(hash) << 32 | u64::from(hash)
 }
 
 impl Index {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&self, hash: u32, has_key: impl Fn(Slot) -> bool) -> Option<Slot> {
         self.0.find(widen(hash), |&(own, slot)| own == hash && has_key(slot)).map(|&(_, slot)| slot)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn insert(&mut self, hash: u32, slot: Slot) {
         self.0.insert_unique(widen(hash), (hash, slot), |&(hash, _)| widen(hash));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove(&mut self, hash: u32, slot: Slot) {
         if let Ok(entry) = self.0.find_entry(widen(hash), |&entry| entry == (hash, slot)) {
             entry.remove();

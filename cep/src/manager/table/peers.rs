@@ -12,17 +12,21 @@ use crate::entropy::Entropy;
 
 /// The identity of a remote port, the same whichever way its packet was addressed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct PeerKey([u8; 16]);
+pub(crate) struct PeerKey([u64; 2]);
 
 impl PeerKey {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of(route: &Route) -> Self {
-        let (local, remote) = (route.local_gid.octets(), route.remote_gid.octets());
+        let halves = |gid: Gid| -> [u64; 2] { zerocopy::transmute!(gid) };
+        let [prefix, interface] = halves(route.remote_gid);
         // Within an InfiniBand subnet a packet may or may not carry GIDs, but always has LIDs.
-        if !route.is_roce() && (route.remote_gid == Gid::NONE || local[..8] == remote[..8]) {
-            Self(u128::from(route.remote_lid.get()).to_be_bytes())
+        if !route.is_roce()
+            && ([prefix, interface] == [0; 2] || prefix == halves(route.local_gid)[0])
+        {
+            Self([0, route.remote_lid.get().into()])
         } else {
-            Self(remote)
+            // The scope goes into bits that a link-local address leaves zero.
+            Self([prefix ^ u64::from(route.scope_id).to_be(), interface])
         }
     }
 }
@@ -51,28 +55,29 @@ pub(crate) struct Peers {
 }
 
 impl Peers {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&self, key: PeerKey, entropy: &Entropy) -> Option<PeerId> {
         let has_key = |id: PeerId| self.peers.get(id as usize).is_some_and(|peer| peer.key == key);
         if has_key(self.recent) {
             return Some(self.recent);
         }
-        self.index.find(entropy.hash(u128::from_be_bytes(key.0)), has_key)
+        self.index.find(entropy.hash(key.0), has_key)
     }
 
     /// Counts one more endpoint of the peer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn join(&mut self, key: PeerKey, entropy: &Entropy) -> PeerId {
-        let id = self.find(key, entropy).unwrap_or_else(|| {
-            let hash = entropy.hash(u128::from_be_bytes(key.0));
-            let (endpoints, half_open, unanswered, outstanding, waiting) = Default::default();
-            let peer = Peer { key, hash, endpoints, half_open, unanswered, outstanding, waiting };
-            let id = self.peers.insert(peer) as PeerId;
-            self.index.insert(hash, id);
-            id
-        });
+        let id = self.find(key, entropy).unwrap_or_else(|| self.add(key, entropy.hash(key.0)));
         self.recent = id;
         self[id].endpoints += 1;
+        id
+    }
+
+    fn add(&mut self, key: PeerKey, hash: u32) -> PeerId {
+        let (endpoints, half_open, unanswered, outstanding, waiting) = Default::default();
+        let peer = Peer { key, hash, endpoints, half_open, unanswered, outstanding, waiting };
+        let id = self.peers.insert(peer) as PeerId;
+        self.index.insert(hash, id);
         id
     }
 

@@ -3,8 +3,9 @@
 //! An endpoint keeps the last MAD of each kind that it sent and received. They serve `get_pdata`,
 //! the QP attributes and every repeat, so none of their fields is stored twice.
 
+use alloc::vec::Vec;
+
 use rdma_mad::{Kind, Mad};
-use slab::Slab;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -20,21 +21,47 @@ impl History {
     pub(crate) const EMPTY: Self = Self(u32::MAX);
 }
 
-struct Entry {
+#[derive(Clone, Copy)]
+struct Link {
     older: History,
     direction: Direction,
-    mad: Mad,
+    kind: Kind,
 }
 
-#[derive(Default)]
-pub(crate) struct Store(Slab<Entry>);
+/// The links are apart from the MADs, so that a search reads one cache line, not one for each.
+/// Free places are a list too: a slab would copy each MAD once more on its way in.
+pub(crate) struct Store {
+    links: Vec<Link>,
+    mads: Vec<Mad>,
+    free: History,
+    used: usize,
+}
+
+impl Default for Store {
+    fn default() -> Self {
+        Self { links: Vec::new(), mads: Vec::new(), free: History::EMPTY, used: 0 }
+    }
+}
 
 impl Store {
     /// Adds `mad` as the newest, in place of any other of its kind and direction.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn put(&mut self, history: &mut History, direction: Direction, mad: &Mad) {
-        self.retain(history, |way, kind| (way, kind) != (direction, mad.kind()));
-        *history = History(self.0.insert(Entry { older: *history, direction, mad: *mad }) as u32);
+        let kind = mad.kind();
+        if self.get(*history, direction, kind).is_some() {
+            self.retain(history, |way, own| (way, own) != (direction, kind));
+        }
+        let link = Link { older: *history, direction, kind };
+        if let Some(free) = self.links.get_mut(self.free.0 as usize) {
+            *history = core::mem::replace(&mut self.free, free.older);
+            *free = link;
+            self.mads[history.0 as usize] = *mad;
+        } else {
+            *history = History(self.links.len() as u32);
+            self.links.push(link);
+            self.mads.extend_from_slice(core::slice::from_ref(mad));
+        }
+        self.used += 1;
     }
 
     /// The newest message that is `wanted`.
@@ -45,11 +72,11 @@ impl Store {
         wanted: impl Fn(Direction, Kind) -> bool,
     ) -> Option<&Mad> {
         loop {
-            let entry = self.0.get(history.0 as usize)?;
-            if wanted(entry.direction, entry.mad.kind()) {
-                return Some(&entry.mad);
+            let link = self.links.get(history.0 as usize)?;
+            if wanted(link.direction, link.kind) {
+                return self.mads.get(history.0 as usize);
             }
-            history = entry.older;
+            history = link.older;
         }
     }
 
@@ -61,19 +88,20 @@ impl Store {
     #[inline]
     pub(crate) fn retain(&mut self, history: &mut History, keep: impl Fn(Direction, Kind) -> bool) {
         let (mut newer, mut current) = (None, *history);
-        while let Some(entry) = self.0.get(current.0 as usize) {
-            let older = entry.older;
-            if keep(entry.direction, entry.mad.kind()) {
+        while let Some(link) = self.links.get_mut(current.0 as usize) {
+            let older = link.older;
+            if keep(link.direction, link.kind) {
                 newer = Some(current.0 as usize);
             } else {
-                self.0.remove(current.0 as usize);
-                *newer.map_or(&mut *history, |newer| &mut self.0[newer].older) = older;
+                link.older = core::mem::replace(&mut self.free, current);
+                self.used -= 1;
+                *newer.map_or(&mut *history, |newer| &mut self.links[newer].older) = older;
             }
             current = older;
         }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.used == 0
     }
 }

@@ -34,7 +34,7 @@ impl Sockets {
             self.dial(peer).inspect_err(|_| self.counters.count(Counter::Errors))?;
         let local = stream.local_addr()?;
         let mut ours = self.offer(local.ip(), params.qpn, params.responder_resources, datagram);
-        ours.mtu = params.mtu;
+        ours.mtu = ours.mtu.min(params.mtu);
         let cid = self.insert(stream, Phase::Connecting, [local, peer], ours)?;
         let wait = params.timeout.unwrap_or(self.patience()).min(self.config.max_wait);
         self.timers.set(cid.slot, self.now() + wait);

@@ -19,6 +19,7 @@ use crate::{CallError, Cid, Counter, Error, Outcome, share};
 
 /// The token of every listener. A link's token is its slot.
 pub(super) const LISTENERS: Token = Token(usize::MAX);
+const OVERDUE: Duration = Duration::from_secs(1);
 const ACCEPTS_AT_ONCE: usize = 64;
 const OUT_OF_DESCRIPTORS_PAUSE: Duration = Duration::from_millis(50);
 
@@ -96,12 +97,31 @@ impl Sockets {
             Err(error) if error.kind() == ErrorKind::ConnectionAborted => Ok(()),
             Err(_) => {
                 self.counters.count(Counter::DescriptorsFull);
-                // A peer that has said nothing gives way to one that might.
-                let oldest = self.silent.first().ok_or(Some(OUT_OF_DESCRIPTORS_PAUSE))?.slot;
-                self.end(oldest, Outcome::Cancelled);
+                let idle = self
+                    .silent
+                    .first()
+                    .map(|cid| cid.slot)
+                    .or_else(|| self.overdue_link_of_a_hoarder());
+                self.end(idle.ok_or(Some(OUT_OF_DESCRIPTORS_PAUSE))?, Outcome::Unreachable);
                 Ok(())
             }
         }
+    }
+
+    /// A link that has waited long for its RTU, from an address that holds most of the half-open ones.
+    fn overdue_link_of_a_hoarder(&self) -> Option<Slot> {
+        let (hoarder, _) = self
+            .half_open
+            .iter()
+            .find(|(_, held)| **held > 1 && **held * 2 > self.half_open_total)?;
+        let waiting = self
+            .links
+            .iter()
+            .filter(|(_, link)| link.phase == Phase::RepSent && link.peer.ip() == *hoarder);
+        let (due, slot) = waiting
+            .filter_map(|(slot, _)| Some((self.timers.get(slot as Slot)?, slot as Slot)))
+            .min()?;
+        (due + OVERDUE < self.now() + self.patience()).then_some(slot)
     }
 
     fn admit(&mut self, listener: Cid, stream: TcpStream, peer: SocketAddr) -> io::Result<()> {
@@ -134,7 +154,7 @@ impl Sockets {
     ) -> Result<(TcpStream, Option<io::Error>), Error> {
         if self.links.len() >= self.config.max_endpoints {
             self.counters.count(Counter::EndpointsFull);
-            return Err(CallError::Busy("max_endpoints").into());
+            return Err(CallError::Busy(Counter::EndpointsFull).into());
         }
         let tcp = tcp_address(peer)?;
         let family = if tcp.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
