@@ -98,8 +98,10 @@ impl Negotiated {
             [QpStage::Init, QpStage::ReadyToReceive, QpStage::ReadyToSend, QpStage::Rearm]
                 .map(|each| each == stage);
         let reliable = self.qp_type != QpType::Uc;
-        let responds = reliable && !(self.qp_type == QpType::Xrc && self.active);
-        let requests = reliable && !(self.qp_type == QpType::Xrc && !self.active);
+        // An XRC initiator only requests, and its target only responds.
+        let both_ways = self.qp_type == QpType::Rc;
+        let responds = both_ways || (reliable && !self.active);
+        let requests = both_ways || (reliable && self.active);
         Ok(QpAttrs {
             stage,
             qp_type: self.qp_type,

@@ -9,7 +9,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| match Mad::parse(bytes) {
         assert!(bytes.ends_with(mad.pdata()) && format!("{mad:?}").is_ascii());
         mad.message().for_each_field(|_, value| assert!(value.to_string().is_ascii()));
         let _ = (mad.ece(), mad.get().and_then(Rej::redirect));
-        let _ = IpCmHeader::parse(mad.pdata()).map(|(header, _)| (header.source(), header.destination()));
+        let _ = IpCmHeader::parse(mad.pdata())
+            .map(|(header, _)| (header.source(), header.destination()));
     }
     Err(error) => assert!(!error.to_string().is_empty()),
 });

@@ -17,6 +17,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let rejection = message.rejection(Op::UserReject).with_pdata(bytes);
     assert_eq!(Message::parse(rejection.wire()), Ok(Some(rejection)));
     if let Ok(offer) = message.offer() {
-        assert_eq!(Message::new(message.op(), &offer, ([127, 0, 0, 1], 1).into()).offer(), Ok(offer));
+        assert_eq!(
+            Message::new(message.op(), &offer, ([127, 0, 0, 1], 1).into()).offer(),
+            Ok(offer)
+        );
     }
 });

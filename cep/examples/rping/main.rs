@@ -135,8 +135,10 @@ fn serve(args: &Args) -> Result<(), Box<dyn Error>> {
         match echo() {
             Ok(()) => {}
             // The disconnect put the QP into the error state.
-            Err(Stopped::Flushed) => return Ok(println!("{}", connection.disconnected().wait()?)),
+            Err(Stopped::Flushed) => break,
             Err(error) => return Err(error.into()),
         }
     }
+    println!("{}", connection.disconnected().wait()?);
+    Ok(())
 }

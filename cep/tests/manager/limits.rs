@@ -20,7 +20,8 @@ fn flood(p: &mut Side, host: u8, count: u32, mut each: impl FnMut(&mut Side)) ->
 
 #[test]
 fn one_address_cannot_fill_any_limit() {
-    let limits: [(fn(&mut Config), _, fn(&mut Side)); 3] = [
+    type Change<T> = fn(&mut T);
+    let limits: [(Change<Config>, _, Change<Side>); 3] = [
         (|config| config.backlog = 90, Counter::BacklogFull, |_| {}),
         (|config| config.max_half_open = 90, Counter::HalfOpenFull, Side::accepts),
         (|config| config.max_endpoints = 90, Counter::EndpointsFull, Side::rejects),

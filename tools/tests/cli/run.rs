@@ -16,7 +16,7 @@ pub(crate) fn own_capture() -> PathBuf {
 /// Goes past the test harness, which would hide it.
 fn say_skipped(why: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
-    writeln!(std::io::stderr(), "skipped: {test} {why}").unwrap();
+    std::io::stderr().write_all(format!("skipped: {test} {why}\n").as_bytes()).unwrap();
 }
 
 /// One of other people's captures, which are not part of the project.
