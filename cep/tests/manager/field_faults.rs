@@ -235,7 +235,9 @@ fn a_thousand_destroyed_connections_all_tell_their_peers_despite_loss() {
                 p.destroy(NOW, event.cid).unwrap();
             }
         }
-        a.waits();
+        if a.poll_timeout().is_some() {
+            a.waits();
+        }
     }
     assert_eq!((told, a.count(Counter::Timeout(Dreq)), a.is_idle()), (1000, 0, true));
 }
