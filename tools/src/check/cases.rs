@@ -81,7 +81,10 @@ fn dreq_gets_drep(probe: &mut Probe, attempt: &Attempt, what: &str) -> Result<()
 }
 
 fn handshake(probe: &mut Probe) -> Result<(), Halt> {
-    established(probe).map(drop)
+    let mut attempt = probe.attempt(SLOW, 2);
+    probe.knock(&attempt)?;
+    probe.request(&mut attempt)?;
+    Ok(probe.confirm(&attempt)?)
 }
 
 fn tid(probe: &mut Probe) -> Result<(), Halt> {

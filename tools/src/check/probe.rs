@@ -293,6 +293,21 @@ impl Probe {
         self.next(attempt, time)?.map_or(Ok(()), |mad| self.fail(expected, describe(&mad)))
     }
 
+    /// Repeats the REQ until something answers, which is left to be read: the listener may still be
+    /// starting, and the first packet to a host is the likeliest to be lost.
+    pub(super) fn knock(&mut self, attempt: &Attempt) -> io::Result<()> {
+        self.track(attempt, false);
+        for _ in 0..3 {
+            self.send("a REQ", attempt.req.as_bytes())?;
+            if let Some(answer) = self.next(attempt, Duration::from_secs(1))? {
+                self.inbox.push_front(answer);
+                break;
+            }
+        }
+        self.sent.clear();
+        Ok(())
+    }
+
     /// Sends the REQ as `bytes`, and takes the REP.
     pub(super) fn request_as(
         &mut self,

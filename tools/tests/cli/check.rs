@@ -46,6 +46,7 @@ impl Broken {
             ("withdrawal", Kind::Rej) => mad.remote_comm_id() == CommId::UNKNOWN,
             ("rejected_rep", Kind::Rej) => mad.remote_comm_id() != CommId::UNKNOWN,
             ("repeated_dreq", Kind::Dreq) => repeat,
+            ("first_packet_lost", Kind::Req) => !repeat,
             ("unknown_dreq", Kind::Dreq) => !known,
             ("reserved_bits", Kind::Req) => bytes[28] != 0,
             _ => false,
@@ -160,6 +161,11 @@ fn each_case_fails_against_its_own_fault_and_otherwise_passes_and_closes_what_it
             });
         }
     });
+}
+
+#[test]
+fn a_lost_first_packet_fails_nothing() {
+    assert_eq!(against("first_packet_lost", "handshake").0.json()[0]["result"], "pass");
 }
 
 #[test]
