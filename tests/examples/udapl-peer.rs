@@ -47,6 +47,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             assert!(connection.pdata().data().starts_with(&answer), "{:?}", connection.pdata());
             connections.push(connection);
         }
+        // `dtestcm` fails if a connection closes before it has counted them all, so wait to be told.
+        std::io::stdin().read_line(&mut String::new())?;
         connections.iter().for_each(|connection| drop(connection.disconnect()));
     } else {
         let listener = endpoint.listen((ip, QUALIFIER).into())?;

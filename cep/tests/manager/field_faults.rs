@@ -122,6 +122,16 @@ fn a_rejected_rep_is_rejected_again() {
 }
 
 #[test]
+fn a_late_rep_of_a_closed_connection_gets_no_answer() {
+    let (mut a, mut p) = established();
+    a.disconnects();
+    pass(&mut a, Dreq, &mut p);
+    p.disconnects();
+    pass(&mut p, Drep, &mut a);
+    a.hears(&p.log[0]).is_silent();
+}
+
+#[test]
 fn a_full_backlog_drops_in_silence_until_there_is_room() {
     let (mut a, mut p) = pair_with(config(|config| config.backlog = 1));
     a.open(1);

@@ -76,10 +76,12 @@ fn duplicates_and_ignored_messages_change_nothing() {
 #[test]
 fn a_later_message_of_a_kind_replaces_the_earlier() {
     let (mut a, mut p) = established();
+    let mut older = None;
     for round in 1..=3 {
         a.call(|m, now, cid| m.propose_path(now, cid, &other_path(), &[round])).unwrap();
         pass(&mut a, Lap, &mut p);
-        assert_eq!(p.get_pdata_of(p.cid(), Lap).unwrap().unwrap().data()[0], round);
+        let newer = p.get_pdata_of(p.cid(), Lap).unwrap();
+        assert!(newer.unwrap().data()[0] == round && newer != std::mem::replace(&mut older, newer));
         p.call(|m, now, cid| m.answer_path(now, cid, AprStatus::REJECTED, &[])).unwrap();
         pass(&mut p, Apr, &mut a);
     }

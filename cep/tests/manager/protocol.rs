@@ -339,6 +339,15 @@ fn a_proposed_path_is_loaded_only_on_success_and_migration_moves_the_messages() 
 }
 
 #[test]
+fn migration_is_refused_while_a_lap_is_outstanding_and_after_the_end() {
+    let connect = ConnectParams::new(ACTIVE_QPN).alternate_path(ib_path(3, 4));
+    let (mut a, mut p) = on_infiniband(ib_path(1, 2), connect, AcceptParams::new(PASSIVE_QPN));
+    a.call(|m, now, cid| m.propose_path(now, cid, &ib_path(5, 6), &[])).unwrap();
+    p.disconnects();
+    assert!(a.call(Manager::migrate).is_err() && p.call(Manager::migrate).is_err());
+}
+
+#[test]
 fn outcomes_map_to_rdma_cm_and_dat_numbers() {
     let refused = Outcome::Refused(RejectReason::INVALID_SERVICE_ID);
     let outcomes = [

@@ -102,10 +102,12 @@ pub(crate) fn dtestcm_completes_over_cma(scene: Scene) {
 pub(crate) fn dtestcm_completes_over_scm(scene @ Scene { host, kernel, .. }: Scene) {
     dtestcm_is_the_client(scene, "socket", 100);
 
-    let mut server = kernel.spawn(&format!("{DAT_CONF} dtestcm -P scm -c 100 -w"));
+    let mut server = kernel.spawn(&format!("{DAT_CONF} stdbuf -oL dtestcm -P scm -c 100 -w"));
     let client = format!("udapl-peer socket {} {} 100 {}", host.ipv4, host.link_local, kernel.ipv4);
-    assert_eq!(host.run(&client), "completed 100\n");
-    let output = server.succeed();
+    let mut client = host.spawn(&client);
+    let connected = server.until("CONNECTED").0;
+    assert_eq!(client.say("disconnect").succeed(), "completed 100\n");
+    let output = connected + &server.succeed();
     assert_dtestcm_completed(&output, 100);
 }
 

@@ -18,6 +18,8 @@ pub(super) fn read(input: impl Read, reader: &mut Reader<'_>) -> Result<(), Capt
     let mut bytes = Vec::new();
     input.take(MAX_TEXT as u64 + 1).read_to_end(&mut bytes).map_err(CaptureError::Read)?;
     let text = encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n").replace('\r', "\n");
+    // A dump that was pasted from a web page or an email has no-break spaces.
+    let text = text.replace('\u{a0}', " ");
     if text.contains('\0') || bytes.len() > MAX_TEXT {
         let why = "not a pcap or pcapng file, nor hex text under 8 MiB: convert it with `editcap -F pcap`";
         return Err(CaptureError::Invalid(why.into()));

@@ -294,6 +294,7 @@ fn every_form_of_hex_gives_the_same_message() {
                 text.replace('\n', "\r\n").into(),
                 text.replace('\n', "\r").into(),
                 utf16,
+                text.replace(' ', "\u{a0}").into(),
                 text.clone().into(),
             ] {
                 let ran = run_on("decode --json", &variant);
