@@ -145,7 +145,7 @@ pub(crate) fn next_qpn(qpn: Qpn) -> Qpn {
 
 #[derive(Debug, Args)]
 pub(crate) struct ListenArgs {
-    /// The local address and rdma_cm port, as in 192.0.2.1:7471 or [::]:7471
+    /// The local address and rdma_cm port, as in 192.0.2.1:7471 or 0.0.0.0:7471
     #[arg(value_name = "ADDR:PORT", value_parser = parse_address)]
     pub(crate) address: SocketAddr,
     /// Reject each request
