@@ -1,5 +1,6 @@
 //! `cepctl decode`.
 
+use std::fmt::{self, Write as _};
 use std::io::{self, BufWriter, IsTerminal, Write};
 
 use rdma_cep::mad::{IpCmError, IpCmHeader, Mad, Rej, Value};
@@ -16,10 +17,15 @@ pub(crate) fn run(args: &InputArgs) -> anyhow::Result<()> {
     let terminal = io::stdout().is_terminal();
     let eager = input.is_live() || terminal;
     let mut output = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    let mut text = String::new();
     let read = input.read(!terminal, &mut |item| {
         match &item.content {
             Content::Message(seen) if args.json => json(&item, seen).write(&mut output)?,
-            Content::Message(seen) => plain(&item, seen, &mut output)?,
+            Content::Message(seen) => {
+                text.clear();
+                plain(&item, seen, &mut text).map_err(io::Error::other)?;
+                output.write_all(text.as_bytes())?;
+            }
             Content::Broken(why) => {
                 input::warn(format_args!("frame {} is not a valid CM message: {why}", item.number))
             }
@@ -95,73 +101,67 @@ fn for_each_derived(seen: &Seen<'_>, mut visit: impl FnMut(&str, Value<'_>)) {
     }
 }
 
-fn plain(item: &Item<'_>, seen: &Seen<'_>, output: &mut impl Write) -> io::Result<()> {
+fn plain(item: &Item<'_>, seen: &Seen<'_>, text: &mut String) -> fmt::Result {
     let mad = seen.mad;
-    write!(output, "frame {}: {}", item.number, mad.kind())?;
+    write!(text, "frame {}: {}", item.number, mad.kind())?;
     if item.source != Address::Unknown {
-        write!(
-            output,
-            " from {} to {} over {}",
-            item.source,
-            item.destination,
-            seen.carrier.name()
-        )?;
+        write!(text, " from {} to {} over {}", item.source, item.destination, seen.carrier.name())?;
     }
     if let Some(time) = item.time {
-        write!(output, " at {}.{:06}", time.as_secs(), time.subsec_micros())?;
+        write!(text, " at {}.{:06}", time.as_secs(), time.subsec_micros())?;
     }
-    writeln!(
-        output,
-        ", ICRC {}",
-        match seen.icrc {
-            Icrc::Good => "good",
-            Icrc::Bad { .. } => "BAD",
-            Icrc::Unchecked => "not checked",
-        }
-    )?;
+    text.push_str(match seen.icrc {
+        Icrc::Good => ", ICRC good\n",
+        Icrc::Bad { .. } => ", ICRC BAD\n",
+        Icrc::Unchecked => ", ICRC not checked\n",
+    });
 
-    let mut result = Ok(());
     let header = ip_header(mad);
-    let mut show = |name: &str, value: Value<'_>| {
-        let value = match (name, &header) {
-            ("pdata", Some(Ok((_, users_bytes)))) => Value::Bytes(users_bytes),
-            _ => value,
-        };
-        result =
-            std::mem::replace(&mut result, Ok(())).and_then(|()| field(output, "  ", name, value));
+    let mut show = |name: &str, value: Value<'_>| match (name, &header) {
+        ("pdata", Some(Ok((_, users_bytes)))) => field(text, 2, name, Value::Bytes(users_bytes)),
+        _ => field(text, 2, name, value),
     };
     show("tid", Value::LongId(mad.tid()));
     mad.message().for_each_field(&mut show);
     for_each_derived(seen, &mut show);
-    result?;
     match header {
         Some(Ok((header, _))) => writeln!(
-            output,
-            "  {:<26}{} to {}",
-            "ip_cm_header",
+            label(text, 2, "ip_cm_header"),
+            "{} to {}",
             header.source(),
             header.destination()
         )?,
-        Some(Err(error)) => writeln!(output, "  {:<26}{error}", "ip_cm_header")?,
+        Some(Err(error)) => writeln!(label(text, 2, "ip_cm_header"), "{error}")?,
         None => {}
     }
-    writeln!(output)
+    writeln!(text)
 }
 
-fn field(output: &mut impl Write, indent: &str, name: &str, value: Value<'_>) -> io::Result<()> {
-    const GAP: &[u8] = b"                            ";
-    let gap = &GAP[..GAP.len().saturating_sub(indent.len() + name.len())];
-    [indent.as_bytes(), name.as_bytes(), gap].iter().try_for_each(|part| output.write_all(part))?;
-    match value {
-        Value::Bytes(bytes) => writeln!(output, "{}", text::bytes(bytes)),
-        Value::Path(path) => {
-            let mut result = writeln!(output, "{value}");
-            path.for_each_field(|name, value| {
-                result = std::mem::replace(&mut result, Ok(()))
-                    .and_then(|()| field(output, "    ", name, value));
-            });
-            result
-        }
-        value => writeln!(output, "{value}"),
+fn label<'a>(text: &'a mut String, indent: usize, name: &str) -> &'a mut String {
+    const COLUMN: &str = "                            ";
+    text.extend([&COLUMN[..indent], name, COLUMN.get(indent + name.len()..).unwrap_or(" ")]);
+    text
+}
+
+/// The commonest values go past the formatting machinery, which would take most of the time.
+fn field(text: &mut String, indent: usize, name: &str, value: Value<'_>) {
+    if let Value::Path(path) = value {
+        text.extend(["  ", name, "\n"]);
+        return path.for_each_field(|name, value| field(text, indent + 2, name, value));
     }
+    let text = label(text, indent, name);
+    match value {
+        Value::Number(number) => text.push_str(itoa::Buffer::new().format(number)),
+        Value::Id(0) => text.push_str("0x0"),
+        Value::Id(id) => {
+            let mut digits = const_hex::Buffer::<4>::new();
+            text.extend(["0x", digits.format(&id.to_be_bytes()).trim_start_matches('0')]);
+        }
+        Value::LongId(id) => {
+            text.push_str(const_hex::Buffer::<8, true>::new().format(&id.to_be_bytes()))
+        }
+        Value::Bytes(bytes) => text.push_str(&text::bytes(bytes)),
+        value => write!(text, "{value}").expect("a String takes any write"),
+    }
+    text.push('\n');
 }

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 /// A peer's bytes less their zero padding: quoted and escaped if they are mostly text, else hex.
 pub(crate) fn bytes(bytes: &[u8]) -> String {
+    let padding = bytes.rchunks_exact(8).take_while(|word| *word == [0; 8]).count() * 8;
+    let bytes = &bytes[..bytes.len() - padding];
     let used = &bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
     let printable = used.iter().filter(|byte| (b' '..=b'~').contains(byte)).count();
     match used {
