@@ -366,7 +366,7 @@ pub(crate) fn data_that_is_too_long_is_refused_with_the_limit(via: Via) {
 }
 
 pub(crate) fn tokio_tasks_connect_and_their_futures_can_be_dropped(via: Via) {
-    let session = async {
+    let scenario = async {
         let [server, client] = via
             .providers()
             .map(|provider| Endpoint::on_tokio(provider, Config::default()).unwrap());
@@ -394,7 +394,7 @@ pub(crate) fn tokio_tasks_connect_and_their_futures_can_be_dropped(via: Via) {
         assert_eq!(unanswered.await.unwrap_err().outcome(), Some(Outcome::TimedOut));
     };
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    runtime.block_on(async { tokio::time::timeout(PATIENCE, session).await }).unwrap();
+    runtime.block_on(async { tokio::time::timeout(PATIENCE, scenario).await }).unwrap();
 }
 
 pub(crate) fn a_runtime_that_stops_tells_its_waiters(via: Via) {
