@@ -44,7 +44,7 @@ impl Stack {
         while let Some(event) = self.manager.poll_event() {
             println!("{}: {:?}", self.name, event.kind);
             match event.kind {
-                EventKind::Request(_) => {
+                EventKind::Request => {
                     self.manager.accept(now, event.cid, &AcceptParams::new(Qpn::new(0x22)?))?
                 }
                 EventKind::Reply => self.manager.confirm(now, event.cid, &[])?,
@@ -73,7 +73,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (from, to): (SocketAddr, SocketAddr) =
         ("192.0.2.1:50000".parse()?, "192.0.2.2:7471".parse()?);
     server.manager.listen(&ListenParams::new(ServiceId::tcp(to.port())))?;
-    client.manager.connect(now, &Target::tcp(from, to), &ConnectParams::new(Qpn::new(0x11)?))?;
+    client.manager.connect(now, &Target::ip(from, to), &ConnectParams::new(Qpn::new(0x11)?))?;
 
     loop {
         let (outward, back) = (client.transmit(), server.transmit());

@@ -12,7 +12,7 @@ use rdma_mad::{CmRetries, Guid, RnrTimer, TimeExponent};
 /// # Ok::<(), rdma_cep::mad::RangeError>(())
 /// ```
 ///
-/// One address can fill only eight ninths of `backlog`, `max_half_open` and `max_endpoints`,
+/// One address can fill only eight ninths of `backlog`, `max_half_open` and `max_connections`,
 /// rounded up, so that a flood leaves room for the others.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
@@ -42,10 +42,10 @@ pub struct Config {
     /// The most unanswered requests of a listener that names no backlog. Default 4,096.
     pub backlog: usize,
     /// The most connections and look-ups, lingering ones included. Default 2,097,152.
-    pub max_endpoints: usize,
+    pub max_connections: usize,
     /// The most incoming requests that are neither established nor over. Default 32,768.
     pub max_half_open: usize,
-    /// The most destroyed endpoints that linger in timewait. More are forgotten at once.
+    /// The most destroyed CEPs that linger in timewait. More are forgotten at once.
     /// Default 16,384.
     pub max_timewait: usize,
     /// The length of the send queue at which repeats and new requests are dropped. Default 65,536.
@@ -74,7 +74,7 @@ impl Default for Config {
             read_depth: 16,
             window: 128,
             backlog: 4096,
-            max_endpoints: 1 << 21,
+            max_connections: 1 << 21,
             max_half_open: 1 << 15,
             max_timewait: 1 << 14,
             max_queued_datagrams: 1 << 16,

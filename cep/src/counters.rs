@@ -87,7 +87,7 @@ counters! {
         Resolved "resolved",
         /// Requests refused locally for lack of room, and messages the system would not send.
         Errors "errors",
-        /// Messages that matched no endpoint, or that its state ignores.
+        /// Messages that matched no CEP, or that its state ignores.
         Unexpected "unexpected",
         /// Messages and requests dropped because `max_queued_datagrams` was reached.
         SendQueueFull "send_queue_full",
@@ -111,11 +111,11 @@ counters! {
         Stale "stale",
         /// Requests dropped because a listener's backlog was full.
         BacklogFull "limit.backlog",
-        /// Requests dropped or refused at `max_endpoints`.
-        EndpointsFull "limit.endpoints",
+        /// Requests dropped or refused at `max_connections`.
+        ConnectionsFull "limit.connections",
         /// Requests dropped at `max_half_open`.
         HalfOpenFull "limit.half_open",
-        /// Endpoints forgotten early at `max_timewait`.
+        /// CEPs forgotten early at `max_timewait`.
         TimewaitFull "limit.timewait",
         /// Requests dropped or refused at `max_queued_events`.
         EventsFull "limit.events",

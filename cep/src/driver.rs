@@ -16,7 +16,7 @@ use crate::{Config, Counter, Counters, Event, Instant, Manager};
 ///
 /// let udp = UdpOptions::new().port(0).bind("127.0.0.1".parse()?)?;
 /// let mut driver = Driver::new(udp, Config::default())?;
-/// let target = Target::tcp("127.0.0.1:50000".parse()?, "127.0.0.1:7471".parse()?);
+/// let target = Target::ip("127.0.0.1:50000".parse()?, "127.0.0.1:7471".parse()?);
 /// let now = driver.now();
 /// driver.manager_mut().connect(now, &target, &ConnectParams::new(Qpn::new(17)?))?;
 ///
@@ -83,7 +83,10 @@ impl<T: Transport> Driver<T> {
 
     /// Sends what the manager has queued. An error means that the transport is dead.
     pub fn flush(&mut self) -> io::Result<()> {
-        self.manager.transmit_all(|batch| self.transport.send(batch)).unwrap_or(Ok(()))
+        match self.manager.poll_transmit_all() {
+            [] => Ok(()),
+            batch => self.transport.send(batch),
+        }
     }
 
     /// Sends what is queued, then serves one batch of packets and the timers that are due. If no

@@ -8,7 +8,7 @@ fn limit_of(counter: Counter) -> &'static str {
     match counter {
         Counter::EventsFull => "max_queued_events",
         Counter::SendQueueFull => "max_queued_datagrams",
-        _ => "max_endpoints",
+        _ => "max_connections",
     }
 }
 
@@ -16,10 +16,10 @@ fn limit_of(counter: Counter) -> &'static str {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum CallError {
-    /// No endpoint has this cid.
+    /// No CEP has this cid.
     #[error("cid {0} is unknown or was destroyed")]
     UnknownCid(Cid),
-    /// The endpoint's state does not allow the call.
+    /// The CEP's state does not allow the call.
     #[error("cannot {call} in state {state:?}: {remedy}")]
     #[non_exhaustive]
     WrongState {

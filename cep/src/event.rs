@@ -4,24 +4,26 @@ use rdma_mad::AprStatus;
 
 use crate::{Cid, Outcome};
 
-/// Something happened to an endpoint. An event only notifies: what the peer sent is read by cid.
+/// Something happened to a CEP. An event only notifies: what the peer sent is read by cid.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Event {
-    /// The endpoint. For a request, it is a new one.
+    /// The CEP. For a request, it is a new one.
     pub cid: Cid,
     /// What happened.
     pub kind: EventKind,
+    /// The listener that took the request, if the peer began it. It may be destroyed by now.
+    pub listener: Option<Cid>,
 }
 
 /// The kinds of [`Event`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum EventKind {
-    /// A REQ reached this listener. Call `accept` or `reject`.
-    Request(Cid),
-    /// A SIDR_REQ reached this listener. Call `answer`.
-    Lookup(Cid),
+    /// A REQ reached a listener. Call `accept` or `reject`.
+    Request,
+    /// A SIDR_REQ reached a listener. Call `answer`.
+    Lookup,
     /// The peer accepted. Move the QP to RTS and call `confirm`, or call `reject`.
     Reply,
     /// The peer sent an MRA: its answer will take longer.
@@ -38,11 +40,11 @@ pub enum EventKind {
     /// its data is read. If the peer disconnected, that or `disconnect` sends the DREP.
     Ended(Outcome),
     /// After [`Ended`](Self::Ended): no packet of the old connection is left, so its QP may be
-    /// used again. It does not come if the endpoint went straight to [`State::Closed`].
+    /// used again. It does not come if the CEP went straight to [`State::Closed`].
     TimewaitExit,
 }
 
-/// Where an endpoint is in the protocol.
+/// Where a CEP is in the protocol.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum State {

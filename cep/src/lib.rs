@@ -63,6 +63,8 @@ mod provider;
 mod shared;
 #[cfg(feature = "sim")]
 pub mod sim;
+#[cfg(feature = "std")]
+mod trace;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 
@@ -74,7 +76,7 @@ pub use event::{Event, EventKind, State};
 pub use manager::Manager;
 pub use outcome::Outcome;
 pub use params::{
-    AcceptParams, AnswerParams, ConnectParams, ListenParams, LookupParams, RejectParams,
+    AcceptParams, AnswerParams, ConnectParams, ListenParams, RejectParams, ResolveParams,
 };
 pub use pdata::PrivateData;
 pub use qp::{QpAttrs, QpStage};

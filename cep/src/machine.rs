@@ -54,7 +54,7 @@ pub(crate) struct Machine {
     acknowledges: bool,
     /// What we rejected, so that its repeats get the same answer.
     rejected: Option<RejSubject>,
-    /// The application let go. The endpoint lingers, and raises no events.
+    /// The application let go. The CEP lingers, and raises no events.
     destroyed: bool,
 }
 
@@ -76,6 +76,17 @@ pub(crate) enum Send {
     Rej(RejSubject, RejectReason),
     /// REJ 10 for a REQ whose connection is over. It is not part of the connection.
     Stale,
+}
+
+impl Send {
+    #[inline]
+    pub(crate) fn kind(self) -> Kind {
+        match self {
+            Self::New(kind) | Self::Again(kind) => kind,
+            Self::Mra(_) => Kind::Mra,
+            Self::Rej(..) | Self::Stale => Kind::Rej,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

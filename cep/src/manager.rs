@@ -1,27 +1,29 @@
-//! The CEP manager: every endpoint's machine, and the tables, timers and queues round them.
+//! The CEP manager: every CEP's machine, and the tables, timers and queues round them.
 
+mod accounts;
 mod admit;
+mod cep;
 mod commands;
 mod compose;
 mod effects;
-mod endpoint;
 mod negotiate;
+mod paths;
 mod queries;
 mod receive;
 mod table;
 mod timing;
 
-use alloc::collections::VecDeque;
 use core::fmt;
 
 use rdma_mad::{Datagram, Guid};
 use slab::Slab;
 
-use self::endpoint::Endpoint;
-use self::table::{Events, Index, Listeners, Peers, Store};
-use crate::cid::Slot;
+use self::cep::Cep;
+use self::table::{Events, Listeners, LocalIds, Outbox, Peers, RemoteIndex, Store};
+use crate::cid::{Serials, Slot};
 use crate::entropy::Entropy;
-use crate::shuffle::Shuffle;
+use crate::shuffle::Draws;
+use crate::time::Span;
 use crate::timers::Timers;
 use crate::{CallError, Cid, Config, Counters, Event, Instant};
 
@@ -31,7 +33,7 @@ use crate::{CallError, Cid, Config, Counters, Event, Instant};
 /// | | |
 /// |---|---|
 /// | Inputs | [`handle_mad`](Self::handle_mad), [`handle_timeout`](Self::handle_timeout) |
-/// | Outputs | [`poll_transmit`](Self::poll_transmit), [`poll_event`](Self::poll_event), [`poll_timeout`](Self::poll_timeout) |
+/// | Outputs | [`poll_transmit`](Self::poll_transmit) or [`poll_transmit_all`](Self::poll_transmit_all),  [`poll_event`](Self::poll_event), [`poll_timeout`](Self::poll_timeout) |
 /// | Commands | [`listen`](Self::listen), [`connect`](Self::connect), [`accept`](Self::accept), [`confirm`](Self::confirm), [`disconnect`](Self::disconnect), [`destroy`](Self::destroy) and more |
 /// | Queries | [`get_pdata`](Self::get_pdata), [`qp_attrs`](Self::qp_attrs), [`state`](Self::state) and more |
 ///
@@ -46,7 +48,7 @@ use crate::{CallError, Cid, Config, Counters, Event, Instant};
 ///
 /// let now = Instant::ORIGIN;
 /// let params = ConnectParams::new(Qpn::new(17)?).pdata(b"hello");
-/// client.connect(now, &Target::tcp(client_at, server_at), &params)?;
+/// client.connect(now, &Target::ip(client_at, server_at), &params)?;
 /// let req = client.poll_transmit().unwrap();
 /// server.handle_mad(now, &Route::ip(server_at.ip(), client_at.ip()), req.mad());
 ///
@@ -56,32 +58,34 @@ use crate::{CallError, Cid, Config, Counters, Event, Instant};
 /// ```
 pub struct Manager {
     config: Config,
+    /// Two of its times, converted once.
+    max_wait: Span,
+    max_peer_timeout: Span,
     ca_guid: Guid,
     entropy: Entropy,
-    comm_ids: Shuffle,
-    psns: Shuffle,
-    last_serial: u64,
-    endpoints: Slab<Endpoint>,
+    psns: Draws,
+    serials: Serials,
+    ceps: Slab<Cep>,
     store: Store,
     listeners: Listeners,
     peers: Peers,
-    /// Endpoints that can still be addressed, by our comm ID.
-    by_local_id: Index,
+    /// CEPs that can still be addressed, by our comm ID.
+    by_local_id: LocalIds,
     /// Reveals a repeated request: by the peer's address, GUID and comm ID.
-    by_remote_id: Index,
+    by_remote_id: RemoteIndex,
     /// Reveals a stale connection: by the peer's address, GUID and QPN.
-    by_remote_qp: Index,
+    by_remote_qp: RemoteIndex,
     half_open: usize,
     lingering: usize,
     disconnecting: usize,
     timers: Timers,
-    datagrams: VecDeque<Datagram>,
+    datagrams: Outbox,
     events: Events,
     counters: Counters,
 }
 
 impl Manager {
-    /// A manager with no endpoints. Outside tests, `seed` must be secret and new for each run: the
+    /// A manager with no CEPs. Outside tests, `seed` must be secret and new for each run: the
     /// comm IDs drawn from it are all that keeps an off-path host from forging messages.
     pub fn new(config: Config, seed: u128) -> Self {
         let mut entropy = Entropy::new(seed);
@@ -89,23 +93,25 @@ impl Manager {
         let random_guid = Guid::new(entropy.draw() & !(1 << 56) | 2 << 56);
         Self {
             ca_guid: config.ca_guid.unwrap_or(random_guid),
+            max_wait: config.max_wait.into(),
+            max_peer_timeout: config.max_peer_timeout.into(),
             config,
-            comm_ids: Shuffle::new(entropy.draw()),
-            psns: Shuffle::new(entropy.draw()),
+            by_local_id: LocalIds::new(entropy.draw()),
+            psns: Draws::new(entropy.draw()),
             entropy,
-            last_serial: 0,
-            endpoints: Slab::new(),
+            serials: Serials::default(),
+            ceps: Slab::new(),
             store: Store::default(),
             listeners: Listeners::default(),
             peers: Peers::default(),
-            by_local_id: Index::default(),
-            by_remote_id: Index::default(),
-            by_remote_qp: Index::default(),
+
+            by_remote_id: RemoteIndex::default(),
+            by_remote_qp: RemoteIndex::default(),
             half_open: 0,
             lingering: 0,
             disconnecting: 0,
             timers: Timers::default(),
-            datagrams: VecDeque::new(),
+            datagrams: Outbox::default(),
             events: Events::default(),
             counters: Counters::default(),
         }
@@ -114,21 +120,19 @@ impl Manager {
     /// The next MAD to send.
     #[inline]
     pub fn poll_transmit(&mut self) -> Option<Datagram> {
-        self.datagrams.pop_front()
+        self.datagrams.take(1).first().copied()
     }
 
-    /// Hands over all the MADs to send without copying them.
-    #[cfg(feature = "std")]
-    pub(crate) fn transmit_all<T>(&mut self, send: impl FnOnce(&[Datagram]) -> T) -> Option<T> {
-        let sent = (!self.datagrams.is_empty()).then(|| send(self.datagrams.make_contiguous()));
-        self.datagrams.clear();
-        sent
+    /// All the MADs to send, in order and without a copy. They are not given again.
+    #[inline]
+    pub fn poll_transmit_all(&mut self) -> &[Datagram] {
+        self.datagrams.take(usize::MAX)
     }
 
     /// The next event. None ever follows [`destroy`](Self::destroy).
     #[inline]
     pub fn poll_event(&mut self) -> Option<Event> {
-        self.events.pop(&self.endpoints)
+        self.events.pop(&mut self.ceps)
     }
 
     /// When to call [`handle_timeout`](Self::handle_timeout). Established connections need no timer.
@@ -137,26 +141,21 @@ impl Manager {
         self.timers.first().map(|(due, _)| due)
     }
 
-    /// The endpoint of a cid that the application still holds.
+    /// The CEP of a cid that the application still holds.
     #[inline]
-    fn endpoint(&self, cid: Cid) -> Result<&Endpoint, CallError> {
-        endpoint::held(&self.endpoints, cid).ok_or(CallError::UnknownCid(cid))
+    fn cep(&self, cid: Cid) -> Result<&Cep, CallError> {
+        cep::held(&self.ceps, cid).ok_or(CallError::UnknownCid(cid))
     }
 
-    /// The endpoint in a slot that a table gave. Tables hold only occupied slots.
+    /// The CEP in a slot that a table gave. Tables hold only occupied slots.
     #[inline]
-    fn at(&self, slot: Slot) -> &Endpoint {
-        &self.endpoints[slot as usize]
+    fn at(&self, slot: Slot) -> &Cep {
+        &self.ceps[slot as usize]
     }
 
     #[inline]
-    fn at_mut(&mut self, slot: Slot) -> &mut Endpoint {
-        &mut self.endpoints[slot as usize]
-    }
-
-    fn next_serial(&mut self) -> u64 {
-        self.last_serial += 1;
-        self.last_serial
+    fn at_mut(&mut self, slot: Slot) -> &mut Cep {
+        &mut self.ceps[slot as usize]
     }
 }
 
@@ -164,7 +163,7 @@ impl fmt::Debug for Manager {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Manager")
             .field("ca_guid", &self.ca_guid)
-            .field("endpoints", &self.endpoints.len())
+            .field("ceps", &self.ceps.len())
             .field("counters", &self.counters)
             .finish_non_exhaustive()
     }

@@ -8,6 +8,8 @@ use rdma_mad::{
     SidrStatus, TimeExponent,
 };
 
+use crate::CallError;
+
 /// Declares a consuming setter for each field. A field may be an `Option` of its setter's type.
 macro_rules! setters {
     ($($(#[$doc:meta])* $field:ident: $type:ty,)*) => {$(
@@ -193,13 +195,13 @@ impl<'a> RejectParams<'a> {
 /// What a look-up says.
 #[derive(Debug, Clone, Copy, Default)]
 #[must_use]
-pub struct LookupParams<'a> {
+pub struct ResolveParams<'a> {
     pub(crate) pdata: &'a [u8],
     pub(crate) timeout: Option<Duration>,
     pub(crate) qpn: Qpn,
 }
 
-impl<'a> LookupParams<'a> {
+impl<'a> ResolveParams<'a> {
     /// A look-up with no private data.
     pub fn new() -> Self {
         Self::default()
@@ -234,10 +236,19 @@ impl<'a> AnswerParams<'a> {
         Self { qpn, qkey: QKey::RDMA_CM, ..Self::refused(SidrStatus::SUCCESS) }
     }
 
-    /// The service is not to be had.
+    /// The service is not to be had. `status` must not be success.
     pub fn refused(status: SidrStatus) -> Self {
         let (qpn, qkey, ece) = Default::default();
         Self { status, qpn, qkey, pdata: &[], info: &[], ece }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), CallError> {
+        if (self.status, self.qpn) == (SidrStatus::SUCCESS, Qpn::default()) {
+            return Err(CallError::Invalid(
+                "a service cannot be at QP 0: give its QPN, or a status that refuses",
+            ));
+        }
+        Ok(())
     }
 
     setters! {

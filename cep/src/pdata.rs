@@ -6,23 +6,23 @@ use rdma_mad::{IpCmHeader, Kind, Mad, Value};
 
 const MAX_LEN: usize = Kind::Rtu.pdata_len();
 
-/// Whether `get_pdata` reports this kind: the messages whose data the layers above act on.
-pub(crate) fn is_reported(kind: Kind) -> bool {
-    matches!(kind, Kind::Req | Kind::Rep | Kind::Rej | Kind::Dreq | Kind::SidrReq | Kind::SidrRep)
-}
-
-/// The IP CM header of a request for an IP service, if it has a valid one.
-#[inline]
-pub(crate) fn ip_header(mad: &Mad) -> Option<&IpCmHeader> {
-    mad.requested_service()?.port()?;
-    Some(IpCmHeader::parse(mad.pdata()).ok()?.0)
-}
+/// What `get_pdata` reports: the messages whose data the layers above act on.
+pub(crate) const REPORTED: &[Kind] =
+    &[Kind::Req, Kind::Rep, Kind::Rej, Kind::Dreq, Kind::SidrReq, Kind::SidrRep];
 
 /// The read depths of a connection, from the local point of view.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Depths {
     pub(crate) initiator_depth: u8,
     pub(crate) responder_resources: u8,
+}
+
+impl Depths {
+    /// Ours, given those that the peer's message states for its own side.
+    #[inline]
+    pub(crate) fn facing(initiator_depth: u8, responder_resources: u8) -> Self {
+        Self { initiator_depth: responder_resources, responder_resources: initiator_depth }
+    }
 }
 
 /// The private data that a peer sent in one message.
@@ -47,7 +47,7 @@ impl PrivateData {
 
     #[inline]
     pub(crate) fn of(mad: &Mad, depths: Depths) -> Self {
-        let header_len = ip_header(mad).map_or(0, |_| IpCmHeader::LEN as u8);
+        let header_len = mad.ip_pdata().map_or(0, |_| IpCmHeader::LEN as u8);
         let (message, bytes) =
             (mad.kind(), mad.as_bytes().last_chunk().expect("a MAD ends with its private data"));
         Self { bytes: *bytes, len: message.pdata_len() as u8, header_len, message, depths }

@@ -17,7 +17,7 @@ pub use self::error::{Ending, Error};
 pub use self::socket::SocketCm;
 use crate::{
     AcceptParams, AnswerParams, CallError, Cid, Config, ConnectParams, Counters, Event,
-    LookupParams, PrivateData, QpAttrs, QpStage, RejectParams,
+    PrivateData, QpAttrs, QpStage, RejectParams, ResolveParams,
 };
 
 /// What an [`Endpoint`](crate::Endpoint) runs on: any [`Transport`], or a [`SocketCm`].
@@ -77,7 +77,7 @@ pub(crate) trait Engine: Send {
     fn resolve(
         &mut self,
         peer: SocketAddr,
-        params: &LookupParams<'_>,
+        params: &ResolveParams<'_>,
     ) -> Result<(Cid, SocketAddr), Error>;
     fn accept(&mut self, cid: Cid, params: &AcceptParams<'_>) -> Result<(), CallError>;
     fn confirm(&mut self, cid: Cid) -> Result<(), CallError>;

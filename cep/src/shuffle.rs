@@ -2,14 +2,13 @@
 
 const ROUNDS: usize = 22;
 /// Enough at once for the compiler to use vector instructions.
-const BATCH: usize = 32;
+pub(crate) const BATCH: usize = 32;
 
 /// A counter behind the 32-bit block cipher Speck32/64, so no number repeats within 2^32. A comm ID
 /// that was merely random would now and then be taken for a duplicate of one in the peer's timewait.
 pub(crate) struct Shuffle {
     round_keys: [u16; ROUNDS],
     counter: u32,
-    batch: [u32; BATCH],
 }
 
 #[inline]
@@ -26,20 +25,10 @@ impl Shuffle {
             (words[index % 3], key) = round((words[index % 3], key), index as u16);
             own
         });
-        Self { round_keys, counter: 0, batch: [0; BATCH] }
+        Self { round_keys, counter: 0 }
     }
 
-    #[inline]
-    pub(crate) fn next(&mut self) -> u32 {
-        let index = self.counter as usize % BATCH;
-        if index == 0 {
-            self.encrypt_batch();
-        }
-        self.counter = self.counter.wrapping_add(1);
-        self.batch[index]
-    }
-
-    fn encrypt_batch(&mut self) {
+    pub(crate) fn next_batch(&mut self) -> [u32; BATCH] {
         let mut high = [(self.counter >> 16) as u16; BATCH];
         let mut low: [u16; BATCH] =
             core::array::from_fn(|index| self.counter as u16 + index as u16);
@@ -48,8 +37,30 @@ impl Shuffle {
                 (*x, *y) = round((*x, *y), key);
             }
         }
-        self.batch =
-            core::array::from_fn(|index| u32::from(high[index]) << 16 | u32::from(low[index]));
+        self.counter = self.counter.wrapping_add(BATCH as u32);
+        core::array::from_fn(|index| u32::from(high[index]) << 16 | u32::from(low[index]))
+    }
+}
+
+/// The numbers of a [`Shuffle`], one at a time.
+pub(crate) struct Draws {
+    shuffle: Shuffle,
+    batch: [u32; BATCH],
+    left: usize,
+}
+
+impl Draws {
+    pub(crate) fn new(key: u64) -> Self {
+        Self { shuffle: Shuffle::new(key), batch: [0; BATCH], left: 0 }
+    }
+
+    #[inline]
+    pub(crate) fn next(&mut self) -> u32 {
+        if self.left == 0 {
+            (self.batch, self.left) = (self.shuffle.next_batch(), BATCH);
+        }
+        self.left -= 1;
+        self.batch[self.left]
     }
 }
 
@@ -60,6 +71,6 @@ mod tests {
     #[test]
     fn the_cipher_gives_its_published_test_vector() {
         let mut shuffle = Shuffle { counter: 0x6574_6940, ..Shuffle::new(0x1918_1110_0908_0100) };
-        assert_eq!(core::iter::repeat_with(|| shuffle.next()).nth(0xc), Some(0xa868_42f2));
+        assert_eq!(shuffle.next_batch()[0xc], 0xa868_42f2);
     }
 }

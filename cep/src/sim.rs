@@ -10,7 +10,7 @@
 //! let client = network.add_host("192.0.2.1".parse()?, Config::default());
 //! network.add_host("192.0.2.2".parse()?, Config::default());
 //!
-//! let target = Target::tcp("192.0.2.1:50000".parse()?, "192.0.2.2:7471".parse()?);
+//! let target = Target::ip("192.0.2.1:50000".parse()?, "192.0.2.2:7471".parse()?);
 //! let now = network.now();
 //! network.manager_mut(client).connect(now, &target, &ConnectParams::new(Qpn::new(17)?))?;
 //! let (_host, event) = network.next_event().unwrap();
@@ -22,7 +22,7 @@ use std::boxed::Box;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::net::IpAddr;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use std::vec::Vec;
 
 use rdma_mad::{Datagram, Gid, Lid, Route};
@@ -32,7 +32,7 @@ use crate::entropy::Entropy;
 use crate::{Config, Event, Instant, Manager};
 
 /// What the network does to each packet.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 #[must_use]
 pub struct Faults {
     loss: f64,
@@ -208,8 +208,11 @@ impl Network {
     fn launch(&mut self, from: Host, datagram: &Datagram) {
         let route = datagram.route();
         if let Some(Ok(recorder)) = &mut self.capture
-            && let Err(error) =
-                recorder.sent(self.now.duration_since(Instant::ORIGIN), route, datagram.mad())
+            && let Err(error) = recorder.sent(
+                SystemTime::UNIX_EPOCH + self.now.duration_since(Instant::ORIGIN),
+                route,
+                datagram.mad(),
+            )
         {
             self.capture = Some(Err(error));
         }

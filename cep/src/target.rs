@@ -2,35 +2,34 @@
 
 use core::net::SocketAddr;
 
-use rdma_mad::{FlowLabel, IpCmHeader, Kind, Lid, Mad, PKey, Path, Route, ServiceId, TooLong};
+use rdma_mad::{FlowLabel, IpCmHeader, Lid, Mad, PKey, Path, Route, ServiceId, TooLong};
 
 pub(crate) const ROCE_HOP_LIMIT: u8 = 64;
 
-/// A service on a peer, and the path to it.
 #[derive(Debug, Clone, Copy)]
+enum Service {
+    /// An rdma_cm port, whose port space follows from the kind of request.
+    Port(u16),
+    Id(ServiceId),
+}
+
+/// A service on a peer, and the path to it.
+#[derive(Debug, Clone)]
 #[must_use]
 pub struct Target {
-    pub(crate) service: ServiceId,
+    service: Service,
     pub(crate) route: Route,
     pub(crate) path: Path,
     pub(crate) ip_header: Option<IpCmHeader>,
 }
 
 impl Target {
-    /// An rdma_cm listener for connections, over RoCEv2. `source` is our address, with any port.
+    /// An rdma_cm port, over RoCEv2. `source` is our address, with any port. A connect goes to the
+    /// TCP port space, and a look-up to UDP's.
     #[inline]
-    pub fn tcp(source: SocketAddr, destination: SocketAddr) -> Self {
-        Self::ip(source, destination, ServiceId::tcp(destination.port()))
-    }
-
-    /// An rdma_cm listener for look-ups, over RoCEv2.
-    pub fn udp(source: SocketAddr, destination: SocketAddr) -> Self {
-        Self::ip(source, destination, ServiceId::udp(destination.port()))
-    }
-
-    #[inline]
-    fn ip(source: SocketAddr, destination: SocketAddr, service: ServiceId) -> Self {
-        let mut target = Self::roce(Route::ip(source.ip(), destination.ip()), service);
+    pub fn ip(source: SocketAddr, destination: SocketAddr) -> Self {
+        let mut target = Self::roce(Route::ip(source.ip(), destination.ip()), ServiceId::default());
+        target.service = Service::Port(destination.port());
         if let SocketAddr::V6(source) = source {
             target.route.scope_id = source.scope_id();
         }
@@ -49,7 +48,7 @@ impl Target {
             .set_local_lid(Lid::PERMISSIVE)
             .set_remote_lid(Lid::PERMISSIVE)
             .set_hop_limit(ROCE_HOP_LIMIT);
-        Self { service, route, path, ip_header: None }
+        Self { service: Service::Id(service), route, path, ip_header: None }
     }
 
     /// A bare service ID, at the end of a path that the subnet administrator gave.
@@ -60,7 +59,7 @@ impl Target {
             // Our subnet's LIDs mean nothing in the peer's.
             path.set_local_lid(Lid::PERMISSIVE).set_remote_lid(Lid::PERMISSIVE);
         }
-        Self { service, route, path, ip_header: None }
+        Self { service: Service::Id(service), route, path, ip_header: None }
     }
 
     setters! {
@@ -68,17 +67,21 @@ impl Target {
         ip_header: IpCmHeader,
     }
 
+    /// The service ID, where `in_port_space` gives that of a port.
+    #[inline]
+    pub(crate) fn service_id(&self, in_port_space: fn(u16) -> ServiceId) -> ServiceId {
+        match self.service {
+            Service::Port(port) => in_port_space(port),
+            Service::Id(id) => id,
+        }
+    }
+
     /// Fills the private data of a request: the IP CM header if there is one, then `data`.
     #[inline]
     pub(crate) fn write_pdata(&self, request: &mut Mad, data: &[u8]) -> Result<(), TooLong> {
-        let Some(header) = &self.ip_header else {
-            return request.set_pdata(data).map(drop);
-        };
-        let kind = request.kind();
-        TooLong::check_pdata(kind, data, kind.pdata_len() - IpCmHeader::LEN)?;
-        let mut field = [0; Kind::SidrReq.pdata_len()];
-        field[..IpCmHeader::LEN].copy_from_slice(header.as_bytes());
-        field[IpCmHeader::LEN..][..data.len()].copy_from_slice(data);
-        request.set_pdata(&field[..kind.pdata_len()]).map(drop)
+        match &self.ip_header {
+            Some(header) => request.set_ip_pdata(header, data).map(drop),
+            None => request.set_pdata(data).map(drop),
+        }
     }
 }

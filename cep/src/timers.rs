@@ -34,14 +34,14 @@ impl Timers {
 
     #[inline]
     pub(crate) fn set(&mut self, slot: Slot, due: Instant) {
-        let at = self.position(slot).unwrap_or_else(|| {
-            if self.positions.len() <= slot as usize {
-                self.positions.resize(slot as usize + 1, STOPPED);
-            }
-            self.heap.push((due, slot));
-            self.heap.len() - 1
-        });
-        self.settle(at, (due, slot));
+        if let Some(at) = self.position(slot) {
+            return self.settle(at, (due, slot));
+        }
+        if self.positions.len() <= slot as usize {
+            self.positions.resize(slot as usize + 1, STOPPED);
+        }
+        self.heap.push((due, slot));
+        self.rise(self.heap.len() - 1, (due, slot));
     }
 
     #[inline]
@@ -54,12 +54,22 @@ impl Timers {
     }
 
     /// Moves the hole at `at` up or down until `timer` belongs in it.
-    fn settle(&mut self, mut at: usize, timer: (Instant, Slot)) {
+    #[inline]
+    fn settle(&mut self, at: usize, timer: (Instant, Slot)) {
+        if timer.0 > self.heap[at].0 { self.sink(at, timer) } else { self.rise(at, timer) }
+    }
+
+    #[inline(always)]
+    fn rise(&mut self, mut at: usize, timer: (Instant, Slot)) {
         while at > 0 && self.heap[(at - 1) / FAN_OUT].0 > timer.0 {
             let parent = (at - 1) / FAN_OUT;
             self.put(at, self.heap[parent]);
             at = parent;
         }
+        self.put(at, timer);
+    }
+
+    fn sink(&mut self, mut at: usize, timer: (Instant, Slot)) {
         loop {
             let children = at * FAN_OUT + 1..self.heap.len().min((at + 1) * FAN_OUT + 1);
             match children.min_by_key(|&child| self.heap[child].0) {

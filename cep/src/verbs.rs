@@ -10,8 +10,8 @@ use std::{format, io, mem};
 use rdma_mad::{Gid, PKey, Path, Qpn};
 use rdma_mummy_sys::{
     IBV_GID_TYPE_ROCE_V1, ibv_access_flags as Access, ibv_ah_attr, ibv_context, ibv_gid_entry,
-    ibv_mig_state, ibv_modify_qp, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_state,
-    ibv_query_gid_ex, ibv_query_pkey,
+    ibv_mig_state, ibv_modify_qp, ibv_port_attr, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask,
+    ibv_qp_state, ibv_query_gid_ex, ibv_query_pkey, ibv_query_port,
 };
 
 use crate::{Connection, Error, QpAttrs, QpStage};
@@ -137,8 +137,7 @@ impl QueuePair {
         vector.dlid = path.remote_lid().get();
         vector.sl = path.service_level().get();
         vector.static_rate = path.packet_rate().get();
-        // The adapter keeps only as many low bits as its LID mask allows.
-        vector.src_path_bits = path.local_lid().get() as u8 & 0x7f;
+        vector.src_path_bits = path.local_lid().get() as u8 & self.path_bits_mask()?;
         if path.hop_limit() > 1 {
             vector.is_global = 1;
             vector.grh.dgid.raw = path.remote_gid().octets();
@@ -148,6 +147,21 @@ impl QueuePair {
             vector.grh.traffic_class = path.traffic_class();
         }
         Ok(vector)
+    }
+
+    /// The bits of our LID that choose among the port's paths.
+    fn path_bits_mask(&self) -> io::Result<u8> {
+        // SAFETY: the attributes are plain integers, and the context lives as long as its QP.
+        let (status, port) = unsafe {
+            let mut port: ibv_port_attr = mem::zeroed();
+            (ibv_query_port(self.context, self.port, &mut port), port)
+        };
+        if status != 0 {
+            let why =
+                format!("cannot query port {} of the QP's device: ports count from 1", self.port);
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+        }
+        Ok((1 << port.lmc.min(7)) - 1)
     }
 
     fn gid_index(&self, gid: Gid) -> io::Result<u8> {

@@ -67,7 +67,7 @@ impl Host {
             assert!(self.manager.get_pdata(cid).is_ok(), "an event followed destroy");
             assert_eq!(self.ended.contains(&cid), kind == EventKind::TimewaitExit, "{kind:?}");
             match kind {
-                EventKind::Request(_) | EventKind::Lookup(_) => self.cids.push(cid),
+                EventKind::Request | EventKind::Lookup => self.cids.push(cid),
                 EventKind::Ended(_) => drop(self.ended.insert(cid)),
                 _ => {}
             }
@@ -108,7 +108,7 @@ libfuzzer_sys::fuzz_target!(|input: (bool, bool, Vec<(bool, Action)>)| {
     let mut config = Config::default();
     if tight {
         (config.window, config.backlog, config.max_half_open, config.max_timewait) = (1, 2, 3, 1);
-        (config.max_queued_events, config.max_queued_datagrams, config.max_endpoints) = (3, 3, 6);
+        (config.max_queued_events, config.max_queued_datagrams, config.max_connections) = (3, 3, 6);
     }
     let route = |from, to| {
         if infiniband {
@@ -130,7 +130,7 @@ libfuzzer_sys::fuzz_target!(|input: (bool, bool, Vec<(bool, Action)>)| {
         let [host, peer] = hosts.get_disjoint_mut([here, there]).unwrap();
         let target = match infiniband {
             true => Target::infiniband(path(here, there), PKey::DEFAULT, service),
-            false => Target::tcp(SocketAddr::new(ip(here), 1), SocketAddr::new(ip(there), 1)),
+            false => Target::ip(SocketAddr::new(ip(here), 1), SocketAddr::new(ip(there), 1)),
         };
         match action {
             Action::Listen { lookups } => {
@@ -143,7 +143,7 @@ libfuzzer_sys::fuzz_target!(|input: (bool, bool, Vec<(bool, Action)>)| {
                 host.cids.extend(host.manager.connect(now, &target, &params));
             }
             Action::Resolve => {
-                host.cids.extend(host.manager.resolve(now, &target, &LookupParams::new()))
+                host.cids.extend(host.manager.resolve(now, &target, &ResolveParams::new()))
             }
             Action::Call { which, call, len } => {
                 let Some(&cid) = host.cids.iter().rev().nth(usize::from(which) % 4) else {

@@ -1,7 +1,7 @@
 //! Identifiers and addresses, in wire order.
 
 use core::fmt;
-use core::net::{IpAddr, Ipv6Addr};
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use zerocopy::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -157,7 +157,10 @@ impl Gid {
     /// The IP address that this GID is on RoCEv2.
     #[inline]
     pub fn ip(self) -> IpAddr {
-        Ipv6Addr::from(self.0).to_canonical()
+        match u128::from_be_bytes(self.0) {
+            mapped if mapped >> 32 == 0xffff => Ipv4Addr::from_bits(mapped as u32).into(),
+            _ => self.0.into(),
+        }
     }
 }
 

@@ -9,6 +9,9 @@ use zerocopy::network_endian::U16;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum IpCmError {
+    /// The message is of a kind, or for a service, that has none.
+    #[error("only a request for an IP service has an IP CM header")]
+    NotIpRequest,
     /// There are only this many bytes.
     #[error("the IP CM header is {0} bytes long, and must be 36")]
     Length(usize),

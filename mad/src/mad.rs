@@ -6,7 +6,7 @@ use zerocopy::network_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 
 use crate::message::{PAYLOAD_LEN, fill};
-use crate::{CommId, Ece, Kind, Message, Payload, ServiceId, TooLong};
+use crate::{CommId, Ece, IpCmError, IpCmHeader, Kind, Message, Payload, ServiceId, TooLong};
 
 /// The size of every CM MAD, in bytes.
 pub const MAD_LEN: usize = 256;
@@ -171,6 +171,24 @@ impl Mad {
         let field = &mut self.payload[PAYLOAD_LEN - self.kind.pdata_len()..];
         fill(field, data, self.kind, "private data")?;
         Ok(self)
+    }
+
+    /// Fills the private data field with `header`, then `data`, then zeros, as a request to an IP
+    /// service must.
+    #[inline]
+    pub fn set_ip_pdata(&mut self, header: &IpCmHeader, data: &[u8]) -> Result<&mut Self, TooLong> {
+        let field = &mut self.payload[PAYLOAD_LEN - self.kind.pdata_len()..];
+        let (start, rest) = field.split_at_mut(IpCmHeader::LEN);
+        fill(rest, data, self.kind, "private data")?;
+        start.copy_from_slice(header.as_bytes());
+        Ok(self)
+    }
+
+    /// The header and the rest of the private data, if this is a request for an IP service.
+    #[inline]
+    pub fn ip_pdata(&self) -> Result<(&IpCmHeader, &[u8]), IpCmError> {
+        self.requested_service().and_then(ServiceId::port).ok_or(IpCmError::NotIpRequest)?;
+        IpCmHeader::parse(self.pdata())
     }
 
     /// The vendor options, if this is a REQ, a REP or a SIDR_REP.

@@ -75,6 +75,14 @@ impl Datagram {
         Self { mad: *mad, route, repeat: false }
     }
 
+    /// Becomes `Datagram::new(*route, mad)`, where it lies.
+    #[inline]
+    pub fn set(&mut self, route: &Route, mad: &[u8; MAD_LEN]) {
+        self.mad = *mad;
+        self.route = *route;
+        self.repeat = false;
+    }
+
     /// Marks a message that was sent before. A transport sends it by the plainest means it has, in
     /// case an offload is what lost the first copy.
     #[inline]

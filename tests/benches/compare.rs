@@ -100,7 +100,7 @@ fn in_the_guest(figures: &mut Figures, guest: &Host) {
         drop(listener);
         figures.add("ib_cm_single", *figures.0["ib_cm 1"].last().unwrap());
         figures.add("guest_single", bench(guest, "--window 1 --cycles 3000"));
-        for window in [64, 256, 1024] {
+        for window in [32, 64, 256, 1024] {
             figures.add(
                 format!("guest {window}"),
                 bench(guest, &format!("--window {window} --cycles 50000")),

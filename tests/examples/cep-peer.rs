@@ -124,12 +124,12 @@ impl Peer {
                     .initiator_depth(5);
                 let params = params.retry_count(count(6)).rnr_retry_count(count(5));
                 self.current =
-                    Some(manager.connect(now, &Target::tcp(source, address()?), &params)?);
+                    Some(manager.connect(now, &Target::ip(source, address()?), &params)?);
             }
             "resolve" => drop(manager.resolve(
                 now,
-                &Target::udp(source, address()?),
-                &LookupParams::new().pdata(&pdata(4)?),
+                &Target::ip(source, address()?),
+                &ResolveParams::new().pdata(&pdata(4)?),
             )?),
             "accept" => {
                 let params = AcceptParams::new(qpn(1)?)
@@ -169,7 +169,7 @@ impl Peer {
     fn on_event(&mut self, Event { cid, kind, .. }: Event) -> Fallible {
         let (now, manager) = (self.driver.now(), self.driver.manager_mut());
         let (word, reason) = match kind {
-            EventKind::Request(_) | EventKind::Lookup(_) => ("request".into(), 0),
+            EventKind::Request | EventKind::Lookup => ("request".into(), 0),
             EventKind::Reply => ("reply".into(), 0),
             EventKind::Established => ("established".into(), 0),
             EventKind::Ended(Outcome::Unresolved(status)) => {
@@ -195,14 +195,14 @@ impl Peer {
         }
         println!();
         match (kind, &mut self.automatic) {
-            (EventKind::Request(_), Some(qpn)) => {
+            (EventKind::Request, Some(qpn)) => {
                 *qpn += 1;
                 manager.accept(now, cid, &AcceptParams::new(Qpn::masked(*qpn)))?;
             }
             (EventKind::Reply, Some(_)) => {
                 manager.confirm(now, cid, &[]).and_then(|()| manager.disconnect(now, cid, &[]))?
             }
-            (EventKind::Request(_) | EventKind::Lookup(_), None) => self.current = Some(cid),
+            (EventKind::Request | EventKind::Lookup, None) => self.current = Some(cid),
             (EventKind::Ended(_), _) => manager.destroy(now, cid)?,
             _ => {}
         }

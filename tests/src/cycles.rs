@@ -43,9 +43,9 @@ impl Default for Cycles {
         Self {
             client: Manager::new(Config::default(), 1),
             server,
-            target: Target::tcp(ends[0], ends[1]),
+            target: Target::ip(ends[0], ends[1]),
             ways: [way(ends[0], ends[1]), way(ends[1], ends[0])],
-            wire: Vec::new(),
+            wire: vec![Frame::default(); Self::BATCH],
             now: Instant::ORIGIN,
             qpn: 0,
         }
@@ -65,9 +65,10 @@ impl Cycles {
             (&mut self.server, &mut self.client)
         };
         let (flow, route) = &self.ways[usize::from(!to_server)];
-        self.wire.clear();
-        while let Some(datagram) = from.poll_transmit() {
-            self.wire.push(flow.frame(datagram.mad(), self.wire.len() as u16));
+        let batch = from.poll_transmit_all();
+        assert_eq!(batch.len(), Self::BATCH);
+        for ((frame, datagram), id) in self.wire.iter_mut().zip(batch).zip(0..) {
+            flow.write_frame(frame, datagram.mad(), id);
         }
         for sent in std::hint::black_box(&self.wire) {
             let frame = Frame::parse(sent.as_bytes()).unwrap();

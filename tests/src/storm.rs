@@ -67,7 +67,7 @@ fn serve(server: &mut Driver<Udp>) {
     let (now, manager) = (server.now(), server.manager_mut());
     while let Some(Event { cid, kind, .. }) = manager.poll_event() {
         match kind {
-            EventKind::Request(_) => {
+            EventKind::Request => {
                 manager
                     .accept(
                         now,
@@ -92,7 +92,7 @@ fn connect_and_disconnect(
 ) -> usize {
     let mut cids = Vec::new();
     for (index, client) in clients.iter_mut().enumerate() {
-        let (now, target) = (client.now(), Target::tcp(client.transport().local_addr(), listener));
+        let (now, target) = (client.now(), Target::ip(client.transport().local_addr(), listener));
         for qpn in (2..).map(Qpn::masked).take(each) {
             cids.push((
                 index,

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
-use rdma_cep::Qpn;
 use rdma_cep::mad::{Kind, TooLong};
+use rdma_cep::{Qpn, SocketCm};
 
 /// A mistake on the command line that the parser cannot see. The exit status is 2.
 #[derive(Debug, thiserror::Error)]
@@ -116,14 +116,13 @@ pub(crate) struct OfferArgs {
 impl OfferArgs {
     /// The private data, if it fits a `kind` of message, which has room for `limit` bytes in a MAD.
     pub(crate) fn pdata(&self, kind: Kind, limit: usize) -> Result<Vec<u8>, Misuse> {
-        const SOCKET_LIMIT: usize = 68;
         let bytes = self
             .pdata
             .as_ref()
             .map(String::as_bytes)
             .or(self.pdata_hex.as_deref())
             .unwrap_or_default();
-        let limit = if self.link.via == Via::Socket { SOCKET_LIMIT } else { limit };
+        let limit = if self.link.via == Via::Socket { SocketCm::MAX_PDATA } else { limit };
         TooLong::check_pdata(kind, bytes, limit).map_err(|error| Misuse(error.to_string()))?;
         Ok(bytes.to_vec())
     }

@@ -3,7 +3,7 @@
 use std::fmt::{self, Write as _};
 use std::io::{self, BufWriter, IsTerminal, Write};
 
-use rdma_cep::mad::{IpCmError, IpCmHeader, Mad, Rej, Value};
+use rdma_cep::mad::{IpCmError, Rej, Value};
 
 use crate::capture::{Address, Content, Icrc, Item, Seen};
 use crate::cli::InputArgs;
@@ -37,11 +37,6 @@ pub(crate) fn run(args: &InputArgs) -> anyhow::Result<()> {
     read
 }
 
-/// The IP CM header and the bytes after it, if this is a request for an IP service.
-pub(crate) fn ip_header(mad: &Mad) -> Option<Result<(&IpCmHeader, &[u8]), IpCmError>> {
-    mad.requested_service()?.port().map(|_| IpCmHeader::parse(mad.pdata()))
-}
-
 fn json(item: &Item<'_>, seen: &Seen<'_>) -> Object {
     let (mad, mut object) = (seen.mad, Object::new());
     object.value("frame", item.number).text("message", mad.kind());
@@ -72,13 +67,13 @@ fn json(item: &Item<'_>, seen: &Seen<'_>) -> Object {
     for_each_derived(seen, |name, value| {
         object.field(name, value);
     });
-    match ip_header(mad) {
-        Some(Ok((header, _))) => object
+    match mad.ip_pdata() {
+        Ok((header, _)) => object
             .text("ip_source", header.source().ip())
             .value("ip_source_port", header.source().port())
             .text("ip_destination", header.destination()),
-        Some(Err(error)) => object.text("ip_header_error", error),
-        None => &mut object,
+        Err(IpCmError::NotIpRequest) => &mut object,
+        Err(error) => object.text("ip_header_error", error),
     };
     object
 }
@@ -116,23 +111,23 @@ fn plain(item: &Item<'_>, seen: &Seen<'_>, text: &mut String) -> fmt::Result {
         Icrc::Unchecked => ", ICRC not checked\n",
     });
 
-    let header = ip_header(mad);
+    let header = mad.ip_pdata();
     let mut show = |name: &str, value: Value<'_>| match (name, &header) {
-        ("pdata", Some(Ok((_, users_bytes)))) => field(text, 2, name, Value::Bytes(users_bytes)),
+        ("pdata", Ok((_, users_bytes))) => field(text, 2, name, Value::Bytes(users_bytes)),
         _ => field(text, 2, name, value),
     };
     show("tid", Value::LongId(mad.tid()));
     mad.message().for_each_field(&mut show);
     for_each_derived(seen, &mut show);
     match header {
-        Some(Ok((header, _))) => writeln!(
+        Ok((header, _)) => writeln!(
             label(text, 2, "ip_cm_header"),
             "{} to {}",
             header.source(),
             header.destination()
         )?,
-        Some(Err(error)) => writeln!(label(text, 2, "ip_cm_header"), "{error}")?,
-        None => {}
+        Err(IpCmError::NotIpRequest) => {}
+        Err(error) => writeln!(label(text, 2, "ip_cm_header"), "{error}")?,
     }
     writeln!(text)
 }

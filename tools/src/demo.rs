@@ -21,8 +21,9 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// Two transports on one free port: the server's on 127.0.0.1, the client's on 127.0.0.2.
 pub(crate) fn loopback_pair(options: UdpOptions) -> io::Result<[Udp; 2]> {
     let pair = || {
-        let server = options.port(0).bind(IpAddr::from([127, 0, 0, 1]))?;
-        let client = options.port(server.local_addr().port()).bind(IpAddr::from([127, 0, 0, 2]))?;
+        let server = options.clone().port(0).bind(IpAddr::from([127, 0, 0, 1]))?;
+        let client =
+            options.clone().port(server.local_addr().port()).bind(IpAddr::from([127, 0, 0, 2]))?;
         Ok([server, client])
     };
     // The port that is free on one address may be taken on the other.

@@ -50,7 +50,7 @@ pub(crate) fn open_udp(mut options: UdpOptions, side: Side) -> io::Result<Udp> {
             return Ok(udp);
         }
     }
-    options.bind(options.port(0).bind(side.ip())?.route(peer.ip())?.local_gid.ip())
+    options.bind(options.clone().port(0).bind(side.ip())?.route(peer.ip())?.local_gid.ip())
 }
 
 pub(crate) fn create(path: &Path) -> anyhow::Result<BufWriter<File>> {
@@ -109,7 +109,11 @@ pub(crate) fn open_provider(args: &OfferArgs, side: Side) -> anyhow::Result<Prov
         (Via::Socket, gid, None) => {
             refuse_udp_flags(&args.link)?;
             let socket = SocketCm::new(side.ip());
-            Ok(gid.map_or(socket, |gid| socket.gid(Gid::new(gid.octets()))).into())
+            Ok(match gid {
+                Some(gid) => socket.gid(Gid::new(gid.octets())),
+                None => socket,
+            }
+            .into())
         }
         (_, Some(_), _) => Err(Misuse("--gid applies only to --via socket".into()).into()),
         (_, None, _) => Ok(open_transport(&args.link, side)?.into()),

@@ -1,10 +1,10 @@
 //! Recording MADs to a pcap file.
 
+use std::fmt;
 use std::io::{self, Write};
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, SystemTime};
-use std::{fmt, net::IpAddr};
 
 use pcap_file::DataLink;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
@@ -28,8 +28,8 @@ impl<W: Write> Recorder<W> {
         Ok(recorder)
     }
 
-    /// Records a MAD that we sent, at `time` after the Unix epoch.
-    pub fn sent(&mut self, time: Duration, route: &Route, mad: &[u8; MAD_LEN]) -> io::Result<()> {
+    /// Records a MAD that we sent.
+    pub fn sent(&mut self, time: SystemTime, route: &Route, mad: &[u8; MAD_LEN]) -> io::Result<()> {
         let [local, remote] = ends(route);
         self.between(time, local, remote, mad)
     }
@@ -37,7 +37,7 @@ impl<W: Write> Recorder<W> {
     /// Records a MAD that we received.
     pub fn received(
         &mut self,
-        time: Duration,
+        time: SystemTime,
         route: &Route,
         mad: &[u8; MAD_LEN],
     ) -> io::Result<()> {
@@ -47,7 +47,7 @@ impl<W: Write> Recorder<W> {
 
     fn between(
         &mut self,
-        time: Duration,
+        time: SystemTime,
         from: IpAddr,
         to: IpAddr,
         mad: &[u8; MAD_LEN],
@@ -58,7 +58,8 @@ impl<W: Write> Recorder<W> {
     }
 
     /// Records an IP packet as it is.
-    pub fn packet(&mut self, time: Duration, packet: &[u8]) -> io::Result<()> {
+    pub fn packet(&mut self, time: SystemTime, packet: &[u8]) -> io::Result<()> {
+        let time = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let record = PcapPacket::new(time, packet.len() as u32, packet).map_err(unwritable)?;
         self.0.write_packet(&record).map(drop).map_err(unwritable)
     }
@@ -104,10 +105,6 @@ impl<T, W: Write> Tap<T, W> {
     }
 }
 
-fn wall_clock() -> Duration {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
-}
-
 impl<T: AsFd, W: Write> AsFd for Tap<T, W> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.inner.as_fd()
@@ -116,7 +113,7 @@ impl<T: AsFd, W: Write> AsFd for Tap<T, W> {
 
 impl<T: Transport, W: Write + Send> Transport for Tap<T, W> {
     fn send(&mut self, batch: &[Datagram]) -> io::Result<()> {
-        let now = wall_clock();
+        let now = SystemTime::now();
         self.inner.send(batch)?;
         batch.iter().try_for_each(|sent| self.recorder.sent(now, sent.route(), sent.mad()))?;
         self.recorder.flush()
@@ -126,7 +123,7 @@ impl<T: Transport, W: Write + Send> Transport for Tap<T, W> {
         let mut recorded = Ok(());
         let taken = self.inner.receive(&mut |route, mad| {
             if recorded.is_ok() {
-                recorded = self.recorder.received(wall_clock(), route, mad);
+                recorded = self.recorder.received(SystemTime::now(), route, mad);
             }
             deliver(route, mad);
         })?;

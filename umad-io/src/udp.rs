@@ -16,19 +16,19 @@ use self::send::Sender;
 use crate::{Deliver, Stats, Transport, source};
 
 /// How to open a [`Udp`] transport.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 #[must_use]
 pub struct UdpOptions {
     port: u16,
     scope_id: u32,
-    window: usize,
+    requests: usize,
     offload: bool,
     verify_icrc: bool,
 }
 
 impl Default for UdpOptions {
     fn default() -> Self {
-        Self { port: roce::PORT, scope_id: 0, window: 2048, offload: true, verify_icrc: true }
+        Self { port: roce::PORT, scope_id: 0, requests: 2048, offload: true, verify_icrc: true }
     }
 }
 
@@ -51,7 +51,7 @@ impl UdpOptions {
     /// How many requests, from all peers together, the socket's buffers should have room for. The
     /// default is 2,048. Without `CAP_NET_ADMIN`, `net.core.rmem_max` caps the size.
     pub fn buffer_for(self, requests: usize) -> Self {
-        Self { window: requests, ..self }
+        Self { requests, ..self }
     }
 
     /// Whether to use segmentation offload and GRO where the kernel has them. The default is yes.
@@ -66,12 +66,12 @@ impl UdpOptions {
 
     /// Opens the transport on a local address. `0.0.0.0` takes all IPv4 addresses, and `::` all of
     /// both versions.
-    pub fn bind(self, ip: IpAddr) -> io::Result<Udp> {
+    pub fn bind(&self, ip: IpAddr) -> io::Result<Udp> {
         let socket =
-            socket::open(source::scoped(ip.to_canonical(), self.port, self.scope_id), &self)?;
+            socket::open(source::scoped(ip.to_canonical(), self.port, self.scope_id), self)?;
         let local = socket.local_addr()?;
         Ok(Udp {
-            sender: Sender::new(&socket, local, self),
+            sender: Sender::new(&socket, local, self.clone()),
             receiver: Receiver::new(local, self.verify_icrc),
             scope_id: self.scope_id,
             socket,

@@ -14,7 +14,7 @@ use std::time::Instant;
 use rdma_mad::{Datagram, Gid, Guid, Route};
 
 use self::addressing::Addressing;
-use self::agent::{Agent, Duty, Record, WriteError};
+use self::agent::{Agent, Duty, Reading, Record, WriteError};
 use self::lanes::Lanes;
 pub use self::port::Port;
 use self::recent::RecentPeers;
@@ -84,10 +84,11 @@ impl AsFd for Umad {
 
 impl Transport for Umad {
     fn send(&mut self, batch: &[Datagram]) -> io::Result<()> {
-        self.recent.age(Instant::now());
+        let now = Instant::now();
+        self.recent.age(now);
         for datagram in batch {
             let route = datagram.route();
-            let Some(header) = self.addressing.header(route) else {
+            let Some(header) = self.addressing.header(route, now) else {
                 self.stats.send_errors += 1;
                 continue;
             };
@@ -111,8 +112,13 @@ impl Transport for Umad {
         let now = Instant::now();
         self.recent.age(now);
         for taken in 0..BATCH {
-            let Some(record) = self.agent.read().map_err(|_| self.port().gone())? else {
-                return Ok(taken);
+            let record = match self.agent.read().map_err(|_| self.port().gone())? {
+                Reading::Mad(record) => record,
+                Reading::OtherSize => {
+                    self.stats.malformed += 1;
+                    continue;
+                }
+                Reading::Nothing => return Ok(taken),
             };
             match self.addressing.route(&record.header, now) {
                 Some(route) => {

@@ -1,6 +1,6 @@
 //! An exhaustive model check of the real transitions.
 //!
-//! Two endpoints share a network that keeps every message for ever, and may deliver any of them at
+//! Two CEPs share a network that keeps every message for ever, and may deliver any of them at
 //! any time or never: that is all loss, repetition and reordering at once. The timers may fire, and
 //! the applications may make any call, at any time.
 

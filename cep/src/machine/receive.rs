@@ -6,7 +6,7 @@ use super::{Delay, Lap, Machine, Role, Send, Step, Timer};
 use crate::State::*;
 use crate::{EventKind, Outcome};
 
-/// A message that matched the endpoint, cut down to what decides a transition.
+/// A message that matched the CEP, cut down to what decides a transition.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Received {
     Req,
@@ -135,6 +135,7 @@ impl Machine {
         }
     }
 
+    #[inline(always)]
     fn on_dreq(&mut self) -> Step {
         match self.state {
             // The DREP waits for the application, which may have a QP to stop first.

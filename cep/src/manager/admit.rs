@@ -1,14 +1,15 @@
-//! What happens to a REQ or a SIDR_REQ before it has an endpoint.
+//! What happens to a REQ or a SIDR_REQ before it has a CEP.
 
 use rdma_mad::{
     CmRetries, CommId, Guid, Kind, Mad, PKey, Path, RejectReason, Req, Route, SidrStatus,
+    TimeExponent,
 };
 
-use super::endpoint::RemoteKey;
-use super::table::{Direction, Listener, Peer, PeerKey};
+use super::table::{Direction, Listener, Peer, PeerKey, RemoteKey};
 use super::{Manager, compose};
 use crate::machine::{Machine, Received, Role};
-use crate::{Cid, Counter, Event, EventKind, Instant, pdata, share};
+use crate::pdata::Depths;
+use crate::{Counter, EventKind, Instant, share};
 
 /// Stands in for the GUID that a SIDR_REQ lacks, and keeps its IDs apart from those of REQs.
 const LOOKUP_GUID: Guid = Guid::new(u64::MAX);
@@ -29,20 +30,23 @@ impl Manager {
     #[inline]
     fn admit(&mut self, now: Instant, route: &Route, mad: &Mad, id: RemoteKey) {
         let req = mad.get::<Req>();
-        let id_hash = self.hash(id);
-        if let Some(slot) = self.find_remote_id(id, id_hash) {
-            let repeat = if req.is_some() { Received::Req } else { Received::SidrReq };
-            return self.deliver(now, slot, route, mad, repeat);
-        }
+        let id_spot = match self.find_remote_id(id) {
+            Ok(slot) if req.is_some() => return self.deliver(now, slot, route, mad, Received::Req),
+            Ok(slot) => return self.deliver(now, slot, route, mad, Received::SidrReq),
+            Err(spot) => spot,
+        };
         let qp = req.map(|req| RemoteKey { number: req.local_qpn().get(), ..id });
-        let qp_hash = qp.map(|qp| self.hash(qp));
-        if let Some(old) = qp.zip(qp_hash).and_then(|(qp, hash)| self.find_remote_qp(qp, hash)) {
-            self.refuse(route, mad, RejectReason::STALE_CONNECTION);
-            return self.retire_stale(now, old);
-        }
+        let qp_spot = match qp.map(|qp| self.find_remote_qp(qp)) {
+            Some(Ok(old)) => {
+                self.refuse(route, mad, RejectReason::STALE_CONNECTION);
+                return self.retire_stale(now, old);
+            }
+            Some(Err(spot)) => Some(spot),
+            None => None,
+        };
         let listener = match self.listener_for(route, mad) {
-            Ok((cid, listener)) => match self.lack_of_room(&self.peers[id.peer], listener) {
-                None => cid,
+            Ok(listener) => match self.lack_of_room(&self.peers[id.peer], listener) {
+                None => listener.cid,
                 // Silence, so that the peer's retry can find room.
                 Some(limit) => return self.counters.count(limit),
             },
@@ -50,57 +54,59 @@ impl Manager {
         };
 
         let (role, kind, retries) = match req {
-            Some(req) => (Role::Passive, EventKind::Request(listener), req.max_cm_retries()),
-            None => (Role::Answerer, EventKind::Lookup(listener), CmRetries::default()),
+            Some(req) => (Role::Passive, EventKind::Request, req.max_cm_retries()),
+            None => (Role::Answerer, EventKind::Lookup, CmRetries::default()),
         };
         let (machine, _) = Machine::start(role, retries, self.config.service_timeout.is_some());
-        let cid = self.insert(machine, *route);
-        let endpoint = &mut self.endpoints[cid.slot as usize];
-        (endpoint.remote_id, endpoint.remote_guid) = (mad.local_comm_id(), id.guid);
-        endpoint.listener = listener.serial;
+        let cid = self.insert(machine, route);
+        let cep = &mut self.ceps[cid.slot as usize];
+        (cep.remote_id, cep.remote_guid) = (mad.local_comm_id(), id.guid);
+        cep.listener = Some(listener);
         if let Some(req) = req {
-            endpoint.remote_qpn = req.local_qpn();
-            endpoint.set_alternate_path(req.alternate_path().map(Path::reversed));
+            cep.remote_qpn = req.local_qpn();
+            cep.depths = Depths::facing(req.initiator_depth(), req.responder_resources());
+            // To a QP, 0 would mean that it waits for ever.
+            cep.ack_timeout = req.primary_path().ack_timeout().max(TimeExponent::masked(1));
+            cep.set_alternate_path(req.alternate_path().map(Path::reversed));
         }
-        self.store.put(&mut endpoint.history, Direction::Received, mad);
-        self.enter_remote_tables(cid.slot, id_hash, qp_hash);
+        self.store.put(&mut cep.history, Direction::Received, mad);
+        (cep.in_remote_ids, cep.in_remote_qps) = (true, qp_spot.is_some());
+        self.by_remote_id.insert(id_spot, cid.slot);
+        if let Some(spot) = qp_spot {
+            self.by_remote_qp.insert(spot, cid.slot);
+        }
         self.count_admitted(cid.slot);
-        self.raise(Event { cid, kind });
+        self.raise(cid, kind);
     }
 
     #[inline]
-    fn listener_for(&self, route: &Route, mad: &Mad) -> Result<(Cid, &Listener), RejectReason> {
+    fn listener_for(&self, route: &Route, mad: &Mad) -> Result<&Listener, RejectReason> {
         let service = mad.requested_service().unwrap_or_default();
-        let header = pdata::ip_header(mad);
+        let header = mad.ip_pdata().ok().map(|(header, _)| header);
         let local = match header {
             Some(header) if !route.is_roce() => header.destination(),
             _ => route.local_gid.ip(),
         };
         let found = self.listeners.find(service, mad.kind(), local, mad.pdata());
-        let (cid, listener) = found.ok_or(RejectReason::INVALID_SERVICE_ID)?;
+        let listener = found.ok_or(RejectReason::INVALID_SERVICE_ID)?;
         if let Some(req) = mad.get::<Req>() {
             check_req(route, req)?;
         }
         if listener.address.is_some() && service.port().is_some() && header.is_none() {
             return Err(RejectReason::CONSUMER);
         }
-        Ok((cid, listener))
+        Ok(listener)
     }
 
     /// The counter of the first limit that keeps a request out.
     #[inline]
     fn lack_of_room(&self, peer: &Peer, listener: &Listener) -> Option<Counter> {
         let config = &self.config;
-        // `on_request` itself counts as one of the peer's endpoints.
+        // `on_request` itself counts as one of the peer's CEPs.
         let limits = [
             (peer.unanswered, listener.unanswered, listener.backlog, Counter::BacklogFull),
             (peer.half_open, self.half_open, config.max_half_open, Counter::HalfOpenFull),
-            (
-                peer.endpoints - 1,
-                self.endpoints.len(),
-                config.max_endpoints,
-                Counter::EndpointsFull,
-            ),
+            (peer.ceps - 1, self.ceps.len(), config.max_connections, Counter::ConnectionsFull),
         ];
         let full =
             limits.into_iter().find(|&(held, used, limit, _)| !share::has_room(held, used, limit));

@@ -3,45 +3,39 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use rdma_mad::{
-    Apr, AprStatus, Failover, Kind, Lap, Mad, Mra, Path, Qpn, Rej, RejectReason, Rep, SidrStatus,
-    TimeExponent,
-};
+use rdma_mad::{Failover, Mad, Mra, Rej, RejectReason, TimeExponent};
 
 use super::Manager;
 use super::compose;
-use super::table::{Direction, PeerKey};
-use crate::cid::Slot;
+
 use crate::machine::{Call, Machine, Role};
+use crate::pdata::Depths;
 use crate::{
-    AcceptParams, AnswerParams, CallError, Cid, ConnectParams, Counter, EventKind, Instant,
-    ListenParams, LookupParams, RejectParams, State, Target,
+    AcceptParams, AnswerParams, CallError, Cid, ConnectParams, Counter, Instant, ListenParams,
+    RejectParams, ResolveParams, State, Target,
 };
 
 impl Manager {
-    /// Starts to take requests. Each one makes a new endpoint, and an event that names it.
+    /// Starts to take requests. Each one makes a new CEP, and an event that names it.
     pub fn listen(&mut self, params: &ListenParams<'_>) -> Result<Cid, CallError> {
-        let cid = Cid::listener(self.next_serial());
-        self.listeners.add(cid, params, self.config.backlog)?;
+        let cid = self.listeners.add(self.serials.next(), params, self.config.backlog)?;
         self.counters.count(Counter::Listens);
         Ok(cid)
     }
 
-    /// Sends a REQ. A [`Reply`](EventKind::Reply) or the final event follows.
+    /// Sends a REQ. A [`Reply`](crate::EventKind::Reply) or the final event follows.
     pub fn connect(
         &mut self,
         now: Instant,
         target: &Target,
         params: &ConnectParams<'_>,
     ) -> Result<Cid, CallError> {
-        let mut req = self.compose_req(target, params)?;
-        self.open(now, Role::Active, target, params.timeout, |endpoint| {
-            endpoint.local_qpn = params.qpn;
-            endpoint.local_psn = params.psn.unwrap_or(endpoint.local_psn);
-            endpoint.packet_life = params.packet_life;
-            endpoint.set_alternate_path(params.alternate_path);
-            compose::address_request(&mut req, endpoint);
-            &req
+        self.draft_req(target, params)?;
+        self.open(now, Role::Active, target, params.timeout, |cep| {
+            cep.local_qpn = params.qpn;
+            cep.local_psn = params.psn.unwrap_or(cep.local_psn);
+            (cep.packet_life, cep.ack_timeout) = (params.packet_life, params.packet_life.doubled());
+            cep.set_alternate_path(params.alternate_path);
         })
     }
 
@@ -51,41 +45,41 @@ impl Manager {
         &mut self,
         now: Instant,
         target: &Target,
-        params: &LookupParams<'_>,
+        params: &ResolveParams<'_>,
     ) -> Result<Cid, CallError> {
-        let mut req = compose::sidr_req(target, params)?;
-        self.open(now, Role::Resolver, target, params.timeout, |endpoint| {
-            compose::address_request(&mut req, endpoint);
-            &req
-        })
+        compose::draft_sidr_req(self.store.draft(), target, params)?;
+        self.open(now, Role::Resolver, target, params.timeout, |_| {})
     }
 
-    #[inline]
-    fn open<'a>(
+    /// Makes the CEP of the request that is drafted, and sends it.
+    #[inline(always)]
+    fn open(
         &mut self,
         now: Instant,
         role: Role,
         target: &Target,
         timeout: Option<Duration>,
-        complete: impl FnOnce(&mut super::Endpoint) -> &'a Mad,
+        complete: impl FnOnce(&mut super::Cep),
     ) -> Result<Cid, CallError> {
         let full =
-            (self.endpoints.len() >= self.config.max_endpoints).then_some(Counter::EndpointsFull);
+            (self.ceps.len() >= self.config.max_connections).then_some(Counter::ConnectionsFull);
         if let Some(counter) = full.or_else(|| self.full_queue()) {
             return Err(self.busy(counter));
         }
         let acknowledges = self.config.service_timeout.is_some();
         let (machine, step) = Machine::start(role, self.config.max_cm_retries, acknowledges);
-        let cid = self.insert(machine, target.route);
-        let request = complete(self.at_mut(cid.slot));
-        self.perform(now, cid.slot, machine, step, Some(request), None);
+        let cid = self.insert(machine, &target.route);
+        let cep = &mut self.ceps[cid.slot as usize];
+        complete(cep);
+        compose::address_request(self.store.draft(), cep);
+        self.perform_drafted(now, cid.slot, machine, step);
         if let Some(timeout) = timeout {
             self.set_deadline(cid.slot, now + timeout);
         }
         Ok(cid)
     }
 
-    fn busy(&mut self, counter: Counter) -> CallError {
+    pub(super) fn busy(&mut self, counter: Counter) -> CallError {
         self.counters.count(counter);
         self.counters.count(Counter::Errors);
         CallError::Busy(counter)
@@ -93,24 +87,22 @@ impl Manager {
 
     /// Runs a call. `fill` completes the message that it sends, and if that fails nothing changes.
     #[inline(always)]
-    fn call(
+    pub(super) fn call(
         &mut self,
         now: Instant,
         cid: Cid,
         call: Call,
-        fill: impl FnOnce(&Self, &mut Mad) -> Result<(), CallError>,
+        fill: impl FnOnce(&mut Mad) -> Result<(), CallError>,
     ) -> Result<(), CallError> {
-        let before = self.endpoint(cid).map(|endpoint| endpoint.machine).map_err(|unknown| {
+        let before = self.cep(cid).map(|cep| cep.machine).map_err(|unknown| {
             self.listeners.get(cid).map_or(unknown, |_| call.refused_in(State::Listening))
         })?;
         let step = self.at_mut(cid.slot).machine.call(call)?;
-        let Some(send) = step.send else {
-            self.perform(now, cid.slot, before, step, None, None);
-            return Ok(());
-        };
-        let mut mad = self.compose(self.at(cid.slot), send);
-        fill(self, &mut mad).inspect_err(|_| self.at_mut(cid.slot).machine = before)?;
-        self.perform(now, cid.slot, before, step, Some(&mad), None);
+        if let Some(send) = step.send {
+            fill(self.compose(cid.slot, send))
+                .inspect_err(|_| self.at_mut(cid.slot).machine = before)?;
+        }
+        self.perform_drafted(now, cid.slot, before, step);
         Ok(())
     }
 
@@ -122,25 +114,31 @@ impl Manager {
         cid: Cid,
         params: &AcceptParams<'_>,
     ) -> Result<(), CallError> {
-        self.call(now, cid, Call::Accept, |manager, mad| {
-            mad.set_pdata(params.pdata)?.set_ece_options(params.ece.options());
-            if let Some(rep) = mad.get_mut::<Rep>() {
-                manager.fill_rep(manager.at(cid.slot), rep, params);
-            }
-            Ok(())
-        })?;
-        let endpoint = self.at_mut(cid.slot);
-        endpoint.local_qpn = params.qpn;
-        endpoint.local_psn = params.psn.unwrap_or(endpoint.local_psn);
+        let (xrc, depths) = self.cep(cid).map_or_else(
+            |_| Default::default(),
+            |cep| {
+                (
+                    self.is_xrc(cep),
+                    self.granted_depths(cep, params.initiator_depth, params.responder_resources),
+                )
+            },
+        );
+        self.call(now, cid, Call::Accept, |rep| compose::fill_rep(rep, params, xrc, depths))?;
+        let cep = self.at_mut(cid.slot);
+        // An XRC target only responds.
+        cep.depths =
+            Depths { initiator_depth: if xrc { 0 } else { depths.initiator_depth }, ..depths };
+        cep.local_qpn = params.qpn;
+        cep.local_psn = params.psn.unwrap_or(cep.local_psn);
         if params.failover != Failover::ACCEPTED {
-            endpoint.set_alternate_path(None);
+            cep.set_alternate_path(None);
         }
         Ok(())
     }
 
     /// Confirms a reply with an RTU, which holds up to 224 bytes. The connection is then up.
     pub fn confirm(&mut self, now: Instant, cid: Cid, pdata: &[u8]) -> Result<(), CallError> {
-        self.call(now, cid, Call::Confirm, |_, rtu| Ok(rtu.set_pdata(pdata).map(drop)?))
+        self.call(now, cid, Call::Confirm, |rtu| Ok(rtu.set_pdata(pdata).map(drop)?))
     }
 
     /// Refuses a request or a reply, or withdraws our own. A REQ is always withdrawn with reason 4,
@@ -151,7 +149,7 @@ impl Manager {
         cid: Cid,
         params: &RejectParams<'_>,
     ) -> Result<(), CallError> {
-        self.call(now, cid, Call::Reject(params.reason), |_, mad| {
+        self.call(now, cid, Call::Reject(params.reason), |mad| {
             let rej = mad.set_pdata(params.pdata)?.get_mut::<Rej>();
             if let Some(rej) = rej.filter(|rej| rej.reason() != RejectReason::TIMEOUT) {
                 rej.set_ari(params.ari)?;
@@ -172,7 +170,7 @@ impl Manager {
         if self.datagrams.len() >= self.config.max_queued_datagrams {
             return Err(self.busy(Counter::SendQueueFull));
         }
-        self.call(now, cid, Call::Delay, |_, mad| {
+        self.call(now, cid, Call::Delay, |mad| {
             if let Some(mra) = mad.set_pdata(pdata)?.get_mut::<Mra>() {
                 mra.set_service_timeout(service_timeout);
             }
@@ -183,13 +181,13 @@ impl Manager {
     /// Says that data arrived on an accepted connection, which proves that the RTU was sent.
     /// It does nothing if the RTU came first.
     pub fn notify_established(&mut self, now: Instant, cid: Cid) -> Result<(), CallError> {
-        self.call(now, cid, Call::NotifyEstablished, |_, _| Ok(()))
+        self.call(now, cid, Call::NotifyEstablished, |_| Ok(()))
     }
 
     /// Sends a DREQ, which holds up to 220 bytes, or answers the peer's with a DREP, which holds
     /// 224. It may be repeated, and may race with the peer's.
     pub fn disconnect(&mut self, now: Instant, cid: Cid, pdata: &[u8]) -> Result<(), CallError> {
-        self.call(now, cid, Call::Disconnect, |_, mad| Ok(mad.set_pdata(pdata).map(drop)?))
+        self.call(now, cid, Call::Disconnect, |mad| Ok(mad.set_pdata(pdata).map(drop)?))
     }
 
     /// Answers a look-up with a SIDR_REP.
@@ -199,91 +197,22 @@ impl Manager {
         cid: Cid,
         params: &AnswerParams<'_>,
     ) -> Result<(), CallError> {
-        if (params.status, params.qpn) == (SidrStatus::SUCCESS, Qpn::default()) {
-            return Err(CallError::Invalid(
-                "a service cannot be at QP 0: give its QPN, or a status that refuses",
-            ));
-        }
-        self.call(now, cid, Call::Answer(params.status), |_, mad| {
-            compose::fill_sidr_rep(mad, params)
-        })
+        params.check()?;
+        self.call(now, cid, Call::Answer(params.status), |mad| compose::fill_sidr_rep(mad, params))
     }
 
-    /// Proposes an alternate path with a LAP, which holds up to 168 bytes. Only the active side
-    /// may. Linux never answers one.
-    pub fn propose_path(
-        &mut self,
-        now: Instant,
-        cid: Cid,
-        path: &Path,
-        pdata: &[u8],
-    ) -> Result<(), CallError> {
-        if let Some(counter) = self.full_queue() {
-            return Err(self.busy(counter));
-        }
-        self.call(now, cid, Call::ProposePath, |manager, mad| {
-            if let Some(lap) = mad.set_pdata(pdata)?.get_mut::<Lap>() {
-                lap.set_alternate_path(manager.offered(*path, manager.at(cid.slot).packet_life));
-            }
-            Ok(())
-        })
-    }
-
-    /// Answers a proposed path with an APR, which holds up to 148 bytes. Success loads the path.
-    pub fn answer_path(
-        &mut self,
-        now: Instant,
-        cid: Cid,
-        status: AprStatus,
-        pdata: &[u8],
-    ) -> Result<(), CallError> {
-        self.call(now, cid, Call::AnswerPath, |_, mad| {
-            if let Some(apr) = mad.set_pdata(pdata)?.get_mut::<Apr>() {
-                apr.set_status(status);
-            }
-            Ok(())
-        })?;
-        if status == AprStatus::SUCCESS {
-            self.load_proposed_path(cid.slot, Direction::Received);
-        }
-        Ok(())
-    }
-
-    /// Records that the QP failed over: the alternate path becomes the primary, for CM messages too.
-    pub fn migrate(&mut self, now: Instant, cid: Cid) -> Result<(), CallError> {
-        self.call(now, cid, Call::Migrate, |_, _| Ok(()))?;
-        let endpoint = self.at_mut(cid.slot);
-        let path = endpoint.alternate_path().ok_or(Call::Migrate.refused_in(State::Established))?;
-        let route = endpoint.route_along(&path);
-        let previous = PeerKey::of(&core::mem::replace(&mut endpoint.route, route));
-        let failover = endpoint.failover.get_or_insert_default();
-        (failover.primary, failover.alternate) = (Some(path), None);
-        failover.previous = Some(previous);
-        Ok(())
-    }
-
-    /// Gives up a cid, in any state, and rejects or disconnects whatever is under way. The endpoint
+    /// Gives up a cid, in any state, and rejects or disconnects whatever is under way. The CEP
     /// lingers unseen to finish that. A listener takes with it the requests not yet polled.
     pub fn destroy(&mut self, now: Instant, cid: Cid) -> Result<(), CallError> {
         if self.listeners.remove(cid) {
-            let of_listener = [EventKind::Request(cid), EventKind::Lookup(cid)];
-            let unseen = self.events.iter().filter(|event| of_listener.contains(&event.kind));
-            for orphan in unseen.map(|event| event.cid).collect::<Vec<_>>() {
-                // A request that is destroyed already needs nothing more.
-                let _ = self.destroy(now, orphan);
-            }
-            return Ok(());
+            let is_orphan =
+                |&request: &Cid| self.cep(request).is_ok_and(|cep| cep.listener == Some(cid));
+            let orphans: Vec<_> = self.events.requests().filter(is_orphan).collect();
+            return orphans.into_iter().try_for_each(|orphan| self.destroy(now, orphan));
         }
-        self.call(now, cid, Call::Destroy, |_, _| Ok(()))?;
-        self.events.note_destroyed(&self.endpoints);
+        let queued = self.cep(cid)?.queued_events;
+        self.call(now, cid, Call::Destroy, |_| Ok(()))?;
+        self.events.note_destroyed(queued, &self.ceps);
         Ok(())
-    }
-
-    pub(super) fn load_proposed_path(&mut self, slot: Slot, direction: Direction) {
-        let lap =
-            self.store.get(self.at(slot).history, direction, Kind::Lap).and_then(Mad::get::<Lap>);
-        let path = lap.map(Lap::alternate_path);
-        let path = if direction == Direction::Sent { path } else { path.map(Path::reversed) };
-        self.at_mut(slot).set_alternate_path(path);
     }
 }

@@ -3,7 +3,7 @@
 use rdma_mad::{Guid, Kind, Mad, Route, ServiceId};
 
 use super::Manager;
-use super::table::Direction;
+use super::table::{Direction, Which};
 use crate::machine::Role;
 use crate::{CallError, Cid, Config, Counters, PrivateData, QpAttrs, QpStage, State, pdata, qp};
 
@@ -15,60 +15,48 @@ impl Manager {
     /// [`destroy`](Self::destroy). Duplicates, and messages that the state ignores, change nothing.
     #[inline]
     pub fn get_pdata(&self, cid: Cid) -> Result<Option<PrivateData>, CallError> {
-        self.pdata_where(cid, pdata::is_reported)
+        self.pdata_where(cid, Which::any_of(Direction::Received, pdata::REPORTED))
     }
 
     /// The private data of the peer's last message of one kind, however many others came after it.
     #[inline]
     pub fn get_pdata_of(&self, cid: Cid, message: Kind) -> Result<Option<PrivateData>, CallError> {
-        self.pdata_where(cid, |kind| kind == message)
+        self.pdata_where(cid, Which::one(Direction::Received, message))
     }
 
     #[inline(always)]
-    fn pdata_where(
-        &self,
-        cid: Cid,
-        wanted: impl Fn(Kind) -> bool,
-    ) -> Result<Option<PrivateData>, CallError> {
+    fn pdata_where(&self, cid: Cid, wanted: Which) -> Result<Option<PrivateData>, CallError> {
         let Some(mad) = self.received_where(cid, wanted)? else { return Ok(None) };
-        Ok(Some(PrivateData::of(mad, self.depths(self.at(cid.slot)))))
+        Ok(Some(PrivateData::of(mad, self.at(cid.slot).depths)))
     }
 
     /// The whole of the peer's last message of one kind, for its other fields: the ARI and the
     /// redirect of a REJ, the QPN of a SIDR_REP, the path of a LAP, the ECE options.
     #[inline]
     pub fn received(&self, cid: Cid, message: Kind) -> Result<Option<&Mad>, CallError> {
-        self.received_where(cid, |kind| kind == message)
+        self.received_where(cid, Which::one(Direction::Received, message))
     }
 
-    #[inline]
-    fn received_where(
-        &self,
-        cid: Cid,
-        wanted: impl Fn(Kind) -> bool,
-    ) -> Result<Option<&Mad>, CallError> {
-        match self.endpoint(cid) {
-            Ok(endpoint) => Ok(self.store.newest(endpoint.history, |direction, kind| {
-                direction == Direction::Received && wanted(kind)
-            })),
+    #[inline(always)]
+    fn received_where(&self, cid: Cid, wanted: Which) -> Result<Option<&Mad>, CallError> {
+        match self.cep(cid) {
+            Ok(cep) => Ok(self.store.newest(cep.history, wanted)),
             Err(unknown) => self.listeners.get(cid).map(|_| None).ok_or(unknown),
         }
     }
 
-    /// Where the endpoint is in the protocol.
+    /// Where the CEP is in the protocol.
     #[inline]
     pub fn state(&self, cid: Cid) -> Result<State, CallError> {
-        self.endpoint(cid)
-            .map(|endpoint| endpoint.machine.state())
+        self.cep(cid)
+            .map(|cep| cep.machine.state())
             .or_else(|unknown| self.listeners.get(cid).map(|_| State::Listening).ok_or(unknown))
     }
 
     /// The addresses of a connection's or a look-up's messages.
     pub fn route(&self, cid: Cid) -> Result<Route, CallError> {
         self.state(cid)?;
-        self.endpoint(cid)
-            .map(|endpoint| endpoint.route)
-            .or(Err(CallError::Invalid("a listener has no route")))
+        self.cep(cid).map(|cep| cep.route).or(Err(CallError::Invalid("a listener has no route")))
     }
 
     /// The service that a listener listens on, or that a request asked for.
@@ -76,8 +64,9 @@ impl Manager {
         if let Some(listener) = self.listeners.get(cid) {
             return Ok(listener.service);
         }
-        let is_request = |_, kind| matches!(kind, Kind::Req | Kind::SidrReq);
-        let request = self.store.newest(self.endpoint(cid)?.history, is_request);
+        let request = self
+            .store
+            .newest(self.cep(cid)?.history, Which::either_way(&[Kind::Req, Kind::SidrReq]));
         Ok(request.and_then(Mad::requested_service).unwrap_or_default())
     }
 
@@ -86,10 +75,9 @@ impl Manager {
     pub fn qp_attrs(&self, cid: Cid, stage: QpStage) -> Result<QpAttrs, CallError> {
         let state = self.state(cid)?;
         let not_a_connection = qp::no_attrs(state, "only a connection has them");
-        let endpoint = self.endpoint(cid).or(Err(not_a_connection))?;
-        let peer_is_known =
-            endpoint.machine.role() == Role::Passive || self.rep(endpoint).is_some();
-        self.negotiated(endpoint).ok_or(not_a_connection)?.attrs(stage, state, peer_is_known)
+        let cep = self.cep(cid).or(Err(not_a_connection))?;
+        let peer_is_known = cep.machine.role() == Role::Passive || self.rep(cep).is_some();
+        self.negotiated(cep).ok_or(not_a_connection)?.attrs(stage, state, peer_is_known)
     }
 
     /// What has been sent, received and refused so far.
@@ -107,19 +95,20 @@ impl Manager {
         self.ca_guid
     }
 
-    /// Whether nothing but listeners is left: no endpoint, lingering or not, and nothing to send.
+    /// Whether nothing but listeners is left: no CEP, lingering or not, and nothing to send.
     pub fn is_idle(&self) -> bool {
-        let indexes = [&self.by_local_id, &self.by_remote_id, &self.by_remote_qp];
-        self.endpoints.is_empty()
+        self.ceps.is_empty()
             && self.store.is_empty()
             && self.peers.is_empty()
-            && indexes.iter().all(|index| index.is_empty())
+            && self.by_local_id.is_empty()
+            && self.by_remote_id.is_empty()
+            && self.by_remote_qp.is_empty()
             && self.timers.first().is_none()
-            && self.datagrams.is_empty()
+            && self.datagrams.len() == 0
             && [self.half_open, self.lingering, self.disconnecting] == [0; 3]
     }
 
-    /// Whether some endpoint, destroyed or not, is still repeating a DREQ.
+    /// Whether some CEP, destroyed or not, is still repeating a DREQ.
     #[cfg(feature = "std")]
     pub(crate) fn is_disconnecting(&self) -> bool {
         self.disconnecting > 0

@@ -1,12 +1,13 @@
-//! Finding the endpoint that a received message is for.
+//! Finding the CEP that a received message is for.
 
-use rdma_mad::{AprStatus, CommId, Failover, Kind, Mad, Message, QpType, Rej, Rep, Route};
+use rdma_mad::{AprStatus, CommId, Failover, Kind, Mad, Message, Rej, Rep, Route};
 
-use super::endpoint::RemoteKey;
-use super::table::{Direction, PeerKey};
+use super::effects::Cause;
+use super::table::{Direction, PeerKey, RemoteKey};
 use super::{Manager, compose};
 use crate::cid::Slot;
-use crate::machine::{Call, Received, Verdict};
+use crate::machine::{Call, Received, Step, Verdict};
+use crate::pdata::Depths;
 use crate::{Counter, Instant, State};
 
 impl Manager {
@@ -33,14 +34,18 @@ impl Manager {
             self.counters.count(Counter::Dup(Kind::Dreq));
             return self.send_stateless(route, &compose::drep_of_unknown(mad));
         };
-        let endpoint = self.at(slot);
+        let cep = self.at(slot);
+        // The messages of every connection are named here, so that each gets code of its own.
         match mad.message() {
-            Message::Rep(rep) if endpoint.machine.state() == State::ReqSent => {
+            Message::Rep(rep) if cep.machine.state() == State::ReqSent => {
                 self.on_first_rep(now, slot, route, mad, rep);
             }
-            Message::Dreq(dreq) if dreq.remote_qpn() != endpoint.local_qpn => {
+            Message::Rtu(_) => self.advance(now, slot, route, mad, Received::Rtu),
+            Message::Dreq(dreq) if dreq.remote_qpn() != cep.local_qpn => {
                 self.counters.count(Counter::Unexpected);
             }
+            Message::Dreq(_) => self.advance(now, slot, route, mad, Received::Dreq),
+            Message::Drep(_) => self.advance(now, slot, route, mad, Received::Drep),
             Message::Lap(_) => match self.full_queue() {
                 Some(counter) => self.counters.count(counter),
                 None => self.deliver(now, slot, route, mad, message),
@@ -53,12 +58,12 @@ impl Manager {
     #[inline]
     fn match_ids(&mut self, route: &Route, mad: &Mad) -> Option<Slot> {
         let slot = self.find_local_id(mad.remote_comm_id())?;
-        let endpoint = self.at(slot);
-        if !endpoint.hears(route) {
+        let cep = self.at(slot);
+        if !cep.hears(route) {
             self.counters.count(Counter::Foreign);
             return None;
         }
-        let matches = match endpoint.remote_id {
+        let matches = match cep.remote_id {
             CommId::UNKNOWN => {
                 matches!(mad.kind(), Kind::Rep | Kind::Rej | Kind::Mra | Kind::SidrRep)
             }
@@ -68,41 +73,39 @@ impl Manager {
     }
 
     /// A peer that gives up before it has our comm ID names the connection by its own, and its GUID.
-    fn match_withdrawal(&self, route: &Route, mad: &Mad) -> Option<Slot> {
+    fn match_withdrawal(&mut self, route: &Route, mad: &Mad) -> Option<Slot> {
         let guid = mad.get::<Rej>()?.timed_out_guid()?;
         let peer = self.peers.find(PeerKey::of(route), &self.entropy)?;
         let key = RemoteKey { peer, guid, number: mad.local_comm_id().get() };
-        self.find_remote_id(key, self.hash(key))
+        self.find_remote_id(key).ok()
     }
 
     #[inline]
     fn on_first_rep(&mut self, now: Instant, slot: Slot, route: &Route, mad: &Mad, rep: &Rep) {
-        let endpoint = self.at(slot);
-        let xrc = self.req(endpoint).is_some_and(|req| req.qp_type() == Some(QpType::Xrc));
-        let qpn = if xrc { rep.xrc_qpn() } else { rep.local_qpn() };
-        let id = RemoteKey {
-            peer: endpoint.peer,
-            guid: rep.local_ca_guid(),
-            number: rep.local_comm_id().get(),
-        };
-        let qp = RemoteKey { number: qpn.get(), ..id };
-        let (id_hash, qp_hash) = (self.hash(id), self.hash(qp));
-        if rep.local_comm_id() == CommId::UNKNOWN || self.find_remote_id(id, id_hash).is_some() {
+        let cep = self.at(slot);
+        let qpn = if self.is_xrc(cep) { rep.xrc_qpn() } else { rep.local_qpn() };
+        if rep.local_comm_id() == CommId::UNKNOWN {
             return self.counters.count(Counter::Unexpected);
         }
-        let stale = self.find_remote_qp(qp, qp_hash);
-        let endpoint = self.at_mut(slot);
-        (endpoint.remote_id, endpoint.remote_guid, endpoint.remote_qpn) =
-            (rep.local_comm_id(), id.guid, qpn);
+        let qp = RemoteKey { peer: cep.peer, guid: rep.local_ca_guid(), number: qpn.get() };
+        let holder = self.find_remote_qp(qp);
+        let cep = &mut self.ceps[slot as usize];
+        (cep.remote_id, cep.remote_guid, cep.remote_qpn) = (rep.local_comm_id(), qp.guid, qpn);
         if rep.failover() != Failover::ACCEPTED {
-            endpoint.set_alternate_path(None);
+            cep.set_alternate_path(None);
         }
-        if let Some(old) = stale {
-            self.deliver(now, slot, route, mad, Received::StaleRep);
-            return self.retire_stale(now, old);
-        }
-        self.enter_remote_tables(slot, id_hash, Some(qp_hash));
-        self.deliver(now, slot, route, mad, Received::Rep);
+        let spot = match holder {
+            Ok(old) => {
+                self.deliver(now, slot, route, mad, Received::StaleRep);
+                return self.retire_stale(now, old);
+            }
+            Err(spot) => spot,
+        };
+        cep.depths = Depths::facing(rep.initiator_depth(), rep.responder_resources());
+        cep.ack_timeout = cep.ack_timeout.plus(rep.target_ack_delay());
+        cep.in_remote_qps = true;
+        self.by_remote_qp.insert(spot, slot);
+        self.advance(now, slot, route, mad, Received::Rep);
     }
 
     /// The peer offered the QP of the connection in `slot` again, so it has forgotten that one.
@@ -112,11 +115,12 @@ impl Manager {
         if before.state() == State::Established
             && let Ok(step) = self.at_mut(slot).machine.call(Call::Disconnect)
         {
-            self.perform(now, slot, before, step, None, None);
+            self.perform(now, slot, before, step, None);
         }
     }
 
-    #[inline]
+    /// [`advance`](Self::advance), as one copy for all the rarer messages.
+    #[inline(never)]
     pub(super) fn deliver(
         &mut self,
         now: Instant,
@@ -125,19 +129,36 @@ impl Manager {
         mad: &Mad,
         message: Received,
     ) {
-        let endpoint = &mut self.endpoints[slot as usize];
-        let before = endpoint.machine;
-        let step = endpoint.machine.receive(message);
-        match step.verdict {
-            // This is the only writer of received private data after the request's, and it runs
-            // before the event is queued.
-            Verdict::Accepted => self.store.put(&mut endpoint.history, Direction::Received, mad),
-            Verdict::Duplicate => self.counters.count(Counter::Dup(mad.kind())),
-            Verdict::Ignored => self.counters.count(Counter::Unexpected),
+        self.advance(now, slot, route, mad, message);
+    }
+
+    /// Gives a message to its CEP's machine, and carries out the step.
+    #[inline(always)]
+    fn advance(&mut self, now: Instant, slot: Slot, route: &Route, mad: &Mad, message: Received) {
+        let cep = &mut self.ceps[slot as usize];
+        let before = cep.machine;
+        let step = cep.machine.receive(message);
+        if step.verdict != Verdict::Accepted {
+            return self.decline(now, slot, step, (route, mad));
         }
-        if step.verdict == Verdict::Accepted && message == Received::Apr(AprStatus::SUCCESS) {
+        // This is the only writer of received private data after the request's, and it runs
+        // before the event is queued.
+        self.store.put(&mut cep.history, Direction::Received, mad);
+        if message == Received::Apr(AprStatus::SUCCESS) {
             self.load_proposed_path(slot, Direction::Sent);
         }
-        self.perform(now, slot, before, step, None, Some((route, mad)));
+        self.perform(now, slot, before, step, Some((route, mad)));
+    }
+
+    /// A duplicate, or a message that the state ignores, may draw an answer and changes no state.
+    #[cold]
+    fn decline(&mut self, now: Instant, slot: Slot, step: Step, cause: Cause<'_>) {
+        let duplicate = step.verdict == Verdict::Duplicate;
+        self.counters.count(if duplicate {
+            Counter::Dup(cause.1.kind())
+        } else {
+            Counter::Unexpected
+        });
+        self.perform(now, slot, self.at(slot).machine, step, Some(cause));
     }
 }

@@ -1,18 +1,17 @@
 //! When messages leave and how long their answers are awaited: the window and the timers.
 
-use core::time::Duration;
-
-use rdma_mad::{Kind, Mra, TimeExponent};
+use rdma_mad::{Kind, Mra};
 
 use super::Manager;
+use super::cep::{Cep, Window};
 use super::effects::Cause;
-use super::endpoint::{Endpoint, Window};
 use crate::cid::Slot;
 use crate::machine::{Expiry, Role, Timer};
+use crate::time::Span;
 use crate::{Cid, Counter, Instant};
 
 /// The shortest wait, as in Linux. An exponent can name 4 µs.
-const MIN_WAIT: Duration = Duration::from_millis(1);
+const MIN_WAIT: Span = Span(1_000_000);
 
 impl Manager {
     /// Serves the timers that are due, up to `max_timers_per_call`. If more are,
@@ -29,15 +28,14 @@ impl Manager {
     }
 
     fn expire(&mut self, now: Instant, slot: Slot) {
-        let endpoint = self.at(slot);
-        let (before, awaited) = (endpoint.machine, endpoint.machine.awaited());
-        let expiry =
-            match (awaited.is_some() && now >= endpoint.deadline, endpoint.deadline_is_callers) {
-                (false, _) => Expiry::Interval,
-                (true, true) => Expiry::Deadline,
-                (true, false) => Expiry::Cap,
-            };
-        if endpoint.window == Window::Waiting && awaited == Some(Kind::Dreq) {
+        let cep = self.at(slot);
+        let (before, awaited) = (cep.machine, cep.machine.awaited());
+        let expiry = match (awaited.is_some() && now >= cep.deadline, cep.deadline_is_callers) {
+            (false, _) => Expiry::Interval,
+            (true, true) => Expiry::Deadline,
+            (true, false) => Expiry::Cap,
+        };
+        if cep.window == Window::Waiting && awaited == Some(Kind::Dreq) {
             // Its turn never came, but the peer must still be told.
             self.send_awaited(slot);
         }
@@ -46,14 +44,14 @@ impl Manager {
             self.counters.count(Counter::Timeout(kind));
             self.counters.add(Counter::TimeoutCapped, (expiry == Expiry::Cap).into());
         }
-        self.perform(now, slot, before, step, None, None);
+        self.perform(now, slot, before, step, None);
     }
 
     /// Lets the caller's deadline end the current wait, unless `max_wait` ends it sooner.
     pub(super) fn set_deadline(&mut self, slot: Slot, deadline: Instant) {
-        let endpoint = self.at_mut(slot);
-        if deadline <= endpoint.deadline {
-            (endpoint.deadline, endpoint.deadline_is_callers) = (deadline, true);
+        let cep = self.at_mut(slot);
+        if deadline <= cep.deadline {
+            (cep.deadline, cep.deadline_is_callers) = (deadline, true);
             self.timers.set(slot, self.timers.get(slot).map_or(deadline, |due| due.min(deadline)));
         }
     }
@@ -74,114 +72,109 @@ impl Manager {
             Timer::Retry => self.wait_interval(now, slot),
             Timer::Extend => {
                 let asked = cause.and_then(|(_, mad)| mad.get()).map(Mra::service_timeout);
-                let round_trip = self.ack_timeout(self.at(slot)).duration();
-                let extended = now + self.capped(asked.unwrap_or_default().duration() + round_trip);
+                let asked =
+                    Span::from(asked.unwrap_or_default()) + self.at(slot).ack_timeout.into();
+                let extended = now.after(self.capped(asked));
                 let due = self.timers.get(slot).map_or(extended, |due| due.max(extended));
                 self.timers.set(slot, due.min(self.at(slot).deadline));
             }
             Timer::Timewait => {
-                let time = self.capped(self.ack_timeout(self.at(slot)).duration());
-                self.timers.set(slot, now + time);
+                let time = self.capped(self.at(slot).ack_timeout.into());
+                self.timers.set(slot, now.after(time));
             }
             Timer::Linger => {
                 let req = self.req(self.at(slot));
                 let interval =
                     req.map_or(self.config.response_timeout, |req| req.remote_response_timeout());
-                let time = self.capped(interval.doubled().duration());
-                self.timers.set(slot, now + time);
+                let time = self.capped(interval.doubled().into());
+                self.timers.set(slot, now.after(time));
             }
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn begin_wait(&mut self, now: Instant, cid: Cid) {
-        let endpoint = &mut self.endpoints[cid.slot as usize];
-        (endpoint.deadline, endpoint.deadline_is_callers) = (now + self.config.max_wait, false);
+        let cep = &mut self.ceps[cid.slot as usize];
+        (cep.deadline, cep.deadline_is_callers) = (now.after(self.max_wait), false);
         // A REP is a reply. If it waited, two hosts with full windows would wait for each other.
-        if endpoint.machine.awaited() != Some(Kind::Rep) {
-            let peer = &mut self.peers[endpoint.peer];
+        if cep.machine.awaited() != Some(Kind::Rep) {
+            let peer = &mut self.peers[cep.peer];
             if peer.outstanding >= self.config.window.max(1) {
-                endpoint.window = Window::Waiting;
-                self.timers.set(cid.slot, endpoint.deadline);
-                self.counters.count(Counter::SendQueueWaits);
-                if peer.waiting.len() > 2 * peer.endpoints {
-                    peer.waiting
-                        .retain(|&cid| is_waiting(self.endpoints.get(cid.slot as usize), cid));
-                }
-                return peer.waiting.push_back(cid);
+                return self.wait_for_window(cid);
             }
-            endpoint.window = Window::Inside;
+            cep.window = Window::Inside;
             peer.outstanding += 1;
         }
-        self.send_awaited(cid.slot);
-        self.wait_interval(now, cid.slot);
+        self.launch(now, cid.slot);
     }
 
-    /// The endpoint's request was answered, acknowledged or abandoned, so the next one may go.
+    fn wait_for_window(&mut self, cid: Cid) {
+        let cep = &mut self.ceps[cid.slot as usize];
+        cep.window = Window::Waiting;
+        self.timers.set(cid.slot, cep.deadline);
+        self.counters.count(Counter::SendQueueWaits);
+        let peer = &mut self.peers[cep.peer];
+        if peer.waiting.len() > 2 * peer.ceps {
+            peer.waiting.retain(|&cid| is_waiting(self.ceps.get(cid.slot as usize), cid));
+        }
+        peer.waiting.push_back(cid);
+    }
+
+    /// Sends the awaited message for the first time, and starts its timer.
+    fn launch(&mut self, now: Instant, slot: Slot) {
+        self.send_awaited(slot);
+        self.wait_interval(now, slot);
+    }
+
+    /// The CEP's request was answered, acknowledged or abandoned, so the next one may go.
     #[inline]
     pub(super) fn leave_window(&mut self, now: Instant, slot: Slot) {
-        let endpoint = &mut self.endpoints[slot as usize];
-        if core::mem::replace(&mut endpoint.window, Window::Outside) != Window::Inside {
+        let cep = &mut self.ceps[slot as usize];
+        if core::mem::replace(&mut cep.window, Window::Outside) != Window::Inside {
             return;
         }
-        let peer = &mut self.peers[endpoint.peer];
+        let peer = &mut self.peers[cep.peer];
         while let Some(next) = peer.waiting.pop_front() {
             // A request whose deadline has passed would only be withdrawn at once.
-            let waiter =
-                self.endpoints.get(next.slot as usize).filter(|waiter| waiter.deadline > now);
+            let waiter = self.ceps.get(next.slot as usize).filter(|waiter| waiter.deadline > now);
             if is_waiting(waiter, next) {
                 self.at_mut(next.slot).window = Window::Inside;
-                self.send_awaited(next.slot);
-                return self.wait_interval(now, next.slot);
+                return self.launch(now, next.slot);
             }
         }
         peer.outstanding -= 1;
     }
 
-    #[inline]
+    #[inline(always)]
     fn wait_interval(&mut self, now: Instant, slot: Slot) {
-        let endpoint = self.at(slot);
-        let (retries, deadline) = (endpoint.machine.retries(), endpoint.deadline);
-        let mut interval = match endpoint.machine.role() {
+        let cep = self.at(slot);
+        let (retries, deadline) = (cep.machine.retries(), cep.deadline);
+        let mut interval = match cep.machine.role() {
             Role::Passive => {
-                let named = self.req(endpoint).map(|req| req.local_response_timeout());
-                self.capped(named.unwrap_or_default().duration())
+                let named = self.req(cep).map(|req| req.local_response_timeout());
+                self.capped(named.unwrap_or_default().into())
             }
             Role::Active => {
-                endpoint.packet_life.doubled().duration() + self.config.response_timeout.duration()
+                Span::from(cep.packet_life.doubled()) + self.config.response_timeout.into()
             }
-            Role::Resolver | Role::Answerer => self.config.response_timeout.duration(),
+            Role::Resolver | Role::Answerer => self.config.response_timeout.into(),
         };
         if let Some(ceiling) = self.config.backoff {
-            interval = interval.saturating_mul(1 << retries).min(ceiling).max(interval);
-            interval += interval / 1024 * u32::from(self.entropy.draw() as u8);
+            let doubled = Span(interval.0 << retries).min(ceiling.into()).max(interval);
+            interval = doubled + Span(doubled.0 / 1024 * u64::from(self.entropy.draw() as u8));
         }
-        self.timers.set(slot, (now + interval.max(MIN_WAIT)).min(deadline));
+        self.timers.set(slot, now.after(interval.max(MIN_WAIT)).min(deadline));
     }
 
     /// Bounds a time that a peer had a say in.
     #[inline]
-    fn capped(&mut self, time: Duration) -> Duration {
-        self.counters.add(Counter::TimeoutCapped, (time > self.config.max_peer_timeout).into());
-        time.min(self.config.max_peer_timeout).max(MIN_WAIT)
-    }
-
-    /// The ACK timeout of our QP, which is also the length of timewait.
-    #[inline]
-    pub(super) fn ack_timeout(&self, endpoint: &Endpoint) -> TimeExponent {
-        if endpoint.machine.role() == Role::Active {
-            let round_trip = endpoint.packet_life.doubled();
-            self.rep(endpoint).map_or(round_trip, |rep| round_trip.plus(rep.target_ack_delay()))
-        } else {
-            // To a QP, 0 would mean that it waits for ever.
-            let named = self.req(endpoint).map(|req| req.primary_path().ack_timeout());
-            named.unwrap_or_default().max(TimeExponent::masked(1))
-        }
+    fn capped(&mut self, time: Span) -> Span {
+        self.counters.add(Counter::TimeoutCapped, (time > self.max_peer_timeout).into());
+        time.min(self.max_peer_timeout).max(MIN_WAIT)
     }
 }
 
 #[inline]
-fn is_waiting(endpoint: Option<&Endpoint>, cid: Cid) -> bool {
-    endpoint
-        .is_some_and(|endpoint| endpoint.serial == cid.serial && endpoint.window == Window::Waiting)
+fn is_waiting(cep: Option<&Cep>, cid: Cid) -> bool {
+    cep.is_some_and(|cep| cep.serial == cid.serial && cep.window == Window::Waiting)
 }

@@ -12,8 +12,8 @@ use super::shared::{Lease, Owner, Shared};
 use super::wait::Probe;
 use super::{Connection, Listener, LookupListener, Reply, Wait, pump};
 use crate::{
-    Cid, Config, ConnectParams, Counters, DatagramPeer, Error, LookupParams, Outcome, PrivateData,
-    Provider,
+    Cid, Config, ConnectParams, Counters, DatagramPeer, Error, Outcome, PrivateData, Provider,
+    ResolveParams,
 };
 
 /// A connection manager on one provider, which runs in the background.
@@ -84,7 +84,7 @@ impl Endpoint {
     }
 
     /// Looks up the QP behind a datagram service.
-    pub fn resolve(&self, peer: SocketAddr, params: &LookupParams<'_>) -> Wait<DatagramPeer> {
+    pub fn resolve(&self, peer: SocketAddr, params: &ResolveParams<'_>) -> Wait<DatagramPeer> {
         let probe: Probe<_> = |hub, subject| {
             let cid = subject.cid.ok_or(Error::Closed)?;
             match hub.entry(cid)?.outcome {

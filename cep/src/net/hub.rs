@@ -165,8 +165,8 @@ impl Hub {
         }
     }
 
-    fn on_event(&mut self, Event { cid, kind }: Event) {
-        if let EventKind::Request(listener) | EventKind::Lookup(listener) = kind {
+    fn on_event(&mut self, Event { cid, kind, listener }: Event) {
+        if let (EventKind::Request | EventKind::Lookup, Some(listener)) = (kind, listener) {
             return match (self.engine.addresses(cid), self.entries.get_mut(&listener)) {
                 (Some(addresses), Some(entry)) => {
                     entry.requests.insert(cid);
@@ -213,7 +213,7 @@ impl Hub {
         }
         // Newest first, so that no request which waits for the window leaves only to be withdrawn.
         for cid in self.entries.keys().copied().collect::<BTreeSet<_>>().into_iter().rev() {
-            if cid == Cid::listener(cid.serial) {
+            if cid.listener_index().is_some() {
                 self.destroy(cid);
             } else if self.engine.reject(cid, &RejectParams::new()).is_err()
                 && self.engine.answer(cid, &AnswerParams::refused(SidrStatus::REJECTED)).is_err()

@@ -30,7 +30,7 @@ pub(super) type Probe<T> = fn(&mut Hub, &mut Subject) -> Result<Option<T>, Error
 /// Block on it with [`wait`](Self::wait), `.await` it on any runtime, or
 /// [`check`](Self::check) it from an event loop. Dropping it cancels it: a connect is withdrawn and
 /// an accept rejected, but a wait for a request or for a disconnect loses nothing.
-#[must_use = "dropping a wait cancels it"]
+#[must_use = "wait on it or await it: a connect, an accept or a look-up is cancelled when dropped"]
 pub struct Wait<T> {
     subject: Subject,
     probe: Probe<T>,

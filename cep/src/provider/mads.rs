@@ -14,8 +14,8 @@ use super::error::not_local;
 use super::{DatagramPeer, Engine, Error};
 use crate::{
     AcceptParams, AnswerParams, CallError, Cid, Config, ConnectParams, Counters, Driver, Event,
-    Instant, ListenParams, LookupParams, Manager, PrivateData, QpAttrs, QpStage, RejectParams,
-    Target, pdata,
+    Instant, ListenParams, Manager, PrivateData, QpAttrs, QpStage, RejectParams, ResolveParams,
+    Target,
 };
 
 /// Linux's default range of local ports.
@@ -89,7 +89,7 @@ impl<T: Transport> Engine for Mads<T> {
     ) -> Result<(Cid, SocketAddr), Error> {
         let source = self.source_for(peer)?;
         Ok((
-            self.command(|manager, now| manager.connect(now, &Target::tcp(source, peer), params))?,
+            self.command(|manager, now| manager.connect(now, &Target::ip(source, peer), params))?,
             source,
         ))
     }
@@ -97,11 +97,11 @@ impl<T: Transport> Engine for Mads<T> {
     fn resolve(
         &mut self,
         peer: SocketAddr,
-        params: &LookupParams<'_>,
+        params: &ResolveParams<'_>,
     ) -> Result<(Cid, SocketAddr), Error> {
         let source = self.source_for(peer)?;
         Ok((
-            self.command(|manager, now| manager.resolve(now, &Target::udp(source, peer), params))?,
+            self.command(|manager, now| manager.resolve(now, &Target::ip(source, peer), params))?,
             source,
         ))
     }
@@ -153,7 +153,7 @@ impl<T: Transport> Engine for Mads<T> {
         let request = [Kind::Req, Kind::SidrReq]
             .into_iter()
             .find_map(|kind| manager.received(cid, kind).ok()?)?;
-        let (header, route) = (pdata::ip_header(request)?, manager.route(cid).ok()?);
+        let (header, route) = (request.ip_pdata().ok()?.0, manager.route(cid).ok()?);
         // On RoCE the packet's addresses are better evidence than the header's claim.
         let (local, peer) = match route.is_roce() {
             true => (route.local_gid.ip(), route.remote_gid.ip()),

@@ -18,7 +18,7 @@ use slab::Slab;
 use self::codec::Offer;
 use self::link::{Link, Phase};
 use self::listen::Listener;
-use crate::cid::Slot;
+use crate::cid::{Serials, Slot};
 use crate::timers::Timers;
 use crate::{CallError, Cid, Config, Counter, Counters, Event, EventKind, Instant, Outcome};
 
@@ -29,7 +29,7 @@ const PORT_OFFSET: u16 = 1000;
 /// loaded `ib_cm` and a RoCE device, but talks only to other socket CMs.
 ///
 /// The port of an address is the connection qualifier; the TCP port is 1,000 above it.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 #[must_use]
 pub struct SocketCm {
     ip: IpAddr,
@@ -39,6 +39,9 @@ pub struct SocketCm {
 }
 
 impl SocketCm {
+    /// The most bytes of private data in any of its messages.
+    pub const MAX_PDATA: usize = codec::MAX_PDATA;
+
     /// Runs TCP on the local address `ip`, which may be a wildcard.
     pub fn new(ip: IpAddr) -> Self {
         Self { ip: ip.to_canonical(), gid: None, lid: Lid::NONE, mtu: Mtu::BYTES_1024 }
@@ -61,7 +64,7 @@ pub(super) struct Sockets {
     origin: time::Instant,
     poll: Poll,
     ready: Events,
-    last_serial: u64,
+    serials: Serials,
     links: Slab<Link>,
     listeners: BTreeMap<Cid, Listener>,
     /// Incoming connections that have yet to say anything, oldest first.
@@ -90,7 +93,7 @@ impl Sockets {
             origin: time::Instant::now(),
             poll: Poll::new()?,
             ready: Events::with_capacity(256),
-            last_serial: 0,
+            serials: Serials::default(),
             links: Slab::new(),
             listeners: BTreeMap::new(),
             silent: BTreeSet::new(),
@@ -105,11 +108,6 @@ impl Sockets {
 
     fn now(&self) -> Instant {
         Instant::ORIGIN + self.origin.elapsed()
-    }
-
-    fn next_serial(&mut self) -> u64 {
-        self.last_serial += 1;
-        self.last_serial
     }
 
     fn link(&self, cid: Cid) -> Result<&Link, CallError> {
@@ -145,7 +143,7 @@ impl Sockets {
         let cid = Cid { serial: link.serial, slot };
         tracing::debug!(%cid, ?kind, "event");
         if link.held {
-            self.events.push_back(Event { cid, kind });
+            self.events.push_back(Event { cid, kind, listener: link.listener });
         }
     }
 

@@ -210,7 +210,7 @@ fn replies_never_wait_behind_full_windows() {
         pass_all(from, to);
         while let Some(Event { cid, kind, .. }) = to.poll_event() {
             match kind {
-                EventKind::Request(_) => to
+                EventKind::Request => to
                     .accept(NOW, cid, &AcceptParams::new(Qpn::masked(100 + cid.number() as u32)))
                     .unwrap(),
                 Reply => to.confirm(NOW, cid, &[]).unwrap(),
@@ -269,14 +269,14 @@ fn a_look_up_and_a_request_are_never_read_as_each_other() {
     p.listen(&ListenParams::new(ServiceId::udp(9)).lookups(true)).unwrap();
     let (here, there) = ((ip(1), 1).into(), |port| (ip(2), port).into());
 
-    a.resolve(NOW, &Target::tcp(here, there(PORT)), &LookupParams::new()).unwrap();
+    a.resolve(NOW, &Target::ip(here, there(PORT)), &ResolveParams::new()).unwrap();
     assert_eq!(pass(&mut a, SidrReq, &mut p), []);
     assert_eq!(
         pass(&mut p, SidrRep, &mut a),
         [Ended(Outcome::Unresolved(SidrStatus::UNSUPPORTED_SERVICE))]
     );
 
-    a.open_to(&Target::udp(here, there(9)), &ConnectParams::new(ACTIVE_QPN));
+    a.open_to(&Target::ip(here, there(9)), &ConnectParams::new(ACTIVE_QPN));
     assert_eq!(pass(&mut a, Req, &mut p), []);
     assert_eq!(reason(&p.sends(Rej)).0, 8);
 }

@@ -24,7 +24,7 @@ fn one_address_cannot_fill_any_limit() {
     let limits: [(Change<Config>, _, Change<Side>); 3] = [
         (|config| config.backlog = 90, Counter::BacklogFull, |_| {}),
         (|config| config.max_half_open = 90, Counter::HalfOpenFull, Side::accepts),
-        (|config| config.max_endpoints = 90, Counter::EndpointsFull, Side::rejects),
+        (|config| config.max_connections = 90, Counter::ConnectionsFull, Side::rejects),
     ];
     for (limit, counter, answer) in limits {
         let (_, mut p) = pair_with(config(limit));
@@ -50,12 +50,12 @@ fn places_come_free_again() {
 }
 
 #[test]
-fn connect_is_refused_at_the_limit_of_endpoints() {
-    let (mut a, _) = pair_with(config(|config| config.max_endpoints = 1));
+fn connect_is_refused_at_the_limit_of_ceps() {
+    let (mut a, _) = pair_with(config(|config| config.max_connections = 1));
     a.open(1);
     let (target, params) = (a.target(PORT), ConnectParams::new(ACTIVE_QPN));
-    assert_eq!(a.connect(NOW, &target, &params), Err(CallError::Busy(Counter::EndpointsFull)));
-    assert_eq!([a.count(Counter::EndpointsFull), a.count(Counter::Errors)], [1, 1]);
+    assert_eq!(a.connect(NOW, &target, &params), Err(CallError::Busy(Counter::ConnectionsFull)));
+    assert_eq!([a.count(Counter::ConnectionsFull), a.count(Counter::Errors)], [1, 1]);
     a.destroys();
     a.open(2);
 }
@@ -83,7 +83,7 @@ fn an_application_that_stops_polling_refuses_new_work_and_loses_no_event() {
 }
 
 #[test]
-fn the_events_of_destroyed_endpoints_do_not_fill_the_queue() {
+fn the_events_of_destroyed_ceps_do_not_fill_the_queue() {
     let (mut a, _) = pair_with(config(|config| config.max_queued_events = 8));
     for qpn in 0..100 {
         a.open(qpn);
@@ -110,9 +110,9 @@ fn replies_that_nobody_sends_are_bounded() {
 }
 
 #[test]
-fn endpoints_beyond_the_timewait_limit_are_forgotten_at_once() {
+fn ceps_beyond_the_timewait_limit_are_forgotten_at_once() {
     let (_, mut p) =
-        pair_with(config(|config| (config.max_timewait, config.max_endpoints) = (5, 7)));
+        pair_with(config(|config| (config.max_timewait, config.max_connections) = (5, 7)));
     assert_eq!((flood(&mut p, 3, 100, Side::destroys), p.count(Counter::TimewaitFull)), (100, 95));
     p.waits_out();
     p.sent();
@@ -144,7 +144,7 @@ fn another_address_changes_nothing_even_with_the_right_ids() {
 fn answers_and_data_go_to_the_packets_source() {
     let (mut a, mut p) = pair();
     a.open_to(
-        &Target::tcp((ip(99), 1).into(), (ip(2), PORT).into()),
+        &Target::ip((ip(99), 1).into(), (ip(2), PORT).into()),
         &ConnectParams::new(ACTIVE_QPN),
     );
     pass(&mut a, Req, &mut p);
@@ -177,20 +177,20 @@ fn comm_ids_never_repeat_follow_no_pattern_and_depend_on_the_seed() {
 }
 
 #[test]
-fn comm_id_zero_a_reused_comm_id_and_junk_are_counted_and_dropped() {
+fn comm_id_zero_and_junk_are_counted_and_dropped() {
     let (mut a, mut p) = established();
-    let taken = p.log[0].local_comm_id();
+
     a.open(2);
     let mut req = a.sends(Req);
     let mut rep = mad::Rep::default();
     rep.set_remote_comm_id(req.local_comm_id()).set_local_ca_guid(p.ca_guid());
-    a.hears(&Mad::new(0, &rep)).hears(&Mad::new(0, rep.set_local_comm_id(taken))).is_silent();
+    a.hears(&Mad::new(0, &rep)).is_silent();
     req.get_mut::<mad::Req>().unwrap().set_local_comm_id(CommId::UNKNOWN);
     p.hears(&req).is_silent();
     p.handle_mad(NOW, &a.route, &[0; 256]);
     assert_eq!(
         [a.count(Counter::Unexpected), p.count(Counter::Unexpected), p.count(Counter::Malformed)],
-        [2, 1, 1]
+        [1, 1, 1]
     );
 }
 

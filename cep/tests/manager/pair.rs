@@ -34,6 +34,8 @@ pub(crate) struct Side {
     pub(crate) now: Instant,
     /// Its newest connection.
     cid: Option<Cid>,
+    /// The listener that took the request of the events last polled, if there was one.
+    pub(crate) taken_by: Option<Cid>,
     /// All that it has sent.
     pub(crate) log: Vec<Mad>,
 }
@@ -55,7 +57,14 @@ impl DerefMut for Side {
 impl Side {
     pub(crate) fn new(host: u8, peer: u8, config: Config) -> Self {
         let manager = Manager::new(config, host.into());
-        Self { manager, route: Route::ip(ip(host), ip(peer)), now: NOW, cid: None, log: Vec::new() }
+        Self {
+            manager,
+            route: Route::ip(ip(host), ip(peer)),
+            now: NOW,
+            cid: None,
+            taken_by: None,
+            log: Vec::new(),
+        }
     }
 
     pub(crate) fn cid(&self) -> Cid {
@@ -72,7 +81,7 @@ impl Side {
     }
 
     pub(crate) fn target(&self, port: u16) -> Target {
-        Target::tcp(
+        Target::ip(
             SocketAddr::new(self.route.local_gid.ip(), 50000),
             SocketAddr::new(self.route.remote_gid.ip(), port),
         )
@@ -86,8 +95,8 @@ impl Side {
         self.open_to(&self.target(PORT), &ConnectParams::new(Qpn::masked(qpn)))
     }
 
-    pub(crate) fn look_up(&mut self, port: u16, params: &LookupParams<'_>) -> Cid {
-        let target = Target::udp(
+    pub(crate) fn look_up(&mut self, port: u16, params: &ResolveParams<'_>) -> Cid {
+        let target = Target::ip(
             (self.route.local_gid.ip(), 50000).into(),
             (self.route.remote_gid.ip(), port).into(),
         );
@@ -142,10 +151,11 @@ impl Side {
 
     pub(crate) fn events(&mut self) -> Vec<EventKind> {
         let events: Vec<_> = std::iter::from_fn(|| self.poll_event()).collect();
-        let requests = events
+        let request = events
             .iter()
-            .filter(|event| matches!(event.kind, EventKind::Request(_) | EventKind::Lookup(_)));
-        self.cid = requests.map(|event| event.cid).next_back().or(self.cid);
+            .rfind(|event| matches!(event.kind, EventKind::Request | EventKind::Lookup));
+        self.cid = request.map(|event| event.cid).or(self.cid);
+        self.taken_by = request.and_then(|event| event.listener);
         events.iter().map(|event| event.kind).collect()
     }
 

@@ -153,7 +153,7 @@ fn data_that_is_too_long_states_the_limit_and_changes_nothing() {
         m.connect(now, &target, &ConnectParams::new(ACTIVE_QPN).pdata(data)).map(drop)
     });
     refused(&mut a, 180, |m, now, _, data| {
-        m.resolve(now, &target, &LookupParams::new().pdata(data)).map(drop)
+        m.resolve(now, &target, &ResolveParams::new().pdata(data)).map(drop)
     });
     refused(&mut p, 196, |m, now, cid, data| {
         m.accept(now, cid, &AcceptParams::new(PASSIVE_QPN).pdata(data))

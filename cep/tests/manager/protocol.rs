@@ -198,7 +198,8 @@ fn listeners_are_told_apart_by_address_and_pattern() {
     {
         a.open_to(&a.target(PORT), &ConnectParams::new(Qpn::masked(qpn as u32)).pdata(pdata));
         p.route = Route::ip(ip(to), ip(1));
-        assert_eq!(pass(&mut a, Req, &mut p), Vec::from_iter(listener.map(EventKind::Request)));
+        pass(&mut a, Req, &mut p);
+        assert_eq!(p.taken_by, listener);
     }
 }
 
@@ -209,7 +210,8 @@ fn assigned_service_ids_differ_and_can_be_reached() {
     let [first, second] = listeners.map(|listener| p.service_id(listener).unwrap());
     assert!(first != second && second.get() >> 56 == 2);
     a.open_to(&Target::roce(a.route, second), &ConnectParams::new(ACTIVE_QPN));
-    assert_eq!(pass(&mut a, Req, &mut p), [EventKind::Request(listeners[1])]);
+    assert_eq!(pass(&mut a, Req, &mut p), [EventKind::Request]);
+    assert_eq!(p.taken_by, Some(listeners[1]));
     assert_eq!([a.service_id(a.cid()), p.service_id(p.cid())], [Ok(second); 2]);
 }
 
@@ -224,8 +226,9 @@ fn a_look_up_is_answered_refused_or_rejected_by_destroy() {
     ] {
         let (mut a, mut p) = pair();
         let listener = p.listen(&ListenParams::new(ServiceId::udp(PORT)).lookups(true)).unwrap();
-        a.look_up(PORT, &LookupParams::new().pdata(&[2; 180]));
-        assert_eq!(pass(&mut a, SidrReq, &mut p), [EventKind::Lookup(listener)]);
+        a.look_up(PORT, &ResolveParams::new().pdata(&[2; 180]));
+        assert_eq!(pass(&mut a, SidrReq, &mut p), [EventKind::Lookup]);
+        assert_eq!(p.taken_by, Some(listener));
         assert_eq!(p.get_pdata(p.cid()).unwrap().unwrap().data(), [2; 180]);
         if let Some(answer) = answer {
             p.call(|m, now, cid| m.answer(now, cid, &answer)).unwrap();
@@ -360,4 +363,41 @@ fn outcomes_map_to_rdma_cm_and_dat_numbers() {
     ];
     assert_eq!(outcomes.map(Outcome::rdma_cm_event), [8, 8, 10, 11, 7, 7]);
     assert_eq!(outcomes.map(Outcome::dat_event), [0x4002, 0x4003, 0x4005, 0x4006, 0x4007, 0x4008]);
+}
+
+#[test]
+fn a_reply_may_use_the_comm_id_of_a_connection_that_its_peer_has_forgotten() {
+    let (mut a, mut p) = pair();
+    a.open(1);
+    pass(&mut a, Req, &mut p);
+    p.call(|m, now, cid| m.accept(now, cid, &AcceptParams::new(PASSIVE_QPN))).unwrap();
+    assert_eq!(pass(&mut p, Rep, &mut a), [EventKind::Reply]);
+
+    // The same seed gives the same comm IDs.
+    let (_, mut restarted) = pair();
+    a.open(2);
+    pass(&mut a, Req, &mut restarted);
+    restarted.call(|m, now, cid| m.accept(now, cid, &AcceptParams::new(Qpn::MAX))).unwrap();
+    assert_eq!(pass(&mut restarted, Rep, &mut a), [EventKind::Reply]);
+    assert_eq!(restarted.log[0].local_comm_id(), p.log[0].local_comm_id());
+}
+
+#[test]
+fn a_new_listener_is_not_reached_by_the_cid_or_the_requests_of_an_old_one() {
+    let (mut a, mut p) = (Side::new(1, 2, Config::default()), Side::new(2, 1, Config::default()));
+    let params = ListenParams::new(ServiceId::tcp(PORT)).backlog(1);
+    let old = p.listen(&params).unwrap();
+    a.open(1);
+    pass(&mut a, Req, &mut p);
+    let first = p.cid();
+    p.destroy(NOW, old).unwrap();
+
+    let new = p.listen(&params).unwrap();
+    assert_eq!(p.destroy(NOW, old), Err(CallError::UnknownCid(old)));
+    a.open(2);
+    pass(&mut a, Req, &mut p);
+    assert_eq!(p.taken_by, Some(new));
+    p.destroy(NOW, first).unwrap();
+    a.open(3);
+    assert_eq!(pass(&mut a, Req, &mut p), [], "the second request still fills the backlog");
 }

@@ -7,7 +7,7 @@ use rdma_cep::mad::{AprStatus, CommId, MraSubject, RejSubject, SidrStatus};
 
 use crate::pair::*;
 
-/// An endpoint in the state of a row, and the comm IDs and QPN that its peer would address it by.
+/// A CEP in the state of a row, and the comm IDs and QPN that its peer would address it by.
 struct Row {
     side: Side,
     ours: CommId,
@@ -51,7 +51,7 @@ fn row(name: &str) -> Row {
         }
         "sidr_req_sent" | "sidr_req_rcvd" | "sidr_answered" => {
             p.listen(&ListenParams::new(ServiceId::udp(PORT)).lookups(true)).unwrap();
-            a.look_up(PORT, &LookupParams::new());
+            a.look_up(PORT, &ResolveParams::new());
             pass(&mut a, SidrReq, &mut p);
         }
         _ => {}
@@ -89,7 +89,7 @@ fn row(name: &str) -> Row {
     ];
     let (side, peer, qpn) =
         if passive.contains(&name) { (p, a, PASSIVE_QPN) } else { (a, p, ACTIVE_QPN) };
-    // An endpoint that has not spoken has an ID that nobody knows.
+    // A CEP that has not spoken has an ID that nobody knows.
     let id = |side: &Side| side.log.first().map_or(CommId::new(0x5555), Mad::local_comm_id);
     Row { ours: id(&side), theirs: id(&peer), qpn, log: peer.log, side }
 }
@@ -126,7 +126,7 @@ fn message(row: &Row, column: &str) -> Mad {
     }
 }
 
-/// What `act` does to the row's endpoint, in the words of a cell. It returns `false` if refused.
+/// What `act` does to the row's CEP, in the words of a cell. It returns `false` if refused.
 fn observe(row: &mut Row, act: impl FnOnce(&mut Row) -> bool) -> String {
     let cid = row.side.cid();
     let duplicates =
@@ -340,7 +340,7 @@ fn a_listener_takes_only_requests_and_only_destroy() {
 
     let mut a = Side::new(1, 2, Config::default());
     a.open(1);
-    assert_eq!(pass(&mut a, Req, &mut p), [EventKind::Request(listener)]);
+    assert_eq!(pass(&mut a, Req, &mut p), [EventKind::Request]);
     p.destroy(NOW, listener).unwrap();
     assert_eq!(p.is_in(), State::ReqReceived, "a request that was seen outlives its listener");
     a.open(2);

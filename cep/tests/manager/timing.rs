@@ -113,7 +113,7 @@ fn a_deadline_withdraws_the_req_and_ends_with_the_reply() {
     assert_eq!(a.waits(), exp(20) + exp(17));
 
     let (mut a, _) = pair();
-    a.look_up(PORT, &LookupParams::new().timeout(Duration::from_secs(6)));
+    a.look_up(PORT, &ResolveParams::new().timeout(Duration::from_secs(6)));
     assert_eq!(
         (waits_until_idle(&mut a), a.events()),
         (vec![exp(20), Duration::from_secs(6) - exp(20)], vec![Ended(Outcome::TimedOut)])
@@ -138,7 +138,7 @@ fn the_window_is_for_each_peer_and_opens_in_order() {
     pass(&mut a, Req, &mut p);
     assert_eq!(a.count(Counter::SendQueueWaits), 3);
     a.open_to(
-        &Target::tcp((ip(1), 1).into(), (ip(3), 1).into()),
+        &Target::ip((ip(1), 1).into(), (ip(3), 1).into()),
         &ConnectParams::new(Qpn::masked(9)),
     );
     a.sends(Req);

@@ -25,21 +25,7 @@ enum Step {
 }
 
 fn steps(network_fails: bool) -> impl Strategy<Value = Vec<Step>> {
-    use Call::*;
-    let calls = prop::sample::select(
-        &[
-            Accept,
-            Confirm,
-            Reject,
-            Delay,
-            Notify,
-            Disconnect,
-            ProposePath,
-            AnswerPath,
-            Migrate,
-            Destroy,
-        ][..],
-    );
+    let calls = prop::sample::select(Call::ALL);
     let step = prop_oneof![
         5 => (0..HOSTS, 0..HOSTS, any::<Option<u16>>()).prop_map(|(from, to, timeout)| Step::Connect(from, to, timeout)),
         12 => (any::<usize>(), calls).prop_map(|(which, call)| Step::Call(which, call)),
@@ -55,7 +41,7 @@ fn steps(network_fails: bool) -> impl Strategy<Value = Vec<Step>> {
 
 fn answer(kind: EventKind) -> Option<Call> {
     match kind {
-        EventKind::Request(_) => Some(Call::Accept),
+        EventKind::Request => Some(Call::Accept),
         EventKind::Reply => Some(Call::Confirm),
         EventKind::PathProposed => Some(Call::AnswerPath),
         _ => None,
@@ -68,7 +54,7 @@ fn play(world: &mut World, steps: Vec<Step>) {
         match step {
             Step::Connect(from, to, timeout) => world.connect(from, to, timeout.map(millis)),
             Step::Call(which, call) => {
-                world.pick(which).into_iter().for_each(|endpoint| world.call(endpoint, call))
+                world.pick(which).into_iter().for_each(|cep| world.call(cep, call))
             }
             Step::Partition(a, b, cut) => {
                 world.network.set_partitioned(world.hosts[a], world.hosts[b], cut)
@@ -137,7 +123,7 @@ fn a_hundred_thousand_connections_survive_loss_duplication_and_reordering() {
     while let Some((host, event)) = world.network.next_event() {
         world.observe(host, event);
         let calls: &[Call] = match event.kind {
-            EventKind::Request(_) => &[Call::Accept],
+            EventKind::Request => &[Call::Accept],
             EventKind::Reply => &[Call::Confirm],
             // Both sides close, so that many DREQs cross.
             EventKind::Established => &[Call::Disconnect],

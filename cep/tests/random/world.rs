@@ -9,21 +9,20 @@ use rdma_cep::*;
 
 const PORT: u16 = 7471;
 
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Call {
-    Accept,
-    Confirm,
-    Reject,
-    Delay,
-    Notify,
-    Disconnect,
-    ProposePath,
-    AnswerPath,
-    Migrate,
-    Destroy,
+macro_rules! calls {
+    ($($name:ident)*) => {
+        #[derive(Debug, Clone, Copy)]
+        pub(crate) enum Call { $($name,)* }
+
+        impl Call {
+            pub(crate) const ALL: &[Self] = &[$(Self::$name,)*];
+        }
+    };
 }
 
-/// An endpoint that the application holds. Its QPN is unique in the world.
+calls!(Accept Confirm Reject Delay Notify Disconnect ProposePath AnswerPath Migrate Destroy);
+
+/// A CEP that the application holds. Its QPN is unique in the world.
 struct Held {
     qpn: Qpn,
     finals: usize,
@@ -86,7 +85,7 @@ impl World {
             .pdata(&pdata)
             .initiator_depth(depth % 23)
             .responder_resources(depth % 7);
-        let target = Target::tcp(SocketAddr::new(ip(from), 1), SocketAddr::new(ip(to), PORT));
+        let target = Target::ip(SocketAddr::new(ip(from), 1), SocketAddr::new(ip(to), PORT));
         match self.network.manager_mut(host).connect(
             now,
             &target,
@@ -97,7 +96,7 @@ impl World {
         }
     }
 
-    /// The endpoint that `choice` picks, if any is held.
+    /// The CEP that `choice` picks, if any is held.
     pub(crate) fn pick(&self, choice: usize) -> Option<(Host, Cid)> {
         self.held.keys().nth(choice % self.held.len().max(1)).copied()
     }
@@ -140,7 +139,7 @@ impl World {
 
     /// Checks an event against the invariants.
     pub(crate) fn observe(&mut self, host: Host, Event { cid, kind, .. }: Event) {
-        if let EventKind::Request(_) = kind {
+        if let EventKind::Request = kind {
             let qpn = self.next_qpn();
             assert!(self.held.insert((host, cid), Held { qpn, finals: 0 }).is_none());
         }
@@ -181,7 +180,7 @@ impl World {
         }
     }
 
-    /// Ends every endpoint, lets the network fall quiet, and checks that nothing is left.
+    /// Ends every CEP, lets the network fall quiet, and checks that nothing is left.
     pub(crate) fn finish(&mut self) {
         loop {
             for (key, held) in
@@ -196,7 +195,7 @@ impl World {
                 None => break,
             }
         }
-        assert!(self.held.is_empty(), "an endpoint never had its final event");
+        assert!(self.held.is_empty(), "a CEP never had its final event");
         for &host in &self.hosts {
             let manager = self.network.manager_mut(host);
             let counters = manager.counters();

@@ -42,9 +42,18 @@ impl Flow {
     /// The UDP payload for `mad`. `ip_id` is the identification that its IPv4 packet will have.
     #[inline]
     pub fn frame(&self, mad: &[u8; MAD_LEN], ip_id: u16) -> Frame {
+        let mut frame = Frame::default();
+        self.write_frame(&mut frame, mad, ip_id);
+        frame
+    }
+
+    /// The same, written straight into a send buffer.
+    #[inline]
+    pub fn write_frame(&self, frame: &mut Frame, mad: &[u8; MAD_LEN], ip_id: u16) {
         let id = if self.network.is_ipv4() { icrc::difference_of_id(ip_id) } else { 0 };
-        let icrc = finish(self.after_transport.clone(), mad) ^ id;
-        Frame { headers: self.headers, mad: *mad, icrc: icrc.into() }
+        frame.headers = self.headers;
+        frame.mad = *mad;
+        frame.icrc.set(finish(self.after_transport.clone(), mad) ^ id);
     }
 
     /// The whole IP packet for `mad`, with the IPv4 identification `ip_id`.
@@ -61,7 +70,7 @@ impl Flow {
     ///
     /// A socket hides the IPv4 identification, so the ICRC passes if any identification explains
     /// it. That keeps 16 of its 32 bits, and catches every single-bit error. IPv6 is checked in full.
-    #[inline]
+    #[inline(always)]
     pub fn verify(&self, frame: &Frame) -> Result<(), FrameError> {
         let crc = if frame.headers == self.headers {
             self.after_transport.clone()

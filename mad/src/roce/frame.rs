@@ -90,6 +90,14 @@ pub struct Frame {
     pub(super) icrc: little_endian::U32,
 }
 
+impl Default for Frame {
+    /// All zeros, to be written over.
+    #[inline]
+    fn default() -> Self {
+        Self::new_zeroed()
+    }
+}
+
 impl Frame {
     /// Borrows `bytes`, if they are a datagram for QP 1 that has the size of a MAD.
     #[inline]

@@ -265,7 +265,7 @@ pub(crate) fn our_own_deadline_is_told_apart_and_withdraws_the_request(via: Via)
 
 pub(crate) fn a_cancelled_or_dropped_wait_leaves_nothing_behind(via: Via) {
     let mut config = Config::default();
-    (config.max_endpoints, config.max_timewait) = (4, 0);
+    (config.max_connections, config.max_timewait) = (4, 0);
     let scene = Scene::on(via.providers(), &config);
     let mut listening = scene.listener.request();
     let canceller = listening.canceller();
@@ -330,7 +330,7 @@ pub(crate) fn a_look_up_is_answered_or_refused(via: Via) {
     let (scene, [asking, serving]) = (Scene::new(via), [fresh_qpn(), fresh_qpn()]);
     let listener = scene.server.listen_for_lookups((SERVER, 0).into()).unwrap();
     let resolve = || {
-        scene.client.resolve(listener.local_addr(), &LookupParams::new().pdata(b"who").qpn(asking))
+        scene.client.resolve(listener.local_addr(), &ResolveParams::new().pdata(b"who").qpn(asking))
     };
 
     let (resolving, lookup) = (resolve(), finish(listener.lookup()).unwrap());
@@ -347,7 +347,11 @@ pub(crate) fn a_look_up_is_answered_or_refused(via: Via) {
     let resolving = resolve();
     drop(finish(listener.lookup()));
     assert_eq!(ending(resolving).outcome, Outcome::Rejected);
-    let unserved = ending(scene.client.resolve(scene.address, &LookupParams::new()));
+    let resolving = resolve();
+    let at_qp_0 = finish(listener.lookup()).unwrap().answer(&AnswerParams::found(Qpn::default()));
+    assert!(matches!(at_qp_0, Err(Error::Call(CallError::Invalid(_)))));
+    assert_eq!(ending(resolving).outcome, Outcome::Rejected);
+    let unserved = ending(scene.client.resolve(scene.address, &ResolveParams::new()));
     assert_eq!(unserved.outcome, Outcome::Unresolved(SidrStatus::UNSUPPORTED_SERVICE));
 }
 

@@ -42,7 +42,7 @@ impl Client {
         compares: bool,
     ) -> anyhow::Result<Self> {
         Ok(Self {
-            target: Target::tcp(SocketAddr::new(source, 49152), peer),
+            target: Target::ip(SocketAddr::new(source, 49152), peer),
             window,
             unstarted: cycles,
             compares,

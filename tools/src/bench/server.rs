@@ -40,7 +40,7 @@ impl Server {
             self.mismatches += u64::from(!payload::arrived(manager, cid, kind))
         };
         match kind {
-            EventKind::Request(_) if manager.state(cid)? == State::ReqReceived => {
+            EventKind::Request if manager.state(cid)? == State::ReqReceived => {
                 compare(manager, Kind::Req);
                 self.qpn = next_qpn(self.qpn);
                 manager.accept(

@@ -12,7 +12,29 @@ const MAX_TEXT: usize = 8 << 20;
 const MAX_FRAME: usize = 1 << 16;
 const UMAD_HEADER_LEN: usize = 64;
 
-type Frames = Vec<Vec<u8>>;
+/// Bytes, cut into pieces. One buffer holds them all, since a piece may be a single byte.
+#[derive(Default)]
+struct Pieces {
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+impl Pieces {
+    fn push(&mut self, piece: &[u8]) {
+        self.bytes.extend(piece);
+        self.ends.push(self.bytes.len());
+    }
+
+    /// Those that are not empty.
+    fn iter(&self) -> impl Iterator<Item = &[u8]> {
+        cut(&self.bytes, &self.ends)
+    }
+}
+
+fn cut<'a>(bytes: &'a [u8], ends: &'a [usize]) -> impl Iterator<Item = &'a [u8]> {
+    let starts = std::iter::once(&0).chain(ends);
+    starts.zip(ends).map(|(&start, &end)| &bytes[start..end]).filter(|piece| !piece.is_empty())
+}
 
 pub(super) fn read(input: impl Read, reader: &mut Reader<'_>) -> Result<(), CaptureError> {
     let mut bytes = Vec::new();
@@ -26,13 +48,13 @@ pub(super) fn read(input: impl Read, reader: &mut Reader<'_>) -> Result<(), Capt
     }
     let frames = match dump(&text) {
         Some(frames) => frames,
-        None => plain(&text).map(|lines| group(&lines, &reader.dissector)),
+        None => plain(&text).map(|lines| group(lines, &reader.dissector)),
     };
     let frames = frames.map_err(CaptureError::Invalid)?;
     if !frames.iter().any(|frame| interpret(frame, &reader.dissector).is_some()) {
         return Err(CaptureError::Invalid(nothing_found(&frames)));
     }
-    for frame in &frames {
+    for frame in frames.iter() {
         reader.summary.frames += 1;
         if let Some(found) = interpret(frame, &reader.dissector) {
             reader.found(None, found)?;
@@ -41,8 +63,8 @@ pub(super) fn read(input: impl Read, reader: &mut Reader<'_>) -> Result<(), Capt
     Ok(())
 }
 
-fn nothing_found(frames: &Frames) -> String {
-    match frames.first().filter(|frame| !frame.is_empty()) {
+fn nothing_found(frames: &Pieces) -> String {
+    match frames.iter().next() {
         None => "empty: give a pcap or pcapng file, or a MAD in hex".into(),
         Some(frame) => match Mad::parse(frame) {
             Err(error) if frame.len() == MAD_LEN => format!("not a CM MAD: {error}"),
@@ -88,29 +110,22 @@ fn interpret<'a>(bytes: &'a [u8], dissector: &Dissector) -> Option<Found<'a>> {
 
 /// Cuts lines of bytes into frames: at each line, at blank lines, every 256 bytes or not at all,
 /// whichever finds the most messages.
-fn group(lines: &Frames, dissector: &Dissector) -> Frames {
-    let whole = lines.concat();
-    let paragraphs = lines.split(Vec::is_empty).map(<[_]>::concat).collect();
-    let mads = if whole.len().is_multiple_of(MAD_LEN) {
-        whole.chunks(MAD_LEN).map(Vec::from).collect()
-    } else {
-        Vec::new()
-    };
-    let is_message = |frame: &&Vec<u8>| {
+fn group(Pieces { bytes, ends: lines }: Pieces, dissector: &Dissector) -> Pieces {
+    let len = bytes.len();
+    let blank_lines = lines.windows(2).filter(|pair| pair[0] == pair[1]).map(|pair| pair[0]);
+    let paragraphs = blank_lines.chain([len]).collect();
+    let mads = (MAD_LEN..=len).step_by(MAD_LEN).filter(|_| len.is_multiple_of(MAD_LEN)).collect();
+    let is_message = |frame: &&[u8]| {
         matches!(interpret(frame, dissector), Some(Found { content: Content::Message(_), .. }))
     };
     // Of equals, the last wins.
-    let ways: [Frames; 4] = [mads, lines.clone(), paragraphs, vec![whole]];
-    let mut best = ways
-        .into_iter()
-        .max_by_key(|frames| frames.iter().filter(is_message).count())
-        .unwrap_or_default();
-    best.retain(|frame| !frame.is_empty());
-    best
+    let ways: [Vec<usize>; 4] = [mads, lines, paragraphs, vec![len]];
+    let best = ways.into_iter().max_by_key(|ends| cut(&bytes, ends).filter(is_message).count());
+    Pieces { ends: best.unwrap_or_default(), bytes }
 }
 
 /// The bytes of each line, where they are plain, spaced, `\x` or `0x` hex, maybe in a C array.
-fn plain(text: &str) -> Result<Frames, String> {
+fn plain(text: &str) -> Result<Pieces, String> {
     let bytes_of = |(index, line): (usize, &str)| {
         let code = ["//", "/*", "#"]
             .iter()
@@ -138,7 +153,15 @@ fn plain(text: &str) -> Result<Frames, String> {
         }
         Ok(bytes)
     };
-    text.lines().enumerate().map(bytes_of).collect()
+    gather(text.lines().enumerate().map(bytes_of))
+}
+
+fn gather(pieces: impl Iterator<Item = Result<Vec<u8>, String>>) -> Result<Pieces, String> {
+    let mut all = Pieces::default();
+    for piece in pieces {
+        all.push(&piece?);
+    }
+    Ok(all)
 }
 
 /// A line that starts with an offset.
@@ -171,7 +194,7 @@ impl Row<'_> {
 }
 
 /// The frames of a dump with offsets, as xxd, `hexdump -C`, tcpdump and Wireshark print.
-fn dump(text: &str) -> Option<Result<Frames, String>> {
+fn dump(text: &str) -> Option<Result<Pieces, String>> {
     let (mut rows, mut after_repeats) = (Vec::new(), false);
     for (index, line) in text.lines().enumerate() {
         let (first, rest) = line.trim().split_once([' ', '\t']).unwrap_or((line.trim(), ""));
@@ -186,7 +209,7 @@ fn dump(text: &str) -> Option<Result<Frames, String>> {
     let counted =
         second.after_repeats || first.bytes(second.offset, usize::MAX).0.len() == second.offset;
     (first.offset == 0 && second.offset != 0 && counted)
-        .then(|| rows.chunk_by(|_, next| next.offset != 0).map(assemble).collect())
+        .then(|| gather(rows.chunk_by(|_, next| next.offset != 0).map(assemble)))
 }
 
 fn assemble(rows: &[Row<'_>]) -> Result<Vec<u8>, String> {
@@ -207,6 +230,6 @@ fn assemble(rows: &[Row<'_>]) -> Result<Vec<u8>, String> {
     }
     // A few `*` lines could otherwise stand for any amount of memory.
     frame.truncate(1 << 10);
-    frame.shrink_to_fit();
+
     Ok(frame)
 }

@@ -145,7 +145,7 @@ impl Probe {
         let mut config = Config::default();
         config.ca_guid = Some(Guid::new(2 << 56 | fastrand::u64(..1 << 56)));
         let mut manager = Manager::new(config, fastrand::u128(..));
-        let target = Target::tcp(
+        let target = Target::ip(
             SocketAddr::new(self.route.local_gid.ip(), fastrand::u16(49152..)),
             self.listener,
         );
@@ -177,7 +177,7 @@ impl Probe {
         self.sent.push(what.into());
         self.recorder
             .as_mut()
-            .map(|recorder| recorder.sent(wall_clock(), &self.route, mad))
+            .map(|recorder| recorder.sent(SystemTime::now(), &self.route, mad))
             .transpose()?;
         self.udp.send(&[Datagram::new(self.route, mad)])
     }
@@ -200,7 +200,7 @@ impl Probe {
         };
         if let Some(recorder) = &mut self.recorder {
             let (_, packet) = damaged(socket.local_addr()?, SocketAddr::new(to.ip(), roce::PORT))?;
-            recorder.packet(wall_clock(), packet.as_bytes())?;
+            recorder.packet(SystemTime::now(), packet.as_bytes())?;
         }
         socket.send_to(&damaged(socket.local_addr()?, to)?.0, to).map(drop)
     }
@@ -229,7 +229,7 @@ impl Probe {
     fn take(&mut self, bytes: &[u8; MAD_LEN]) -> io::Result<()> {
         self.recorder
             .as_mut()
-            .map(|recorder| recorder.received(wall_clock(), &self.route, bytes))
+            .map(|recorder| recorder.received(SystemTime::now(), &self.route, bytes))
             .transpose()?;
         let Ok(mad) = Mad::parse(bytes) else { return Ok(()) };
         if self.inbox.len() < MAX_INBOX {
@@ -332,10 +332,6 @@ impl Probe {
         self.track(attempt, true);
         self.send("the RTU", attempt.rtu().as_bytes())
     }
-}
-
-fn wall_clock() -> Duration {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 pub(super) fn describe(mad: &Mad) -> String {

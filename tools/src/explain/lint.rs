@@ -2,11 +2,10 @@
 
 use std::net::IpAddr;
 
-use rdma_cep::mad::{Gid, PKey, QKey, Req};
+use rdma_cep::mad::{Gid, IpCmError, PKey, QKey, Req};
 
 use super::diagnosis::Finding;
 use crate::capture::{Address, Carrier, Item, Seen};
-use crate::decode;
 
 /// The findings come in the order that Linux checks.
 pub(super) fn request(item: &Item<'_>, seen: &Seen<'_>) -> Vec<Finding> {
@@ -54,9 +53,10 @@ pub(super) fn request(item: &Item<'_>, seen: &Seen<'_>) -> Vec<Finding> {
             "its transport type is not RC, UC or XRC".into()
         });
     }
-    match decode::ip_header(seen.mad) {
-        Some(Err(error)) => fault(true, Some(28), &|| error.to_string()),
-        Some(Ok((header, _))) => {
+    match seen.mad.ip_pdata() {
+        Err(IpCmError::NotIpRequest) => {}
+        Err(error) => fault(true, Some(28), &|| error.to_string()),
+        Ok((header, _)) => {
             let (from, to) = (header.source().ip(), header.destination());
             // A packet that is itself on loopback was not meant for Linux.
             let unusable = |ip: IpAddr| {
@@ -72,7 +72,6 @@ pub(super) fn request(item: &Item<'_>, seen: &Seen<'_>) -> Vec<Finding> {
                 format!("its IP CM header asks for {to}, and the packet goes to {destination}")
             });
         }
-        None => {}
     }
     if let Some(local) = seen
         .mad

@@ -88,7 +88,7 @@ impl Broken {
             manager.handle_timeout(now);
             while let Some(event) = manager.poll_event() {
                 match event.kind {
-                    EventKind::Request(_) => {
+                    EventKind::Request => {
                         _ = manager.accept(now, event.cid, &AcceptParams::new(QPN));
                     }
                     EventKind::Ended(_) => manager.destroy(now, event.cid).unwrap(),

@@ -62,7 +62,7 @@ fn a_million_junk_packets_and_a_hundred_thousand_abandoned_requests_leave_room_f
     manager
         .connect(
             Instant::ORIGIN,
-            &Target::tcp(SocketAddr::new(flooder, 1), SocketAddr::new(listener, 1)),
+            &Target::ip(SocketAddr::new(flooder, 1), SocketAddr::new(listener, 1)),
             &ConnectParams::new(Qpn::MAX),
         )
         .unwrap();

@@ -2,10 +2,10 @@
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
-use rdma_mad::roce::{FRAME_LEN, Flow};
+use rdma_mad::roce::{Flow, Frame};
 use rdma_mad::{Datagram, Route};
-
 use rustix::io::Errno;
+use zerocopy::IntoBytes;
 
 use super::sys::{self, Outgoing};
 use super::{UdpOptions, socket};
@@ -21,7 +21,8 @@ pub(super) struct Sender {
     offload: bool,
     /// The last flow used, and the source port that it was made for.
     flow: Option<(Route, u16, Flow)>,
-    frames: Vec<[u8; FRAME_LEN]>,
+    /// It only grows, so that no frame is cleared before it is written.
+    frames: Vec<Frame>,
     runs: Vec<Outgoing>,
 }
 
@@ -43,7 +44,7 @@ impl Sender {
             self.frame(batch, port, self.offload && !probing);
             let result = match self.runs.as_slice() {
                 [] => Err(Errno::INVAL),
-                runs => sys::send(socket, self.frames.as_flattened(), runs)
+                runs => sys::send(socket, self.frames.as_bytes(), runs)
                     .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)),
             };
             match result {
@@ -85,8 +86,8 @@ impl Sender {
 
     /// Frames as much of `batch` as one call takes. It stops before a route that cannot be framed.
     fn frame(&mut self, batch: &[Datagram], port: u16, segment: bool) {
-        self.frames.clear();
         self.runs.clear();
+        let mut framed = 0;
         let joins = |a: &Datagram, b: &Datagram| {
             segment && a.route() == b.route() && !a.is_repeat() && !b.is_repeat()
         };
@@ -106,10 +107,12 @@ impl Sender {
                     _ => return,
                 },
             };
+            self.frames.resize(self.frames.len().max(framed + run.len()), Frame::default());
             // The kernel gives segment i the IPv4 identification i.
-            let frames =
-                run.iter().zip(0..).map(|(next, id)| *flow.frame(next.mad(), id).as_bytes());
-            self.frames.extend(frames);
+            for ((frame, next), id) in self.frames[framed..].iter_mut().zip(run).zip(0..) {
+                flow.write_frame(frame, next.mad(), id);
+            }
+            framed += run.len();
             let from = wildcard.then(|| in_family_of(self.local, from));
             let to = source::scoped(in_family_of(self.local, to.ip()), to.port(), scope);
             self.runs.push(Outgoing { from, to, segments: run.len() });

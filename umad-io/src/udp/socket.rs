@@ -36,7 +36,7 @@ pub(super) fn open(address: SocketAddr, options: &UdpOptions) -> io::Result<UdpS
         // Without GRO, datagrams only arrive one at a time.
         let _ = sys::enable(&socket, Flag::Gro);
     }
-    let size = options.window.max(128).saturating_mul(BYTES_PER_REQUEST).min(MAX_BUFFER);
+    let size = options.requests.max(128).saturating_mul(BYTES_PER_REQUEST).min(MAX_BUFFER);
     sockopt::set_socket_recv_buffer_size_force(&socket, size)
         .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, size))?;
     sockopt::set_socket_send_buffer_size(&socket, size)?;

@@ -8,19 +8,21 @@ use zerocopy::FromZeros;
 use super::Port;
 use super::agent::Header;
 
-/// How long a GID table entry is believed. Addresses come and go while a port is open.
+/// How long a reading of sysfs is believed. Addresses and partitions change while a port is open.
 const FRESH: Duration = Duration::from_secs(1);
 const HOP_LIMIT: u8 = 64;
 
 #[derive(Debug)]
 pub(super) struct Addressing {
     port: Port,
-    checked: Vec<Option<Instant>>,
+    /// When each GID was read, and when the LID and the partitions were.
+    gids_read: Vec<Option<Instant>>,
+    subnet_read: Option<Instant>,
 }
 
 impl Addressing {
     pub(super) fn new(port: Port) -> Self {
-        Self { port, checked: vec![None; 256] }
+        Self { port, gids_read: vec![None; 256], subnet_read: None }
     }
 
     pub(super) fn port(&self) -> &Port {
@@ -35,7 +37,8 @@ impl Addressing {
     }
 
     /// The header that sends along `route`, if the port has its source and its partition.
-    pub(super) fn header(&self, route: &Route) -> Option<Header> {
+    pub(super) fn header(&mut self, route: &Route, now: Instant) -> Option<Header> {
+        self.follow_subnet(now);
         let mut header = Header::new_zeroed();
         header.lid = route.remote_lid;
         header.path_bits = (route.local_lid.get() & self.port.path_bits_mask()) as u8;
@@ -44,7 +47,7 @@ impl Addressing {
         if route.remote_gid != Gid::NONE {
             header.grh_present = 1;
             header.gid = route.remote_gid;
-            header.gid_index = self.port.gid_index(route.local_gid)?;
+            header.gid_index = self.index_of(route.local_gid, now)?;
             header.hop_limit = HOP_LIMIT;
         }
         Some(header)
@@ -52,6 +55,7 @@ impl Addressing {
 
     /// The route that answers a received record. RoCE v1 has none.
     pub(super) fn route(&mut self, header: &Header, now: Instant) -> Option<Route> {
+        self.follow_subnet(now);
         let global = header.grh_present != 0;
         let local_gid = self.gid_at(if global { header.gid_index } else { 0 }, now)?;
         let mut route = Route::ip(local_gid.ip(), header.gid.ip());
@@ -65,10 +69,24 @@ impl Addressing {
         Some(route)
     }
 
+    fn follow_subnet(&mut self, now: Instant) {
+        if !self.port.is_roce() && is_due(&mut self.subnet_read, now) {
+            self.port.read_subnet_settings();
+        }
+    }
+
+    /// An address that was removed and added again may be at another index.
+    fn index_of(&mut self, gid: Gid, now: Instant) -> Option<u8> {
+        let index = self.port.gid_index(gid)?;
+        if self.gid_at(index, now) != Some(gid) {
+            self.port.read_gids();
+            return self.port.gid_index(gid);
+        }
+        Some(index)
+    }
+
     fn gid_at(&mut self, index: u8, now: Instant) -> Option<Gid> {
-        let checked = &mut self.checked[usize::from(index)];
-        if checked.is_none_or(|checked| now - checked > FRESH) {
-            *checked = Some(now);
+        if is_due(&mut self.gids_read[usize::from(index)], now) {
             match self.port.read_gid(index) {
                 Some(gid) => self.port.gids.insert(index, gid),
                 None => self.port.gids.remove(&index),
@@ -76,6 +94,15 @@ impl Addressing {
         }
         self.port.gids.get(&index).copied()
     }
+}
+
+/// Whether something that was last `read` then must be read again, which is then taken as done.
+fn is_due(read: &mut Option<Instant>, now: Instant) -> bool {
+    let due = read.is_none_or(|read| now - read > FRESH);
+    if due {
+        *read = Some(now);
+    }
+    due
 }
 
 #[cfg(test)]
@@ -104,9 +131,15 @@ mod tests {
         (Addressing::new(Port::under(root.path()).unwrap().remove(0)), root)
     }
 
+    fn rewrite(root: &tempfile::TempDir, files: &[(&str, &str)]) {
+        for (name, text) in files {
+            fs::write(root.path().join("infiniband/hca0/ports/1").join(name), text).unwrap();
+        }
+    }
+
     #[test]
     fn infiniband_is_addressed_by_lid_path_bits_and_the_full_member_pkey() {
-        let (mut ib, _root) = addressing(&[
+        let (mut ib, root) = addressing(&[
             ("link_layer", "InfiniBand"),
             ("lid", "0x10"),
             ("lid_mask_count", "2"),
@@ -125,15 +158,21 @@ mod tests {
         let route = ib.route(&arrived, Instant::now()).unwrap();
         assert_eq!((route.local_lid.get(), route.remote_gid), (0x13, Gid::NONE));
 
-        let answer = ib.header(&route).unwrap();
+        let answer = ib.header(&route, Instant::now()).unwrap();
         assert_eq!(answer.as_bytes()[28..33], [0x01, 0x07, 5, 3, 0]);
         assert_eq!(answer.as_bytes()[56..58], 2u16.to_ne_bytes());
+
+        // The subnet manager assigns another LID, and moves the partition.
+        rewrite(&root, &[("lid", "0x20"), ("pkeys/1", "0xaa00"), ("pkeys/2", "0x0000")]);
+        let later = Instant::now() + 2 * FRESH;
+        assert_eq!(ib.route(&arrived, later).unwrap().local_lid.get(), 0x23);
+        assert_eq!(ib.header(&route, later).unwrap().pkey_index, 1);
     }
 
     #[test]
     fn roce_uses_the_v2_entry_of_an_address_that_is_listed_twice() {
         let gid = "0000:0000:0000:0000:0000:ffff:c000:0201";
-        let (mut roce, _root) = addressing(&[
+        let (mut roce, root) = addressing(&[
             ("link_layer", "Ethernet"),
             ("gids/0", gid),
             ("gid_attrs/types/0", "IB/RoCE v1"),
@@ -142,10 +181,14 @@ mod tests {
             ("pkeys/0", "0xffff"),
         ]);
         let route = Route::ip([192, 0, 2, 1].into(), [192, 0, 2, 2].into());
-        let mut header = roce.header(&route).unwrap();
+        let mut header = roce.header(&route, Instant::now()).unwrap();
         assert_eq!(header.as_bytes()[32..34], [1, 1]);
         assert_eq!(roce.route(&header, Instant::now()), Some(route));
         header.gid_index = 0;
         assert_eq!(roce.route(&header, Instant::now()), None);
+
+        // Another address takes its place in the table.
+        rewrite(&root, &[("gids/1", "fe80::1"), ("gids/2", gid), ("gid_attrs/types/2", "RoCE v2")]);
+        assert_eq!(roce.header(&route, Instant::now() + 2 * FRESH).unwrap().gid_index, 2);
     }
 }

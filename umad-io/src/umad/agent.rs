@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
@@ -30,6 +31,8 @@ struct Registration {
 
 const REGISTER_AGENT2: Opcode = opcode::read_write::<Registration>(0x1b, 4);
 const METHOD_SEND: u64 = 1 << 3;
+/// Omni-Path's. The kernel fails every read until one has room for the MAD that is first in line.
+const LONGEST_MAD: usize = 2048;
 
 /// `ib_user_mad_hdr`. The timeout and the retries stay 0: the kernel would wait for a response,
 /// and no CM message counts as one.
@@ -78,6 +81,13 @@ pub(super) enum Duty {
     Receive,
     /// Only sends, which any number of agents may.
     Send,
+}
+
+#[allow(clippy::large_enum_variant, reason = "it is matched at once, and a box would allocate")]
+pub(super) enum Reading {
+    Mad(Record),
+    OtherSize,
+    Nothing,
 }
 
 pub(super) enum WriteError {
@@ -143,12 +153,14 @@ impl Agent {
         }
     }
 
-    /// The next record, if one is waiting. It fails once the device is removed.
-    pub(super) fn read(&self) -> Result<Option<Record>, Errno> {
-        let mut record = Record::new_zeroed();
-        match rustix::io::read(&self.file, record.as_mut_bytes()) {
-            Ok(_) => Ok(Some(record)),
-            Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+    /// What is next in the queue. It fails once the device is removed.
+    pub(super) fn read(&self) -> Result<Reading, Errno> {
+        let mut buffer = [MaybeUninit::uninit(); size_of::<Header>() + LONGEST_MAD];
+        match rustix::io::read(&self.file, &mut buffer) {
+            Ok((bytes, _)) => {
+                Ok(Record::read_from_bytes(bytes).map_or(Reading::OtherSize, Reading::Mad))
+            }
+            Err(Errno::AGAIN | Errno::INTR) => Ok(Reading::Nothing),
             Err(errno) => Err(errno),
         }
     }
@@ -157,5 +169,27 @@ impl Agent {
 impl AsFd for Agent {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixDatagram;
+
+    use super::*;
+
+    #[test]
+    fn a_mad_of_another_size_is_passed_over() {
+        let (kernel, ours) = UnixDatagram::pair().unwrap();
+        ours.set_nonblocking(true).unwrap();
+        let agent = Agent { file: OwnedFd::from(ours).into(), id: 0 };
+        for len in [LONGEST_MAD, MAD_LEN + 1, MAD_LEN - 1] {
+            kernel.send(&vec![1; size_of::<Header>() + len]).unwrap();
+            assert!(matches!(agent.read(), Ok(Reading::OtherSize)));
+        }
+        kernel.send(&[7; size_of::<Record>()]).unwrap();
+        assert!(matches!(agent.read(), Ok(Reading::Mad(record)) if record.mad == [7; MAD_LEN]));
+        assert!(matches!(agent.read(), Ok(Reading::Nothing)));
     }
 }

@@ -55,8 +55,8 @@ impl Port {
             ca_guid: Guid::new(hex(&adapter, "node_guid")?),
             roce: text(&sysfs, "link_layer")? == "Ethernet",
             active: text(&sysfs, "state")?.ends_with("ACTIVE"),
-            lid: Lid::new(hex(&sysfs, "lid").unwrap_or(0) as u16),
-            lid_mask_count: hex(&sysfs, "lid_mask_count").unwrap_or(0).min(7) as u8,
+            lid: Lid::NONE,
+            lid_mask_count: 0,
             gids: BTreeMap::new(),
             pkeys: BTreeMap::new(),
             device,
@@ -64,12 +64,19 @@ impl Port {
             sysfs,
         };
         port.read_gids();
-        port.pkeys = (0..=u16::MAX)
-            .map_while(|index| Some((index, hex(&port.sysfs, &format!("pkeys/{index}"))?)))
+        port.read_subnet_settings();
+        Some(port)
+    }
+
+    /// Reads what the subnet manager assigns, and may change at any time.
+    pub(super) fn read_subnet_settings(&mut self) {
+        self.lid = Lid::new(hex(&self.sysfs, "lid").unwrap_or(0) as u16);
+        self.lid_mask_count = hex(&self.sysfs, "lid_mask_count").unwrap_or(0).min(7) as u8;
+        self.pkeys = (0..=u16::MAX)
+            .map_while(|index| Some((index, hex(&self.sysfs, &format!("pkeys/{index}"))?)))
             .map(|(index, pkey)| (index, PKey::new(pkey as u16)))
             .filter(|(_, pkey)| !pkey.same_partition(PKey::new(0)))
             .collect();
-        Some(port)
     }
 
     pub(super) fn read_gids(&mut self) {

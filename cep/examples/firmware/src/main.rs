@@ -30,12 +30,12 @@ fn on_receive_interrupt(now: Instant, datagram: &Datagram) {
 /// Connects to itself through a port in loopback, and counts the ends that come up.
 fn run(now: Instant) -> Result<usize, CallError> {
     let mut config = Config::default();
-    config.max_endpoints = 64;
+    config.max_connections = 64;
     let cm = CM.call_once(|| SharedManager::new(Manager::new(config, 1)));
     let here = SocketAddr::from(([192, 0, 2, 1], 7471));
     cm.with(|manager| {
         manager.listen(&ListenParams::new(ServiceId::tcp(here.port())))?;
-        manager.connect(now, &Target::tcp(here, here), &ConnectParams::new(Qpn::masked(0x11)))
+        manager.connect(now, &Target::ip(here, here), &ConnectParams::new(Qpn::masked(0x11)))
     })?;
 
     let mut established = 0;
@@ -44,7 +44,7 @@ fn run(now: Instant) -> Result<usize, CallError> {
         while let Some(event) = cm.with(Manager::poll_event) {
             let accept = AcceptParams::new(Qpn::masked(0x22));
             match event.kind {
-                EventKind::Request(_) => cm.with(|cm| cm.accept(now, event.cid, &accept))?,
+                EventKind::Request => cm.with(|cm| cm.accept(now, event.cid, &accept))?,
                 EventKind::Reply => cm.with(|cm| cm.confirm(now, event.cid, &[]))?,
                 EventKind::Established => established += 1,
                 _ => {}

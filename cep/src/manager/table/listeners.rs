@@ -1,17 +1,21 @@
 //! Which listener takes a request.
 
 use alloc::boxed::Box;
-use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
 use core::net::IpAddr;
 
 use rdma_mad::{Kind, ServiceId};
+use slab::Slab;
 
+use crate::cid::Serial;
 use crate::{CallError, Cid, ListenParams};
 
 /// The service IDs that are assigned on request, as in Linux.
 const ASSIGNED: u64 = 0x02 << 56;
 
 pub(crate) struct Listener {
+    pub(crate) cid: Cid,
     pub(crate) service: ServiceId,
     request: Kind,
     pub(crate) address: Option<IpAddr>,
@@ -46,24 +50,26 @@ impl Listener {
 
 #[derive(Default)]
 pub(crate) struct Listeners {
-    by_cid: BTreeMap<Cid, Listener>,
-    by_service: BTreeSet<(ServiceId, Cid)>,
+    all: Slab<Listener>,
+    by_service: BTreeMap<u64, Vec<usize>>,
 }
 
 impl Listeners {
     pub(crate) fn add(
         &mut self,
-        cid: Cid,
+        serial: Serial,
         params: &ListenParams<'_>,
         default_backlog: usize,
-    ) -> Result<(), CallError> {
+    ) -> Result<Cid, CallError> {
         let request = if params.lookups { Kind::SidrReq } else { Kind::Req };
         let (pattern_offset, pattern) = params.pattern;
         if pattern_offset.saturating_add(pattern.len()) > request.pdata_len() {
             return Err(CallError::Invalid("the pattern must end within the private data field"));
         }
+        let cid = Cid::listener(serial, self.all.vacant_key());
         let listener = Listener {
-            service: params.service.unwrap_or(ServiceId::new(ASSIGNED | cid.serial)),
+            cid,
+            service: params.service.unwrap_or(ServiceId::new(ASSIGNED | serial.get())),
             request,
             address: params.address.map(|ip| ip.to_canonical()),
             pattern_offset,
@@ -71,29 +77,34 @@ impl Listeners {
             backlog: params.backlog.unwrap_or(default_backlog).max(1),
             unanswered: 0,
         };
-        if self.of_service(listener.service).any(|(_, other)| listener.clashes_with(other)) {
+        if self.of_service(listener.service).any(|other| listener.clashes_with(other)) {
             return Err(CallError::ServiceInUse(listener.service));
         }
-        self.by_service.insert((listener.service, cid));
-        self.by_cid.insert(cid, listener);
-        Ok(())
+        self.by_service.entry(listener.service.get()).or_default().push(self.all.insert(listener));
+        Ok(cid)
     }
 
     /// Whether `cid` was a listener.
+    #[inline]
     pub(crate) fn remove(&mut self, cid: Cid) -> bool {
-        self.by_cid
-            .remove(&cid)
-            .is_some_and(|listener| self.by_service.remove(&(listener.service, cid)))
+        let Some(index) = self.get(cid).and(cid.listener_index()) else { return false };
+        let service = self.all.remove(index).service.get();
+        let others = self.by_service.entry(service).or_default();
+        others.retain(|&other| other != index);
+        if others.is_empty() {
+            self.by_service.remove(&service);
+        }
+        true
     }
 
     #[inline]
     pub(crate) fn get(&self, cid: Cid) -> Option<&Listener> {
-        self.by_cid.get(&cid)
+        self.all.get(cid.listener_index()?).filter(|listener| listener.cid == cid)
     }
 
     #[inline]
     pub(crate) fn get_mut(&mut self, cid: Cid) -> Option<&mut Listener> {
-        self.by_cid.get_mut(&cid)
+        self.all.get_mut(cid.listener_index()?).filter(|listener| listener.cid == cid)
     }
 
     #[inline]
@@ -103,19 +114,21 @@ impl Listeners {
         request: Kind,
         local: IpAddr,
         pdata: &[u8],
-    ) -> Option<(Cid, &Listener)> {
-        self.of_service(service).find(|(_, listener)| {
+    ) -> Option<&Listener> {
+        self.of_service(service).find(|listener| {
             listener.request == request
                 && listener.covers(local)
-                && pdata[listener.pattern_offset..].starts_with(&listener.pattern)
+                && listener
+                    .pattern
+                    .iter()
+                    .zip(&pdata[listener.pattern_offset..])
+                    .all(|(a, b)| a == b)
         })
     }
 
     #[inline]
-    fn of_service(&self, service: ServiceId) -> impl Iterator<Item = (Cid, &Listener)> {
-        self.by_service
-            .range((service, Cid::listener(0))..)
-            .take_while(move |(own, _)| *own == service)
-            .filter_map(|&(_, cid)| Some((cid, self.get(cid)?)))
+    fn of_service(&self, service: ServiceId) -> impl Iterator<Item = &Listener> {
+        let indexes = self.by_service.get(&service.get()).map_or(&[][..], Vec::as_slice);
+        indexes.iter().map(|&index| &self.all[index])
     }
 }

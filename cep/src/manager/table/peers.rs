@@ -35,8 +35,7 @@ pub(crate) type PeerId = u32;
 
 pub(crate) struct Peer {
     key: PeerKey,
-    hash: u32,
-    pub(crate) endpoints: usize,
+    pub(crate) ceps: usize,
     pub(crate) half_open: usize,
     pub(crate) unanswered: usize,
     /// Our requests that are in the window.
@@ -45,7 +44,7 @@ pub(crate) struct Peer {
     pub(crate) waiting: VecDeque<Cid>,
 }
 
-/// A peer is here for as long as it has endpoints.
+/// A peer is here for as long as it has CEPs.
 #[derive(Default)]
 pub(crate) struct Peers {
     peers: Slab<Peer>,
@@ -64,18 +63,18 @@ impl Peers {
         self.index.find(entropy.hash(key.0), has_key)
     }
 
-    /// Counts one more endpoint of the peer.
+    /// Counts one more CEP of the peer.
     #[inline(always)]
     pub(crate) fn join(&mut self, key: PeerKey, entropy: &Entropy) -> PeerId {
         let id = self.find(key, entropy).unwrap_or_else(|| self.add(key, entropy.hash(key.0)));
         self.recent = id;
-        self[id].endpoints += 1;
+        self[id].ceps += 1;
         id
     }
 
     fn add(&mut self, key: PeerKey, hash: u32) -> PeerId {
-        let (endpoints, half_open, unanswered, outstanding, waiting) = Default::default();
-        let peer = Peer { key, hash, endpoints, half_open, unanswered, outstanding, waiting };
+        let (ceps, half_open, unanswered, outstanding, waiting) = Default::default();
+        let peer = Peer { key, ceps, half_open, unanswered, outstanding, waiting };
         let id = self.peers.insert(peer) as PeerId;
         self.index.insert(hash, id);
         id
@@ -83,9 +82,10 @@ impl Peers {
 
     #[inline]
     pub(crate) fn leave(&mut self, id: PeerId) {
-        self[id].endpoints -= 1;
-        if self[id].endpoints == 0 {
-            self.index.remove(self.peers.remove(id as usize).hash, id);
+        self[id].ceps -= 1;
+        if self[id].ceps == 0 {
+            self.peers.remove(id as usize);
+            self.index.remove(id);
         }
     }
 

@@ -18,8 +18,8 @@ use crate::machine::Call;
 use crate::provider::Engine;
 use crate::{
     AcceptParams, AnswerParams, CallError, Cid, ConnectParams, Counter, Counters, DatagramPeer,
-    Error, Event, EventKind, Instant, LookupParams, Outcome, PrivateData, QpAttrs, QpStage,
-    RejectParams, State,
+    Error, Event, EventKind, Instant, Outcome, PrivateData, QpAttrs, QpStage, RejectParams,
+    ResolveParams, State,
 };
 
 impl Sockets {
@@ -97,7 +97,7 @@ impl Engine for Sockets {
     fn resolve(
         &mut self,
         peer: SocketAddr,
-        params: &LookupParams<'_>,
+        params: &ResolveParams<'_>,
     ) -> Result<(Cid, SocketAddr), Error> {
         let params = ConnectParams {
             timeout: params.timeout,
@@ -140,6 +140,7 @@ impl Engine for Sockets {
     }
 
     fn answer(&mut self, cid: Cid, params: &AnswerParams<'_>) -> Result<(), CallError> {
+        params.check()?;
         let slot = self.require(cid, Call::Answer(params.status), State::SidrReqReceived)?;
         check_pdata(Kind::SidrRep, params.pdata)?;
         match params.status {

@@ -41,7 +41,7 @@ impl Phase {
 }
 
 pub(super) struct Link {
-    pub(super) serial: u64,
+    pub(super) serial: crate::cid::Serial,
     pub(super) stream: Option<TcpStream>,
     pub(super) phase: Phase,
     /// Whether the application has a cid for it.
@@ -64,7 +64,7 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn new(
-        serial: u64,
+        serial: crate::cid::Serial,
         stream: TcpStream,
         phase: Phase,
         ends: [SocketAddr; 2],

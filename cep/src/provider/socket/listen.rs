@@ -65,7 +65,7 @@ impl Sockets {
             .map_err(io::Error::from)?;
         self.poll.registry().register(&mut socket, LISTENERS, Interest::READABLE)?;
         let bound = SocketAddr::new(address.ip(), qualifier_address(socket.local_addr()?).port());
-        let cid = Cid::listener(self.next_serial());
+        let cid = Cid::listener(self.serials.next(), 0);
         self.listeners.insert(cid, Listener { socket, lookups, unanswered: 0 });
         self.counters.count(Counter::Listens);
         Ok((cid, bound))
@@ -129,8 +129,8 @@ impl Sockets {
         let held = self.half_open.get(&peer.ip()).copied().unwrap_or(0);
         if !share::has_room(held, self.half_open_total, self.config.max_half_open) {
             self.counters.count(Counter::HalfOpenFull);
-        } else if self.links.len() >= self.config.max_endpoints {
-            self.counters.count(Counter::EndpointsFull);
+        } else if self.links.len() >= self.config.max_connections {
+            self.counters.count(Counter::ConnectionsFull);
         } else {
             let local = qualifier_address(stream.local_addr()?);
             let ours = self.offer(local.ip(), Qpn::default(), None, false);
@@ -152,9 +152,9 @@ impl Sockets {
         &mut self,
         peer: SocketAddr,
     ) -> Result<(TcpStream, Option<io::Error>), Error> {
-        if self.links.len() >= self.config.max_endpoints {
-            self.counters.count(Counter::EndpointsFull);
-            return Err(CallError::Busy(Counter::EndpointsFull).into());
+        if self.links.len() >= self.config.max_connections {
+            self.counters.count(Counter::ConnectionsFull);
+            return Err(CallError::Busy(Counter::ConnectionsFull).into());
         }
         let tcp = tcp_address(peer)?;
         let family = if tcp.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
@@ -192,7 +192,7 @@ impl Sockets {
             Token(slot),
             Interest::READABLE | Interest::WRITABLE,
         )?;
-        let serial = self.next_serial();
+        let serial = self.serials.next();
         self.links.insert(Link::new(serial, stream, phase, ends, ours));
         Ok(Cid { serial, slot: slot as Slot })
     }

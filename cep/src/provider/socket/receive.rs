@@ -88,17 +88,14 @@ impl Sockets {
         (link.theirs, link.ours.datagram) = (Some(request), datagram);
         self.counters.count(Counter::Rx(link.kind_of(Op::Req)));
         let held = self.half_open.get(&link.peer.ip()).map_or(0, |held| held - 1);
-        let listener = link.listener.and_then(|cid| Some((cid, self.listeners.get(&cid)?)));
-        match listener.filter(|(_, listener)| listener.lookups == datagram) {
-            Some((cid, listener))
+        let listener = link.listener.and_then(|cid| self.listeners.get(&cid));
+        match listener.filter(|listener| listener.lookups == datagram) {
+            Some(listener)
                 if share::has_room(held, listener.unanswered, self.config.backlog.max(1)) =>
             {
                 link.held = true;
                 self.enter(slot, Phase::ReqReceived);
-                self.raise(
-                    slot,
-                    if datagram { EventKind::Lookup(cid) } else { EventKind::Request(cid) },
-                );
+                self.raise(slot, if datagram { EventKind::Lookup } else { EventKind::Request });
             }
             fitting => {
                 // TCP does not repeat a request, so one that finds no room is refused.

@@ -6,9 +6,10 @@ use rdma_mad::{CommId, Guid, Path, Psn, Qpn, Route, TimeExponent};
 use slab::Slab;
 
 use super::Manager;
-use super::table::{History, PeerId, PeerKey};
-use crate::cid::Slot;
+use super::table::{History, PeerId, PeerKey, RemoteKey, Spot};
+use crate::cid::{Serial, Slot};
 use crate::machine::Machine;
+use crate::pdata::Depths;
 use crate::{Cid, Instant};
 
 /// Where a request of ours stands with the peer's window.
@@ -29,8 +30,8 @@ pub(crate) struct Failover {
     pub(crate) previous: Option<PeerKey>,
 }
 
-pub(crate) struct Endpoint {
-    pub(crate) serial: u64,
+pub(crate) struct Cep {
+    pub(crate) serial: Serial,
     pub(crate) machine: Machine,
     pub(crate) route: Route,
     pub(crate) peer: PeerId,
@@ -41,12 +42,15 @@ pub(crate) struct Endpoint {
     pub(crate) remote_id: CommId,
     pub(crate) remote_qpn: Qpn,
     pub(crate) remote_guid: Guid,
-    /// Its hashes in `by_remote_id` and `by_remote_qp`, while it is in them.
-    pub(crate) id_hash: Option<u32>,
-    pub(crate) qp_hash: Option<u32>,
-    /// The serial of the listener that took its request.
-    pub(crate) listener: u64,
+    pub(crate) in_remote_ids: bool,
+    pub(crate) in_remote_qps: bool,
+    pub(crate) listener: Option<Cid>,
+    pub(crate) queued_events: u32,
+    /// The REP's once there is one, and before that the peer's offer.
+    pub(crate) depths: Depths,
     pub(crate) packet_life: TimeExponent,
+    /// That of our QP, which is also the length of timewait.
+    pub(crate) ack_timeout: TimeExponent,
     pub(crate) window: Window,
     /// When the wait for the current answer ends, whatever the retries and MRAs.
     pub(crate) deadline: Instant,
@@ -54,7 +58,17 @@ pub(crate) struct Endpoint {
     pub(crate) failover: Option<Box<Failover>>,
 }
 
-impl Endpoint {
+impl Cep {
+    /// Whether the application holds it, under this cid.
+    #[inline(always)]
+    pub(crate) fn is_held_as(&self, cid: Cid) -> bool {
+        self.serial == cid.serial && !self.machine.is_destroyed()
+    }
+
+    fn remote_key(&self, number: u32) -> RemoteKey {
+        RemoteKey { peer: self.peer, guid: self.remote_guid, number }
+    }
+
     pub(crate) fn alternate_path(&self) -> Option<Path> {
         self.failover.as_ref()?.alternate
     }
@@ -87,75 +101,43 @@ impl Endpoint {
     }
 }
 
-/// The endpoint of `cid`, unless the application has destroyed it.
+/// The CEP of `cid`, unless the application has destroyed it.
 #[inline]
-pub(crate) fn held(endpoints: &Slab<Endpoint>, cid: Cid) -> Option<&Endpoint> {
-    endpoints
-        .get(cid.slot as usize)
-        .filter(|endpoint| endpoint.serial == cid.serial && !endpoint.machine.is_destroyed())
-}
-
-/// A comm ID or a QPN of one adapter at one address. The address is part of the key, so that a
-/// host cannot disturb another's connection by naming its GUID.
-#[derive(Clone, Copy)]
-pub(crate) struct RemoteKey {
-    pub(crate) peer: PeerId,
-    pub(crate) guid: Guid,
-    pub(crate) number: u32,
+pub(crate) fn held(ceps: &Slab<Cep>, cid: Cid) -> Option<&Cep> {
+    ceps.get(cid.slot as usize).filter(|cep| cep.is_held_as(cid))
 }
 
 impl Manager {
-    #[inline]
-    pub(super) fn hash(&self, key: RemoteKey) -> u32 {
-        let rest = u64::from(key.peer) << 32 | u64::from(key.number);
-        self.entropy.hash([key.guid.get(), rest])
+    /// The CEP whose peer has this comm ID, or else the spot for one.
+    #[inline(always)]
+    pub(super) fn find_remote_id(&mut self, key: RemoteKey) -> Result<Slot, Spot> {
+        let spot = self.by_remote_id.spot(key, &self.entropy);
+        let has_key = |slot| key == self.at(slot).remote_key(self.at(slot).remote_id.get());
+        self.by_remote_id.find(spot, has_key).ok_or(spot)
     }
 
-    #[inline]
-    pub(super) fn find_remote_id(&self, key: RemoteKey, hash: u32) -> Option<Slot> {
-        self.by_remote_id.find(hash, |slot| {
-            let own = self.at(slot);
-            (own.peer, own.remote_guid, own.remote_id.get()) == (key.peer, key.guid, key.number)
-        })
+    /// The CEP whose peer has this QP, or else the spot for one.
+    #[inline(always)]
+    pub(super) fn find_remote_qp(&mut self, key: RemoteKey) -> Result<Slot, Spot> {
+        let spot = self.by_remote_qp.spot(key, &self.entropy);
+        let has_key = |slot| key == self.at(slot).remote_key(self.at(slot).remote_qpn.get());
+        self.by_remote_qp.find(spot, has_key).ok_or(spot)
     }
 
-    #[inline]
-    pub(super) fn find_remote_qp(&self, key: RemoteKey, hash: u32) -> Option<Slot> {
-        self.by_remote_qp.find(hash, |slot| {
-            let own = self.at(slot);
-            (own.peer, own.remote_guid, own.remote_qpn.get()) == (key.peer, key.guid, key.number)
-        })
-    }
-
-    #[inline]
-    pub(super) fn enter_remote_tables(&mut self, slot: Slot, id_hash: u32, qp_hash: Option<u32>) {
-        self.by_remote_id.insert(id_hash, slot);
-        if let Some(hash) = qp_hash {
-            self.by_remote_qp.insert(hash, slot);
-        }
-        let endpoint = self.at_mut(slot);
-        (endpoint.id_hash, endpoint.qp_hash) = (Some(id_hash), qp_hash);
-    }
-
-    /// Our comm IDs are uniformly random and all different, so each is its own hash.
     #[inline]
     pub(super) fn find_local_id(&self, id: CommId) -> Option<Slot> {
-        self.by_local_id.find(id.get(), |_| true)
+        self.by_local_id.candidate(id).filter(|&slot| self.at(slot).local_id == id)
     }
 
-    #[inline]
-    pub(super) fn insert(&mut self, machine: Machine, route: Route) -> Cid {
-        let local_id = loop {
-            let id = CommId::new(self.comm_ids.next());
-            if id != CommId::UNKNOWN && self.find_local_id(id).is_none() {
-                break id;
-            }
-        };
-        let endpoint = Endpoint {
-            serial: self.next_serial(),
+    #[inline(always)]
+    pub(super) fn insert(&mut self, machine: Machine, route: &Route) -> Cid {
+        let cid = Cid { serial: self.serials.next(), slot: self.ceps.vacant_key() as Slot };
+        let local_id = self.by_local_id.assign(cid.slot, |slot| self.ceps[slot as usize].local_id);
+        let cep = Cep {
+            serial: cid.serial,
             machine,
-            route,
-            peer: self.peers.join(PeerKey::of(&route), &self.entropy),
+            route: *route,
+            peer: self.peers.join(PeerKey::of(route), &self.entropy),
             history: History::EMPTY,
             local_id,
             local_qpn: Qpn::default(),
@@ -163,17 +145,19 @@ impl Manager {
             remote_id: CommId::UNKNOWN,
             remote_qpn: Qpn::default(),
             remote_guid: Guid::default(),
-            id_hash: None,
-            qp_hash: None,
-            listener: 0,
+            in_remote_ids: false,
+            in_remote_qps: false,
+            listener: None,
+            queued_events: 0,
+            depths: Depths::default(),
+            ack_timeout: TimeExponent::default(),
             packet_life: TimeExponent::default(),
             window: Window::Outside,
             deadline: Instant::ORIGIN,
             deadline_is_callers: false,
             failover: None,
         };
-        let cid = Cid { serial: endpoint.serial, slot: self.endpoints.insert(endpoint) as Slot };
-        self.by_local_id.insert(local_id.get(), cid.slot);
+        self.ceps.insert(cep);
         cid
     }
 }

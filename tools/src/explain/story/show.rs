@@ -1,0 +1,129 @@
+//! A story as a ladder diagram, and as JSON.
+
+use std::net::SocketAddr;
+
+use rdma_cep::mad::Kind;
+use serde_json::json;
+
+use super::{Gist, Story, offered_qpn};
+use crate::capture::Address;
+use crate::json::Object;
+use crate::ladder::{Ladder, Rung};
+use crate::text;
+
+impl Story {
+    fn names(&self) -> [String; 2] {
+        let source_port = self
+            .request
+            .as_deref()
+            .and_then(|request| request.ip_pdata().ok())
+            .map(|(header, _)| header.source().port());
+        let port = self.request.as_ref().and_then(|request| request.requested_service()?.port());
+        [(self.ends[0], source_port, "active"), (self.ends[1], port, "passive")].map(
+            |end| match end {
+                (Address::Unknown, _, side) => side.into(),
+                (Address::Ip(ip), Some(port), _) => SocketAddr::new(ip, port).to_string(),
+                (address, ..) => address.to_string(),
+            },
+        )
+    }
+
+    /// What the REQ and the REP settled.
+    fn parameters(&self) -> Option<String> {
+        let (req, rep) = (self.req()?, self.reply.as_ref()?);
+        let qp_type = req
+            .qp_type()
+            .map_or("unknown type".into(), |qp_type| format!("{qp_type:?}").to_uppercase());
+        Some(format!(
+            "{qp_type}, MTU {}, retry count {}. Active side: QPN {}, expects PSN {}, initiator depth {}. \
+             Passive side: QPN {}, expects PSN {}, initiator depth {}.",
+            req.mtu().name().unwrap_or("invalid"),
+            req.retry_count(),
+            req.local_qpn(),
+            req.starting_psn(),
+            rep.responder_resources(),
+            offered_qpn(rep),
+            rep.starting_psn(),
+            rep.initiator_depth(),
+        ))
+    }
+
+    pub(crate) fn ladder(&self) -> Ladder {
+        let diagnosis = self.diagnose();
+        let rungs = self.steps.iter().map(|step| {
+            let name = step.kind.map_or("data", Kind::name);
+            let flags = [step.repeat.then_some(" again"), step.bad_icrc.then_some(", bad ICRC")];
+            Rung {
+                frame: step.frame,
+                time: step.time,
+                rightward: step.from_active,
+                label: flags.into_iter().flatten().fold(name.into(), |label, flag| label + flag),
+                detail: step.detail.to_string(),
+                troubled: step.repeat
+                    || step.bad_icrc
+                    || matches!(step.gist, Gist::Rej(..) | Gist::WrongQpn),
+            }
+        });
+        let mut notes: Vec<_> = self.parameters().into_iter().collect();
+        notes.extend(
+            (self.data_packets > 0)
+                .then(|| format!("It carried {}.", text::count(self.data_packets, "data packet"))),
+        );
+        notes.extend(
+            (self.omitted > 0)
+                .then(|| format!("{} are not shown.", text::count(self.omitted, "later message"))),
+        );
+        notes.extend(diagnosis.findings.into_iter().map(|finding| finding.words));
+        let service = self
+            .request
+            .as_ref()
+            .and_then(|request| request.requested_service())
+            .filter(|service| service.port().is_none());
+        let service = service.map(|service| format!(", service {service}")).unwrap_or_default();
+        let title =
+            format!("Connection {}{service}: {}", self.number, diagnosis.outcome.replace('_', " "));
+        Ladder { title, ends: self.names(), rungs: rungs.collect(), notes }
+    }
+
+    pub(crate) fn json(&self) -> Object {
+        let (diagnosis, [active, passive]) = (self.diagnose(), self.names());
+        let messages = self.steps.iter().filter_map(|step| {
+            let sender = if step.from_active { "active" } else { "passive" };
+            Some(json!({ "frame": step.frame, "time": step.time.as_secs_f64(), "message": step.kind?.name(), "from": sender }))
+        });
+        let findings = diagnosis
+            .findings
+            .iter()
+            .map(|finding| json!({ "name": finding.name, "text": finding.words }));
+        let mut object = Object::new();
+        object
+            .value("type", "connection")
+            .value("connection", self.number)
+            .value("active", active)
+            .value("passive", passive);
+        object.value("outcome", diagnosis.outcome).value("data_packets", self.data_packets);
+        if let Some(service) = self.request.as_ref().and_then(|request| request.requested_service())
+        {
+            object.field("service_id", service.into());
+        }
+        if let Some((_, reason)) = self.rejection() {
+            object.field("reason", reason.into());
+        }
+        if let (Some(req), Some(rep)) = (self.req(), &self.reply) {
+            object.field("mtu", req.mtu().into()).field("retry_count", req.retry_count().into());
+            object
+                .field("active_qpn", req.local_qpn().into())
+                .field("active_psn", req.starting_psn().into());
+            object
+                .field("passive_qpn", offered_qpn(rep).into())
+                .field("passive_psn", rep.starting_psn().into());
+            object
+                .value("active_initiator_depth", rep.responder_resources())
+                .value("passive_initiator_depth", rep.initiator_depth());
+        }
+        object
+            .value("findings", findings.collect::<Vec<_>>())
+            .value("messages", messages.collect::<Vec<_>>());
+        object
+    }
+}
