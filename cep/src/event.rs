@@ -40,7 +40,7 @@ pub enum EventKind {
     /// its data is read. If the peer disconnected, that or `disconnect` sends the DREP.
     Ended(Outcome),
     /// After [`Ended`](Self::Ended): no packet of the old connection is left, so its QP may be
-    /// used again. It does not come if the CEP went straight to [`State::Closed`].
+    /// used again. It does not come for a look-up, or if the CEP went straight to [`State::Closed`].
     TimewaitExit,
 }
 

@@ -63,8 +63,7 @@ mod provider;
 mod shared;
 #[cfg(feature = "sim")]
 pub mod sim;
-#[cfg(feature = "std")]
-mod trace;
+
 #[cfg(feature = "verbs")]
 pub mod verbs;
 

@@ -8,8 +8,8 @@ use rdma_mad::{RejectReason, SidrStatus};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// The peer's application refused our request: REJ 28, or SIDR status 2. Its private data is
-    /// cached. A peer that dies holding the request does the same, with all-zero data.
+    /// The peer's application refused our request: REJ 28. Its private data is cached.
+    /// A peer that dies holding the request does the same, with all-zero data.
     Rejected,
     /// Any other REJ: the peer's CM refused, or the peer walked away from its own request.
     Refused(RejectReason),
@@ -25,17 +25,13 @@ pub enum Outcome {
     Cancelled,
     /// The look-up found its service.
     Resolved,
-    /// The peer's CM could not answer the look-up.
+    /// The look-up did not: the peer's application rejected it, or its CM could not answer.
     Unresolved(SidrStatus),
 }
 
 impl Outcome {
     pub(crate) fn of_lookup(status: SidrStatus) -> Self {
-        match status {
-            SidrStatus::SUCCESS => Self::Resolved,
-            SidrStatus::REJECTED => Self::Rejected,
-            status => Self::Unresolved(status),
-        }
+        if status == SidrStatus::SUCCESS { Self::Resolved } else { Self::Unresolved(status) }
     }
 
     /// The reason of the REJ that ended it, if one did.
@@ -63,7 +59,7 @@ impl Outcome {
     pub fn dat_event(self) -> u32 {
         match self {
             Self::Resolved => 0x4001,
-            Self::Rejected => 0x4002,
+            Self::Rejected | Self::Unresolved(SidrStatus::REJECTED) => 0x4002,
             Self::Refused(_) | Self::Unresolved(_) => 0x4003,
             Self::Disconnected | Self::Cancelled => 0x4005,
             Self::Broken => 0x4006,

@@ -232,12 +232,12 @@ pub struct AnswerParams<'a> {
 
 impl<'a> AnswerParams<'a> {
     /// The service is at the QP `qpn`.
-    pub fn found(qpn: Qpn) -> Self {
-        Self { qpn, qkey: QKey::RDMA_CM, ..Self::refused(SidrStatus::SUCCESS) }
+    pub fn resolved(qpn: Qpn) -> Self {
+        Self { qpn, qkey: QKey::RDMA_CM, ..Self::unresolved(SidrStatus::SUCCESS) }
     }
 
     /// The service is not to be had. `status` must not be success.
-    pub fn refused(status: SidrStatus) -> Self {
+    pub fn unresolved(status: SidrStatus) -> Self {
         let (qpn, qkey, ece) = Default::default();
         Self { status, qpn, qkey, pdata: &[], info: &[], ece }
     }

@@ -53,8 +53,8 @@ impl PrivateData {
         Self { bytes: *bytes, len: message.pdata_len() as u8, header_len, message, depths }
     }
 
-    /// The message that carried it.
-    pub fn message(&self) -> Kind {
+    /// The kind of message that carried it.
+    pub fn kind(&self) -> Kind {
         self.message
     }
 

@@ -45,7 +45,7 @@ pub struct QpAttrs {
     /// RTR: the wait that our RNR NAKs ask for.
     pub min_rnr_timer: Option<RnrTimer>,
     /// RTR and rearm: the path to fail over to, with its own ACK timeout.
-    pub alternate_path: Option<Path>,
+    pub alt_path: Option<Path>,
     /// With an alternate path: its partition.
     pub alt_pkey: Option<PKey>,
     /// RTS: the first PSN to send.
@@ -113,7 +113,7 @@ impl Negotiated {
             rq_psn: rtr.then_some(self.receive_psn),
             max_dest_rd_atomic: (rtr && responds).then_some(self.depths.responder_resources),
             min_rnr_timer: (rtr && responds).then_some(self.min_rnr_timer),
-            alternate_path: self.alternate_path.filter(|_| rtr || rearm),
+            alt_path: self.alternate_path.filter(|_| rtr || rearm),
             alt_pkey: self.alternate_path.filter(|_| rtr || rearm).map(|_| self.pkey),
             sq_psn: rts.then_some(self.send_psn),
             max_rd_atomic: (rts && requests).then_some(self.depths.initiator_depth),

@@ -1,5 +1,5 @@
 //! A simulated network of managers on a virtual clock, for testing what is built on them.
-//! The same seed and the same calls give the same run.
+//! With one version of this crate, the same seed and the same calls give the same run.
 //!
 //! ```
 //! use rdma_cep::sim::{Faults, Network};

@@ -91,7 +91,7 @@ impl QueuePair {
         }
         let writes = Access::IBV_ACCESS_REMOTE_WRITE;
         let reads = writes | Access::IBV_ACCESS_REMOTE_READ | Access::IBV_ACCESS_REMOTE_ATOMIC;
-        let alternate = attrs.alternate_path;
+        let alternate = attrs.alt_path;
         set! {
             IBV_QP_PORT: port_num = attrs.pkey.map(|_| self.port);
             IBV_QP_PKEY_INDEX: pkey_index = attrs.pkey.map(|pkey| self.pkey_index(pkey)).transpose()?;

@@ -90,7 +90,7 @@ impl Host {
             3 => manager.delay(now, cid, TimeExponent::masked(pdata.len() as u8), pdata),
             4 => manager.notify_established(now, cid),
             5 => manager.disconnect(now, cid, pdata),
-            6 => manager.answer(now, cid, &AnswerParams::found(qpn).pdata(pdata)),
+            6 => manager.answer(now, cid, &AnswerParams::resolved(qpn).pdata(pdata)),
             7 => manager.propose_path(now, cid, alternate, pdata),
             8 => manager.answer_path(now, cid, AprStatus::SUCCESS, pdata),
             9 => manager.migrate(now, cid),

@@ -1,7 +1,8 @@
 //! The wire formats of the InfiniBand and RoCE connection manager (CM).
 //!
 //! Parsing borrows the caller's bytes, and building cannot panic: a field's type holds only values
-//! that fit it. Unknown codes and reserved bits survive both.
+//! that fit it. Unknown codes and reserved bits survive both. The layouts implement the traits of
+//! zerocopy 0.8, so they can be part of yours; only `parse` checks a header.
 //!
 //! ```
 //! use rdma_mad::{CommId, Mad, Message, Qpn, Req, ServiceId};

@@ -102,8 +102,11 @@ mod sealed {
     use super::PAYLOAD_LEN;
 
     pub trait Layout {
+        #[doc(hidden)]
         fn payload(&self) -> &[u8; PAYLOAD_LEN];
+        #[doc(hidden)]
         fn view(payload: &[u8; PAYLOAD_LEN]) -> &Self;
+        #[doc(hidden)]
         fn view_mut(payload: &mut [u8; PAYLOAD_LEN]) -> &mut Self;
     }
 }

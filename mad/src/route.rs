@@ -75,11 +75,11 @@ impl Datagram {
         Self { mad: *mad, route, repeat: false }
     }
 
-    /// Becomes `Datagram::new(*route, mad)`, where it lies.
+    /// Becomes `Datagram::new(route, mad)`, where it lies.
     #[inline]
-    pub fn set(&mut self, route: &Route, mad: &[u8; MAD_LEN]) {
+    pub fn set(&mut self, route: Route, mad: &[u8; MAD_LEN]) {
         self.mad = *mad;
-        self.route = *route;
+        self.route = route;
         self.repeat = false;
     }
 

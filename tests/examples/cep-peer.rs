@@ -139,7 +139,7 @@ impl Peer {
                 manager.accept(now, current?, &params.pdata(&pdata(2)?))?;
             }
             "answer" => {
-                manager.answer(now, current?, &AnswerParams::found(qpn(1)?).pdata(&pdata(2)?))?
+                manager.answer(now, current?, &AnswerParams::resolved(qpn(1)?).pdata(&pdata(2)?))?
             }
             "reject" => manager.reject(now, current?, &RejectParams::new().pdata(&pdata(1)?))?,
             "confirm" => manager.confirm(now, current?, &[])?,

@@ -62,7 +62,7 @@ impl Report {
 
     /// The peer's request or reply.
     pub(crate) fn offer(self, subject: Subject, pdata: &PrivateData) -> io::Result<()> {
-        let event = if pdata.message() == Kind::Req { "request" } else { "reply" };
+        let event = if pdata.kind() == Kind::Req { "request" } else { "reply" };
         let words = || format!("{event}, private data {}", text::bytes(pdata.data()));
         self.line(event, subject, words, |object| {
             object
@@ -99,7 +99,7 @@ impl Report {
         outcome: Outcome,
     ) -> io::Result<()> {
         let last = endpoint.get_pdata(subject.cid).ok().flatten();
-        let pdata = last.filter(|pdata| matches!(pdata.message(), Kind::Rej | Kind::Dreq));
+        let pdata = last.filter(|pdata| matches!(pdata.kind(), Kind::Rej | Kind::Dreq));
         let (event, reason) = match outcome {
             Outcome::Rejected | Outcome::Refused(_) => ("rejected", outcome.reject_reason()),
             Outcome::Cancelled => ("rejected", Some(RejectReason::CONSUMER)),

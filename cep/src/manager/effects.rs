@@ -7,8 +7,7 @@ use super::cep::Window;
 use super::table::Direction;
 use crate::cid::Slot;
 use crate::machine::{Machine, Role, Send, Step, Timer, Verdict};
-#[cfg(feature = "std")]
-use crate::trace;
+
 use crate::{Cid, Counter, Counters, EventKind, Instant, Outcome, State};
 
 /// The received message that caused a step, and the route that it came by.
@@ -68,8 +67,9 @@ impl Manager {
         // A REQ that is still waiting for the window needs no withdrawal.
         let peer_knows_of_it = !(cep.window == Window::Waiting && before.state() == State::ReqSent);
         #[cfg(feature = "std")]
-        if trace::is_on() && (before.state() != machine.state() || step.timer == Timer::Await) {
-            trace::transition(cid, cep.route.remote_gid, before.state(), machine.state());
+        if before.state() != after || step.timer == Timer::Await {
+            let (from, peer) = (before.state(), cep.route.remote_gid);
+            tracing::debug!(%cid, %peer, ?from, to = ?after, "transition");
         }
 
         // Linux may never answer a DREQ, so one that is repeated no longer holds others back.
@@ -164,9 +164,7 @@ impl Manager {
     #[inline(always)]
     pub(super) fn raise(&mut self, cid: Cid, kind: EventKind) {
         #[cfg(feature = "std")]
-        if trace::is_on() {
-            trace::event(cid, kind);
-        }
+        tracing::debug!(%cid, ?kind, "event");
         let cep = &mut self.ceps[cid.slot as usize];
         match kind {
             EventKind::Established if cep.machine.role() == Role::Active => {

@@ -91,6 +91,8 @@ impl Manager {
         let holder = self.find_remote_qp(qp);
         let cep = &mut self.ceps[slot as usize];
         (cep.remote_id, cep.remote_guid, cep.remote_qpn) = (rep.local_comm_id(), qp.guid, qpn);
+        cep.depths = Depths::facing(rep.initiator_depth(), rep.responder_resources());
+        cep.ack_timeout = cep.ack_timeout.plus(rep.target_ack_delay());
         if rep.failover() != Failover::ACCEPTED {
             cep.set_alternate_path(None);
         }
@@ -101,8 +103,6 @@ impl Manager {
             }
             Err(spot) => spot,
         };
-        cep.depths = Depths::facing(rep.initiator_depth(), rep.responder_resources());
-        cep.ack_timeout = cep.ack_timeout.plus(rep.target_ack_delay());
         cep.in_remote_qps = true;
         self.by_remote_qp.insert(spot, slot);
         self.advance(now, slot, route, mad, Received::Rep);

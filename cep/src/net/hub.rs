@@ -109,7 +109,7 @@ impl Hub {
         let entry = self.entries.get(&cid).ok_or(Error::Closed)?;
         let Some(outcome) = entry.outcome else { return Ok(()) };
         let refusal = self.engine.pdata(cid, None).ok().flatten();
-        let pdata = refusal.filter(|pdata| matches!(pdata.message(), Kind::Rej | Kind::SidrRep));
+        let pdata = refusal.filter(|pdata| matches!(pdata.kind(), Kind::Rej | Kind::SidrRep));
         let cause = match &self.life {
             Life::Dead(_, why) if outcome == Outcome::Broken => Some(why.clone()),
             _ => self.engine.cause(cid),
@@ -216,7 +216,7 @@ impl Hub {
             if cid.listener_index().is_some() {
                 self.destroy(cid);
             } else if self.engine.reject(cid, &RejectParams::new()).is_err()
-                && self.engine.answer(cid, &AnswerParams::refused(SidrStatus::REJECTED)).is_err()
+                && self.engine.answer(cid, &AnswerParams::unresolved(SidrStatus::REJECTED)).is_err()
             {
                 self.disconnect(cid);
             }

@@ -5,7 +5,7 @@ use rdma_cep::mad::{AprStatus, IpCmHeader};
 use crate::pair::*;
 
 fn newest(side: &Side) -> Option<(Kind, u8)> {
-    side.get_pdata(side.cid()).unwrap().map(|pdata| (pdata.message(), pdata.data()[0]))
+    side.get_pdata(side.cid()).unwrap().map(|pdata| (pdata.kind(), pdata.data()[0]))
 }
 
 fn full(kind: Kind) -> Vec<u8> {
@@ -166,4 +166,17 @@ fn data_that_is_too_long_states_the_limit_and_changes_nothing() {
     refused(&mut established().0, 168, |m, now, cid, data| {
         m.propose_path(now, cid, &other_path(), data)
     });
+}
+
+#[test]
+fn a_reply_that_is_refused_as_stale_is_cached_with_its_depths() {
+    let (mut a, _) = established();
+    a.open(2);
+    let mut rep = mad::Rep::default();
+    rep.set_remote_comm_id(a.sends(Req).local_comm_id()).set_local_comm_id(mad::CommId::new(9));
+    rep.set_local_ca_guid(established().1.ca_guid()).set_local_qpn(PASSIVE_QPN);
+    a.hears(&Mad::new(0, rep.set_responder_resources(5).set_initiator_depth(6)));
+    assert_eq!(a.count(Counter::Stale), 1);
+    let pdata = a.get_pdata(a.cid()).unwrap().unwrap();
+    assert_eq!((pdata.initiator_depth(), pdata.responder_resources()), (5, 6));
 }

@@ -217,12 +217,13 @@ fn assigned_service_ids_differ_and_can_be_reached() {
 
 #[test]
 fn a_look_up_is_answered_refused_or_rejected_by_destroy() {
-    let found = AnswerParams::found(PASSIVE_QPN).qkey(QKey::new(5)).pdata(&[3; 136]).info(b"info");
+    let found =
+        AnswerParams::resolved(PASSIVE_QPN).qkey(QKey::new(5)).pdata(&[3; 136]).info(b"info");
     let no_qp = SidrStatus::NO_QP;
     for (answer, outcome) in [
         (Some(found), Outcome::Resolved),
-        (Some(AnswerParams::refused(no_qp)), Outcome::Unresolved(no_qp)),
-        (None, Outcome::Rejected),
+        (Some(AnswerParams::unresolved(no_qp)), Outcome::Unresolved(no_qp)),
+        (None, Outcome::Unresolved(SidrStatus::REJECTED)),
     ] {
         let (mut a, mut p) = pair();
         let listener = p.listen(&ListenParams::new(ServiceId::udp(PORT)).lookups(true)).unwrap();
@@ -292,7 +293,7 @@ fn an_alternate_path_in_the_req_is_loaded_unless_it_is_refused() {
     let connect = ConnectParams::new(ACTIVE_QPN).alternate_path(ib_path(3, 4));
     let (a, p) = on_infiniband(ib_path(1, 2), connect, AcceptParams::new(PASSIVE_QPN));
     assert_eq!(
-        [lids(attrs(&a)[1].alternate_path), lids(attrs(&p)[1].alternate_path)],
+        [lids(attrs(&a)[1].alt_path), lids(attrs(&p)[1].alt_path)],
         [Some([3, 4]), Some([4, 3])]
     );
     assert_eq!([attrs(&a)[1].alt_pkey, attrs(&a)[2].alt_pkey], [Some(PKey::new(0x8001)), None]);
@@ -303,7 +304,7 @@ fn an_alternate_path_in_the_req_is_loaded_unless_it_is_refused() {
         connect,
         AcceptParams::new(PASSIVE_QPN).failover(Failover::REFUSED),
     );
-    assert_eq!([attrs(&a)[1].alternate_path, attrs(&p)[1].alternate_path], [None; 2]);
+    assert_eq!([attrs(&a)[1].alt_path, attrs(&p)[1].alt_path], [None; 2]);
     assert!(matches!(pair().0.connect(NOW, &a.target(PORT), &connect), Err(CallError::Invalid(_))));
 }
 
@@ -320,18 +321,14 @@ fn a_proposed_path_is_loaded_only_on_success_and_migration_moves_the_messages() 
         p.call(|m, now, cid| m.answer_path(now, cid, status, &[])).unwrap();
         assert_eq!(pass(&mut p, Apr, &mut a), [EventKind::PathAnswered(status)]);
         let armed = [&a, &p].map(|side| {
-            lids(
-                side.qp_attrs(side.cid(), QpStage::Rearm)
-                    .ok()
-                    .and_then(|attrs| attrs.alternate_path),
-            )
+            lids(side.qp_attrs(side.cid(), QpStage::Rearm).ok().and_then(|attrs| attrs.alt_path))
         });
         assert_eq!(armed, [[3, 4], [4, 3]].map(|lids| loaded.then_some(lids)));
     }
 
     // A migrates first, and each side still hears the other.
     a.call(Manager::migrate).unwrap();
-    assert_eq!((lids(attrs(&a)[1].path), attrs(&a)[1].alternate_path), (Some([3, 4]), None));
+    assert_eq!((lids(attrs(&a)[1].path), attrs(&a)[1].alt_path), (Some([3, 4]), None));
     assert!(a.call(Manager::migrate).is_err());
     a.disconnects();
     let dreq = a.poll_transmit().unwrap();
@@ -363,6 +360,8 @@ fn outcomes_map_to_rdma_cm_and_dat_numbers() {
     ];
     assert_eq!(outcomes.map(Outcome::rdma_cm_event), [8, 8, 10, 11, 7, 7]);
     assert_eq!(outcomes.map(Outcome::dat_event), [0x4002, 0x4003, 0x4005, 0x4006, 0x4007, 0x4008]);
+    let no = Outcome::Unresolved(SidrStatus::REJECTED);
+    assert_eq!((no.rdma_cm_event(), no.dat_event(), no.reject_reason()), (7, 0x4002, None));
 }
 
 #[test]

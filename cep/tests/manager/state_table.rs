@@ -60,7 +60,7 @@ fn row(name: &str) -> Row {
         "idle" => a.rejects(),
         "timewait" => p.disconnects(),
         "sidr_answered" => {
-            p.call(|m, now, cid| m.answer(now, cid, &AnswerParams::found(PASSIVE_QPN))).unwrap()
+            p.call(|m, now, cid| m.answer(now, cid, &AnswerParams::resolved(PASSIVE_QPN))).unwrap()
         }
         "mra_lap_rcvd" | "mra_lap_sent" => {
             delay(&mut p);
@@ -247,13 +247,14 @@ fn call(row: &mut Row, column: &str) -> bool {
         "delay" => side.call(|m, now, cid| m.delay(now, cid, TimeExponent::masked(22), &[])),
         "notify" => side.call(Manager::notify_established),
         "disconnect" => side.call(|m, now, cid| m.disconnect(now, cid, &[])),
-        "answer" => side.call(|m, now, cid| m.answer(now, cid, &AnswerParams::found(PASSIVE_QPN))),
+        "answer" => {
+            side.call(|m, now, cid| m.answer(now, cid, &AnswerParams::resolved(PASSIVE_QPN)))
+        }
         "propose" => propose(side),
         "answer_path" => side.call(|m, now, cid| m.answer_path(now, cid, AprStatus::SUCCESS, &[])),
         "migrate" => side.call(Manager::migrate),
-        "refuse" => {
-            side.call(|m, now, cid| m.answer(now, cid, &AnswerParams::refused(SidrStatus::NO_QP)))
-        }
+        "refuse" => side
+            .call(|m, now, cid| m.answer(now, cid, &AnswerParams::unresolved(SidrStatus::NO_QP))),
         "destroy" => side.call(Manager::destroy),
         "timer" => return side.poll_timeout().is_some() && !side.waits().is_zero(),
         "exhaust" => {

@@ -157,7 +157,7 @@ impl World {
         for pdata in Kind::ALL.iter().filter_map(|&kind| manager.get_pdata_of(cid, kind).unwrap()) {
             // The manager's own messages are empty, and an MRA or a REJ may be from a twin that
             // a repeated REQ made.
-            let (kind, data) = (pdata.message(), pdata.data());
+            let (kind, data) = (pdata.kind(), pdata.data());
             let by_manager = matches!(kind, Kind::Mra | Kind::Rej | Kind::Dreq | Kind::Drep)
                 && data.iter().all(|&byte| byte == 0);
             let named = Qpn::masked(u32::from_be_bytes(*data.first_chunk().unwrap()));

@@ -336,7 +336,7 @@ pub(crate) fn a_look_up_is_answered_or_refused(via: Via) {
     let (resolving, lookup) = (resolve(), finish(listener.lookup()).unwrap());
     assert_eq!((&lookup.pdata().data()[..3], lookup.peer_addr().ip()), (&b"who"[..], CLIENT));
     assert_eq!(lookup.peer().map(|peer| peer.qpn), (via == Via::Socket).then_some(asking));
-    lookup.answer(&AnswerParams::found(serving).pdata(b"me")).unwrap();
+    lookup.answer(&AnswerParams::resolved(serving).pdata(b"me")).unwrap();
     let peer = finish(resolving).unwrap();
     assert_eq!(
         (peer.qpn, peer.path.remote_gid().ip(), &peer.pdata.data()[..2]),
@@ -346,11 +346,12 @@ pub(crate) fn a_look_up_is_answered_or_refused(via: Via) {
 
     let resolving = resolve();
     drop(finish(listener.lookup()));
-    assert_eq!(ending(resolving).outcome, Outcome::Rejected);
+    assert_eq!(ending(resolving).outcome, Outcome::Unresolved(SidrStatus::REJECTED));
     let resolving = resolve();
-    let at_qp_0 = finish(listener.lookup()).unwrap().answer(&AnswerParams::found(Qpn::default()));
+    let at_qp_0 =
+        finish(listener.lookup()).unwrap().answer(&AnswerParams::resolved(Qpn::default()));
     assert!(matches!(at_qp_0, Err(Error::Call(CallError::Invalid(_)))));
-    assert_eq!(ending(resolving).outcome, Outcome::Rejected);
+    assert_eq!(ending(resolving).outcome, Outcome::Unresolved(SidrStatus::REJECTED));
     let unserved = ending(scene.client.resolve(scene.address, &ResolveParams::new()));
     assert_eq!(unserved.outcome, Outcome::Unresolved(SidrStatus::UNSUPPORTED_SERVICE));
 }

@@ -15,14 +15,15 @@ const HOP_LIMIT: u8 = 64;
 #[derive(Debug)]
 pub(super) struct Addressing {
     port: Port,
-    /// When each GID was read, and when the LID and the partitions were.
+    /// When each GID was read, the whole table of them, and the LID and the partitions.
     gids_read: Vec<Option<Instant>>,
+    table_read: Option<Instant>,
     subnet_read: Option<Instant>,
 }
 
 impl Addressing {
     pub(super) fn new(port: Port) -> Self {
-        Self { port, gids_read: vec![None; 256], subnet_read: None }
+        Self { port, gids_read: vec![None; 256], table_read: None, subnet_read: None }
     }
 
     pub(super) fn port(&self) -> &Port {
@@ -77,12 +78,11 @@ impl Addressing {
 
     /// An address that was removed and added again may be at another index.
     fn index_of(&mut self, gid: Gid, now: Instant) -> Option<u8> {
-        let index = self.port.gid_index(gid)?;
-        if self.gid_at(index, now) != Some(gid) {
+        let known = self.port.gid_index(gid).filter(|&index| self.gid_at(index, now) == Some(gid));
+        if known.is_none() && is_due(&mut self.table_read, now) {
             self.port.read_gids();
-            return self.port.gid_index(gid);
         }
-        Some(index)
+        known.or_else(|| self.port.gid_index(gid))
     }
 
     fn gid_at(&mut self, index: u8, now: Instant) -> Option<Gid> {
@@ -190,5 +190,11 @@ mod tests {
         // Another address takes its place in the table.
         rewrite(&root, &[("gids/1", "fe80::1"), ("gids/2", gid), ("gid_attrs/types/2", "RoCE v2")]);
         assert_eq!(roce.header(&route, Instant::now() + 2 * FRESH).unwrap().gid_index, 2);
+
+        // It goes away, and comes back.
+        rewrite(&root, &[("gids/2", "::")]);
+        assert!(roce.header(&route, Instant::now() + 4 * FRESH).is_none());
+        rewrite(&root, &[("gids/2", gid)]);
+        assert_eq!(roce.header(&route, Instant::now() + 6 * FRESH).unwrap().gid_index, 2);
     }
 }

@@ -20,7 +20,7 @@ impl Outbox {
             self.make_room(route, mad);
         }
         let place = &mut self.places[self.end];
-        place.set(route, mad.as_bytes());
+        place.set(*route, mad.as_bytes());
         self.end += 1;
         place
     }

@@ -195,10 +195,7 @@ impl Engine for Sockets {
         if self.listeners.contains_key(&cid) {
             return Ok(None);
         }
-        Ok(self
-            .link(cid)?
-            .pdata()
-            .filter(|pdata| message.is_none_or(|kind| kind == pdata.message())))
+        Ok(self.link(cid)?.pdata().filter(|pdata| message.is_none_or(|kind| kind == pdata.kind())))
     }
 
     fn received(&self, cid: Cid, _: Kind) -> Result<Option<Mad>, CallError> {

@@ -140,7 +140,10 @@ impl Sockets {
         let link = &mut self.links[slot as usize];
         link.theirs = Some(reject);
         let (counter, outcome) = match (reject.op(), link.ours.datagram) {
-            (Op::UserReject, _) => (Counter::RejRxConsumer, Outcome::Rejected),
+            (Op::UserReject, false) => (Counter::RejRxConsumer, Outcome::Rejected),
+            (Op::UserReject, true) => {
+                (Counter::RejRxConsumer, Outcome::Unresolved(SidrStatus::REJECTED))
+            }
             (_, false) => (Counter::RejRxOther, Outcome::Refused(RejectReason::UNSUPPORTED)),
             (_, true) => {
                 (Counter::RejRxOther, Outcome::Unresolved(SidrStatus::UNSUPPORTED_SERVICE))
