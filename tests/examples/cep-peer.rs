@@ -22,7 +22,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use rdma_cep::mad::{
-    Datagram, Guid, Kind, MAD_LEN, Mad, RetryCount, Route, ServiceId, SidrRep, TimeExponent,
+    Datagram, Guid, Kind, MAD_LEN, Mad, RetryCount, Route, ServiceId, SidrRep, SidrStatus,
+    TimeExponent,
 };
 use rdma_cep::transport::{Deliver, Transport, Udp, Umad};
 use rdma_cep::*;
@@ -141,6 +142,13 @@ impl Peer {
             "answer" => {
                 manager.answer(now, current?, &AnswerParams::resolved(qpn(1)?).pdata(&pdata(2)?))?
             }
+            "reject"
+                if current.is_ok_and(|cid| {
+                    manager.state(cid) == Ok(rdma_cep::State::SidrReqReceived)
+                }) =>
+            {
+                manager.answer(now, current?, &AnswerParams::unresolved(SidrStatus::REJECTED))?
+            }
             "reject" => manager.reject(now, current?, &RejectParams::new().pdata(&pdata(1)?))?,
             "confirm" => manager.confirm(now, current?, &[])?,
             "disconnect" => manager.disconnect(now, current?, &[])?,
@@ -172,6 +180,10 @@ impl Peer {
             EventKind::Request | EventKind::Lookup => ("request".into(), 0),
             EventKind::Reply => ("reply".into(), 0),
             EventKind::Established => ("established".into(), 0),
+            // librdmacm raises no event on the side that answers a look-up.
+            EventKind::Ended(_) if manager.received(cid, Kind::SidrReq)?.is_some() => {
+                return Ok(manager.destroy(now, cid)?);
+            }
             EventKind::Ended(Outcome::Unresolved(status)) => {
                 ("unresolved".into(), status.get().into())
             }

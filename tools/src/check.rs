@@ -1,5 +1,6 @@
 //! `cepctl check`.
 
+mod attempt;
 mod cases;
 mod probe;
 

@@ -26,6 +26,9 @@ impl Call {
         let (call, remedy) = match self {
             Self::Accept => ("accept", "only a request that is still waiting can be"),
             Self::Confirm => ("confirm", "only a reply that is still waiting can be"),
+            Self::Reject(_) if state == SidrReqReceived => {
+                ("reject", "refuse a look-up with answer")
+            }
             Self::Reject(_) => ("reject", "after the handshake, use disconnect"),
             Self::Delay => ("delay", "no message is waiting for an answer"),
             Self::NotifyEstablished => ("mark as established", "accept first"),

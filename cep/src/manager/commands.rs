@@ -7,7 +7,7 @@ use rdma_mad::{Failover, Mad, Mra, Rej, RejectReason, TimeExponent};
 
 use super::Manager;
 use super::compose;
-
+use super::effects::Cause;
 use crate::machine::{Call, Machine, Role};
 use crate::pdata::Depths;
 use crate::{
@@ -72,7 +72,7 @@ impl Manager {
         let cep = &mut self.ceps[cid.slot as usize];
         complete(cep);
         compose::address_request(self.store.draft(), cep);
-        self.perform_drafted(now, cid.slot, machine, step);
+        self.perform(now, cid.slot, machine, step, Cause::Call);
         if let Some(timeout) = timeout {
             self.set_deadline(cid.slot, now + timeout);
         }
@@ -102,7 +102,7 @@ impl Manager {
             fill(self.compose(cid.slot, send))
                 .inspect_err(|_| self.at_mut(cid.slot).machine = before)?;
         }
-        self.perform_drafted(now, cid.slot, before, step);
+        self.perform(now, cid.slot, before, step, Cause::Call);
         Ok(())
     }
 
@@ -114,15 +114,11 @@ impl Manager {
         cid: Cid,
         params: &AcceptParams<'_>,
     ) -> Result<(), CallError> {
-        let (xrc, depths) = self.cep(cid).map_or_else(
-            |_| Default::default(),
-            |cep| {
-                (
-                    self.is_xrc(cep),
-                    self.granted_depths(cep, params.initiator_depth, params.responder_resources),
-                )
-            },
-        );
+        let request = self.cep(cid).ok();
+        let xrc = request.is_some_and(|cep| self.is_xrc(cep));
+        let offered = request.map(|cep| cep.depths).unwrap_or_default();
+        let depths =
+            self.granted_depths(offered, params.initiator_depth, params.responder_resources);
         self.call(now, cid, Call::Accept, |rep| compose::fill_rep(rep, params, xrc, depths))?;
         let cep = self.at_mut(cid.slot);
         // An XRC target only responds.

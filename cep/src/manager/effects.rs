@@ -7,14 +7,22 @@ use super::cep::Window;
 use super::table::Direction;
 use crate::cid::Slot;
 use crate::machine::{Machine, Role, Send, Step, Timer, Verdict};
-
 use crate::{Cid, Counter, Counters, EventKind, Instant, Outcome, State};
 
-/// The received message that caused a step, and the route that it came by.
-pub(super) type Cause<'a> = (&'a Route, &'a Mad);
+/// What led to a step.
+#[derive(Clone, Copy)]
+pub(super) enum Cause<'a> {
+    /// A call, which has written the step's message in the store's draft.
+    Call,
+    /// A message, and the route that it came by.
+    Message(&'a Route, &'a Mad),
+    /// A timer, or another CEP.
+    Own,
+}
 
 impl Manager {
-    /// Carries out the step that took the CEP's machine from `before`.
+    /// Carries out the step that took the CEP's machine from `before`. It is inlined so that each
+    /// caller keeps only what its steps need, which makes a cycle markedly cheaper.
     #[inline(always)]
     pub(super) fn perform(
         &mut self,
@@ -22,42 +30,7 @@ impl Manager {
         slot: Slot,
         before: Machine,
         step: Step,
-        cause: Option<Cause<'_>>,
-    ) {
-        self.perform_with(now, slot, before, step, cause, |manager, send| {
-            manager.send(slot, send, step, cause)
-        });
-    }
-
-    /// The same, for a step whose message a call has written in the store's draft.
-    #[inline(always)]
-    pub(super) fn perform_drafted(
-        &mut self,
-        now: Instant,
-        slot: Slot,
-        before: Machine,
-        step: Step,
-    ) {
-        self.perform_with(
-            now,
-            slot,
-            before,
-            step,
-            None,
-            #[inline(always)]
-            |manager, send| manager.send_draft(slot, send.kind(), None, step.timer),
-        );
-    }
-
-    #[inline(always)]
-    fn perform_with(
-        &mut self,
-        now: Instant,
-        slot: Slot,
-        before: Machine,
-        step: Step,
-        cause: Option<Cause<'_>>,
-        send: impl FnOnce(&mut Self, Send),
+        cause: Cause<'_>,
     ) {
         let cep = self.at(slot);
         let machine = &cep.machine;
@@ -78,8 +51,10 @@ impl Manager {
         if !keeps_place && cep.window != Window::Outside {
             self.leave_window(now, slot);
         }
-        if let Some(message) = step.send.filter(|_| peer_knows_of_it) {
-            send(self, message);
+        match (step.send.filter(|_| peer_knows_of_it), cause) {
+            (Some(send), Cause::Call) => self.send_draft(slot, send.kind(), None, step.timer),
+            (Some(send), _) => self.send(slot, send, step, cause),
+            (None, _) => {}
         }
         self.run_timer(now, cid, step.timer, cause);
         if let Some(kind) = step.event {
@@ -92,9 +67,9 @@ impl Manager {
 
     /// Sends a message that no call wrote.
     #[inline(never)]
-    fn send(&mut self, slot: Slot, send: Send, step: Step, cause: Option<Cause<'_>>) {
+    fn send(&mut self, slot: Slot, send: Send, step: Step, cause: Cause<'_>) {
         let cep = self.at(slot);
-        let route = *cause.map_or(&cep.route, |(route, _)| route);
+        let route = if let Cause::Message(route, _) = cause { *route } else { cep.route };
 
         let sent = |kind| self.store.get(cep.history, Direction::Sent, kind);
         let earlier = match send {
@@ -106,8 +81,8 @@ impl Manager {
         };
         let repeat = earlier.is_some();
         let mut mad = earlier.copied().unwrap_or_else(|| *self.compose(slot, send));
-        if let Some((_, cause)) = cause {
-            mad.set_tid(cause.tid());
+        if let Cause::Message(_, answered) = cause {
+            mad.set_tid(answered.tid());
         }
         if repeat {
             self.send_droppable(&route, &mad, true);

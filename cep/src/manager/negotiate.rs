@@ -37,14 +37,14 @@ impl Manager {
     #[inline]
     pub(super) fn granted_depths(
         &self,
-        cep: &Cep,
+        offered: Depths,
         initiator: Option<u8>,
         responder: Option<u8>,
     ) -> Depths {
         let default = self.config.read_depth;
         Depths {
-            initiator_depth: initiator.unwrap_or(default).min(cep.depths.initiator_depth),
-            responder_resources: responder.unwrap_or(default).min(cep.depths.responder_resources),
+            initiator_depth: initiator.unwrap_or(default).min(offered.initiator_depth),
+            responder_resources: responder.unwrap_or(default).min(offered.responder_resources),
         }
     }
 
@@ -71,7 +71,7 @@ impl Manager {
             send_psn: peers_rep.map_or(req.starting_psn(), Rep::starting_psn),
             depths: match (rep, active) {
                 (Some(_), _) => cep.depths,
-                (None, false) => self.granted_depths(cep, None, None),
+                (None, false) => self.granted_depths(cep.depths, None, None),
                 (None, true) => Depths {
                     initiator_depth: req.initiator_depth(),
                     responder_resources: req.responder_resources(),

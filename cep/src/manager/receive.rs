@@ -115,7 +115,7 @@ impl Manager {
         if before.state() == State::Established
             && let Ok(step) = self.at_mut(slot).machine.call(Call::Disconnect)
         {
-            self.perform(now, slot, before, step, None);
+            self.perform(now, slot, before, step, Cause::Own);
         }
     }
 
@@ -139,7 +139,7 @@ impl Manager {
         let before = cep.machine;
         let step = cep.machine.receive(message);
         if step.verdict != Verdict::Accepted {
-            return self.decline(now, slot, step, (route, mad));
+            return self.decline(now, slot, step, route, mad);
         }
         // This is the only writer of received private data after the request's, and it runs
         // before the event is queued.
@@ -147,18 +147,14 @@ impl Manager {
         if message == Received::Apr(AprStatus::SUCCESS) {
             self.load_proposed_path(slot, Direction::Sent);
         }
-        self.perform(now, slot, before, step, Some((route, mad)));
+        self.perform(now, slot, before, step, Cause::Message(route, mad));
     }
 
     /// A duplicate, or a message that the state ignores, may draw an answer and changes no state.
     #[cold]
-    fn decline(&mut self, now: Instant, slot: Slot, step: Step, cause: Cause<'_>) {
+    fn decline(&mut self, now: Instant, slot: Slot, step: Step, route: &Route, mad: &Mad) {
         let duplicate = step.verdict == Verdict::Duplicate;
-        self.counters.count(if duplicate {
-            Counter::Dup(cause.1.kind())
-        } else {
-            Counter::Unexpected
-        });
-        self.perform(now, slot, self.at(slot).machine, step, Some(cause));
+        self.counters.count(if duplicate { Counter::Dup(mad.kind()) } else { Counter::Unexpected });
+        self.perform(now, slot, self.at(slot).machine, step, Cause::Message(route, mad));
     }
 }

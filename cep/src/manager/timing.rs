@@ -44,7 +44,7 @@ impl Manager {
             self.counters.count(Counter::Timeout(kind));
             self.counters.add(Counter::TimeoutCapped, (expiry == Expiry::Cap).into());
         }
-        self.perform(now, slot, before, step, None);
+        self.perform(now, slot, before, step, Cause::Own);
     }
 
     /// Lets the caller's deadline end the current wait, unless `max_wait` ends it sooner.
@@ -57,13 +57,7 @@ impl Manager {
     }
 
     #[inline(always)]
-    pub(super) fn run_timer(
-        &mut self,
-        now: Instant,
-        cid: Cid,
-        timer: Timer,
-        cause: Option<Cause<'_>>,
-    ) {
+    pub(super) fn run_timer(&mut self, now: Instant, cid: Cid, timer: Timer, cause: Cause<'_>) {
         let slot = cid.slot;
         match timer {
             Timer::Keep => {}
@@ -71,7 +65,8 @@ impl Manager {
             Timer::Await => self.begin_wait(now, cid),
             Timer::Retry => self.wait_interval(now, slot),
             Timer::Extend => {
-                let asked = cause.and_then(|(_, mad)| mad.get()).map(Mra::service_timeout);
+                let mra = if let Cause::Message(_, mad) = cause { mad.get() } else { None };
+                let asked = mra.map(Mra::service_timeout);
                 let asked =
                     Span::from(asked.unwrap_or_default()) + self.at(slot).ack_timeout.into();
                 let extended = now.after(self.capped(asked));

@@ -93,6 +93,11 @@ pub(crate) fn lookup(mut m: Meeting) {
         [qpn, 0x0123_4567].map(|number| number.to_string())
     );
     assert_eq!(resolved.get("pdata"), pattern(136, 0x22));
+
+    m.active.say(&resolve);
+    m.passive.expect("request");
+    m.passive.say("reject");
+    assert_eq!(m.active.expect("unresolved").get("reason"), "2");
 }
 
 pub(crate) fn stale_connection(mut m: Meeting) {

@@ -6,7 +6,8 @@ use rdma_cep::mad::{
     CommId, Kind, Mad, Mra, MraSubject, Qpn, Rej, RejSubject, RejectReason, ServiceId, TimeExponent,
 };
 
-use super::probe::{Attempt, Halt, Probe, describe};
+use super::attempt::Attempt;
+use super::probe::{Halt, Probe, describe};
 use crate::text;
 
 pub(super) struct Case {

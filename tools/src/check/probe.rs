@@ -8,12 +8,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use rdma_cep::mad::roce::{self, Flow, Frame};
 use rdma_cep::mad::{
-    CmRetries, CommId, Datagram, Drep, Dreq, Guid, Kind, MAD_LEN, Mad, Message, Qpn, Rej,
-    RejSubject, RejectReason, Rep, Req, Route, Rtu, TimeExponent,
+    CmRetries, CommId, Datagram, Drep, Guid, Kind, MAD_LEN, Mad, Message, Qpn, Rep, Route,
+    TimeExponent,
 };
 use rdma_cep::transport::{Recorder, Transport, Udp};
 use rdma_cep::{Config, ConnectParams, Manager, Target};
 
+use super::attempt::Attempt;
 use crate::cli::{CheckArgs, random_qpn};
 use crate::link::{self, Side};
 use crate::text;
@@ -37,49 +38,6 @@ pub(super) enum Halt {
 impl From<io::Error> for Halt {
     fn from(error: io::Error) -> Self {
         Self::Io(error)
-    }
-}
-
-/// One of our connections.
-#[derive(Clone, Copy)]
-pub(super) struct Attempt {
-    pub(super) req: Mad,
-    pub(super) peer_id: CommId,
-    pub(super) peer_qpn: Qpn,
-}
-
-impl Attempt {
-    pub(super) fn id(&self) -> CommId {
-        self.req.local_comm_id()
-    }
-
-    pub(super) fn fields(&mut self) -> &mut Req {
-        self.req.get_mut().expect("an attempt begins with a REQ")
-    }
-
-    pub(super) fn rtu(&self) -> Mad {
-        Mad::new(
-            self.req.tid(),
-            Rtu::default().set_local_comm_id(self.id()).set_remote_comm_id(self.peer_id),
-        )
-    }
-
-    pub(super) fn dreq(&self) -> Mad {
-        let mut dreq = Dreq::default();
-        dreq.set_local_comm_id(self.id())
-            .set_remote_comm_id(self.peer_id)
-            .set_remote_qpn(self.peer_qpn);
-        Mad::new(!self.req.tid(), &dreq)
-    }
-
-    /// The REJ of a peer that gives up without knowing the listener's comm ID.
-    pub(super) fn withdrawal(mut self) -> Mad {
-        let mut rej = Rej::default();
-        rej.set_local_comm_id(self.id())
-            .set_subject(RejSubject::OTHER)
-            .set_reason(RejectReason::TIMEOUT);
-        let guid = self.fields().local_ca_guid().get().to_be_bytes();
-        Mad::new(self.req.tid(), rej.set_ari(&guid).expect("a GUID fits the ARI"))
     }
 }
 
