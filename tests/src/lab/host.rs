@@ -53,7 +53,10 @@ impl Host {
         self.run(if loaded {
             "for m in $(cat /modules/cm); do [ -d /sys/module/$m ] || insmod /modules/$m.ko || exit; done"
         } else {
-            "for m in $(tac /modules/cm); do [ ! -d /sys/module/$m ] || rmmod $m || exit; done; [ ! -d /sys/module/ib_cm ]"
+            // The remedy that users are given, with an index of the guest's modules for it to read.
+            "tree=/tmp/lib/modules/$(uname -r); \
+             [ -d $tree ] || { mkdir -p $tree && cp /modules/*.ko $tree && /usr/sbin/depmod -b /tmp 2>/dev/null; }; \
+             /usr/sbin/modprobe -d /tmp -r rdma_ucm rdma_cm ib_cm && [ ! -d /sys/module/ib_cm ]"
         });
     }
 
