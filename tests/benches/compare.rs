@@ -9,7 +9,9 @@ use rdma_cep_tests::cycles::Cycles;
 use rdma_cep_tests::lab::{self, Host, Lab};
 use rdma_cep_tests::storm::storm;
 
-const ROUNDS: usize = 5;
+/// A shared host's speed swings from second to second, and its rounds are short, so it has more.
+const HOST_ROUNDS: usize = 15;
+const GUEST_ROUNDS: usize = 5;
 const MILLION: usize = 1_000_000;
 
 #[derive(Default)]
@@ -69,7 +71,7 @@ fn on_the_host(figures: &mut Figures, host: &Host) {
     // Each of the two managers holds one end of every connection.
     figures.add("bytes", (resident_bytes() - before) / (2 * MILLION) as f64);
     let mut roomy = holding(1000);
-    for _ in 0..ROUNDS {
+    for _ in 0..HOST_ROUNDS {
         figures.add("gso", printed_rate(&host.run("udp-limit")));
         figures.add("udp", bench(host, "--window 1024 --cycles 2000000"));
         figures.add("memory", rate(&mut roomy));
@@ -87,7 +89,7 @@ fn on_the_host(figures: &mut Figures, host: &Host) {
 
 fn in_the_guest(figures: &mut Figures, guest: &Host) {
     let ip = guest.ipv4;
-    for port in (7000..).take(ROUNDS) {
+    for port in (7000..).take(GUEST_ROUNDS) {
         guest.set_kernel_cm(true);
         let listener = guest.spawn(&format!("QUIET=1 rdmacm-bench serve {ip} {port} accept"));
         guest.await_listener(port);
