@@ -24,7 +24,9 @@ pub(crate) fn our_rping_meets_the_stock_one(Scene { kernel, other, .. }: Scene) 
     let options = format!("-a {} -p {port} -v -V", other.ipv4);
     let mut ours = other.spawn(&format!("our-rping -s {options}"));
     ours.expect("listening");
-    assert_eq!(kernel.run(&format!("rping -c -C 10 {options}")).matches(PINGS).count(), 10);
+    // The stock rping's status says nothing: as it exits, it may close its own thread's channel.
+    let (_, output) = kernel.spawn(&format!("rping -c -C 10 {options}")).finish();
+    assert_eq!(output.matches(PINGS).count(), 10, "{output}");
     // It ends only because the disconnect put its QP into the error state.
     let output = ours.succeed();
     assert!(output.matches(PINGS).count() == 10 && output.ends_with("disconnected\n"), "{output}");
