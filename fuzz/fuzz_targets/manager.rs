@@ -130,7 +130,8 @@ libfuzzer_sys::fuzz_target!(|input: (bool, bool, Vec<(bool, Action)>)| {
         let [host, peer] = hosts.get_disjoint_mut([here, there]).unwrap();
         let target = match infiniband {
             true => Target::infiniband(path(here, there), PKey::DEFAULT, service),
-            false => Target::ip(SocketAddr::new(ip(here), 1), SocketAddr::new(ip(there), 1)),
+            false => Target::roce(route(here, there), service)
+                .ip_header(mad::IpCmHeader::new(SocketAddr::new(ip(here), 1), ip(there))),
         };
         match action {
             Action::Listen { lookups } => {

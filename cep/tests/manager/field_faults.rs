@@ -267,16 +267,18 @@ fn silence_after_the_rep_times_out_once_and_leaves_nothing() {
 fn a_look_up_and_a_request_are_never_read_as_each_other() {
     let (mut a, mut p) = pair();
     p.listen(&ListenParams::new(ServiceId::udp(9)).lookups(true)).unwrap();
-    let (here, there) = ((ip(1), 1).into(), |port| (ip(2), port).into());
+    // Each goes to the service ID that the other kind is listened for on.
+    let (route, header) = (a.route, mad::IpCmHeader::new((ip(1), 1).into(), ip(2)));
+    let target = |service| Target::roce(route, service).ip_header(header);
 
-    a.resolve(NOW, &Target::ip(here, there(PORT)), &ResolveParams::new()).unwrap();
+    a.resolve(NOW, &target(ServiceId::tcp(PORT)), &ResolveParams::new()).unwrap();
     assert_eq!(pass(&mut a, SidrReq, &mut p), []);
     assert_eq!(
         pass(&mut p, SidrRep, &mut a),
         [Ended(Outcome::Unresolved(SidrStatus::UNSUPPORTED_SERVICE))]
     );
 
-    a.open_to(&Target::ip(here, there(9)), &ConnectParams::new(ACTIVE_QPN));
+    a.open_to(&target(ServiceId::udp(9)), &ConnectParams::new(ACTIVE_QPN));
     assert_eq!(pass(&mut a, Req, &mut p), []);
     assert_eq!(reason(&p.sends(Rej)).0, 8);
 }

@@ -198,7 +198,7 @@ fn listeners_are_told_apart_by_address_and_pattern() {
     {
         a.open_to(&a.target(PORT), &ConnectParams::new(Qpn::masked(qpn as u32)).pdata(pdata));
         p.route = Route::ip(ip(to), ip(1));
-        pass(&mut a, Req, &mut p);
+        assert_eq!(pass(&mut a, Req, &mut p), Vec::from_iter(listener.map(|_| EventKind::Request)));
         assert_eq!(p.taken_by, listener);
     }
 }

@@ -24,8 +24,9 @@ pub(crate) fn our_rping_meets_the_stock_one(Scene { kernel, other, .. }: Scene) 
     let options = format!("-a {} -p {port} -v -V", other.ipv4);
     let mut ours = other.spawn(&format!("our-rping -s {options}"));
     ours.expect("listening");
-    // The stock rping's status says nothing: as it exits, it may close its own thread's channel.
-    let (_, output) = kernel.spawn(&format!("rping -c -C 10 {options}")).finish();
+    let (status, output) = kernel.spawn(&format!("rping -c -C 10 {options}")).finish();
+    // As it exits, the stock rping may close the channel that its own thread is about to read.
+    assert!(status == 0 || output.contains("rdma_get_cm_event: Bad file descriptor"), "{output}");
     assert_eq!(output.matches(PINGS).count(), 10, "{output}");
     // It ends only because the disconnect put its QP into the error state.
     let output = ours.succeed();
