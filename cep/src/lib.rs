@@ -63,7 +63,6 @@ mod provider;
 mod shared;
 #[cfg(feature = "sim")]
 pub mod sim;
-
 #[cfg(feature = "verbs")]
 pub mod verbs;
 

@@ -33,7 +33,7 @@ use crate::{CallError, Cid, Config, Counters, Event, Instant};
 /// | | |
 /// |---|---|
 /// | Inputs | [`handle_mad`](Self::handle_mad), [`handle_timeout`](Self::handle_timeout) |
-/// | Outputs | [`poll_transmit`](Self::poll_transmit) or [`poll_transmit_all`](Self::poll_transmit_all),  [`poll_event`](Self::poll_event), [`poll_timeout`](Self::poll_timeout) |
+/// | Outputs | [`poll_transmit`](Self::poll_transmit) or [`poll_transmit_all`](Self::poll_transmit_all), [`poll_event`](Self::poll_event), [`poll_timeout`](Self::poll_timeout) |
 /// | Commands | [`listen`](Self::listen), [`connect`](Self::connect), [`accept`](Self::accept), [`confirm`](Self::confirm), [`disconnect`](Self::disconnect), [`destroy`](Self::destroy) and more |
 /// | Queries | [`get_pdata`](Self::get_pdata), [`qp_attrs`](Self::qp_attrs), [`state`](Self::state) and more |
 ///
@@ -104,7 +104,6 @@ impl Manager {
             store: Store::default(),
             listeners: Listeners::default(),
             peers: Peers::default(),
-
             by_remote_id: RemoteIndex::default(),
             by_remote_qp: RemoteIndex::default(),
             half_open: 0,

@@ -25,7 +25,7 @@ pub enum Outcome {
     Cancelled,
     /// The look-up found its service.
     Resolved,
-    /// The look-up did not: the peer's application rejected it, or its CM could not answer.
+    /// The look-up failed: the peer's application rejected it, or its CM could not answer.
     Unresolved(SidrStatus),
 }
 

@@ -157,6 +157,7 @@ impl Gid {
     /// The IP address that this GID is on RoCEv2.
     #[inline]
     pub fn ip(self) -> IpAddr {
+        // `to_canonical` does the same, but tests the bytes one at a time.
         match u128::from_be_bytes(self.0) {
             mapped if mapped >> 32 == 0xffff => Ipv4Addr::from_bits(mapped as u32).into(),
             _ => self.0.into(),

@@ -74,17 +74,14 @@ impl Manager {
         if core::mem::take(&mut cep.in_remote_qps) {
             self.by_remote_qp.remove(slot);
         }
-        if !closed {
-            return;
-        }
         // The ID of a request stays through timewait, so that a late repeat is not taken for new.
-        if core::mem::take(&mut cep.in_remote_ids) {
-            self.by_remote_id.remove(slot);
-        }
-        if before.state() != State::Closed {
+        if closed && before.state() != State::Closed {
             self.by_local_id.remove(cep.local_id);
+            if cep.listener.is_some() {
+                self.by_remote_id.remove(slot);
+            }
         }
-        if machine.is_destroyed() {
+        if closed && machine.is_destroyed() {
             self.store.retain(&mut cep.history, Which::NONE);
             self.peers.leave(cep.peer);
             self.ceps.remove(slot as usize);

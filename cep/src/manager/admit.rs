@@ -70,7 +70,7 @@ impl Manager {
             cep.set_alternate_path(req.alternate_path().map(Path::reversed));
         }
         self.store.put(&mut cep.history, Direction::Received, mad);
-        (cep.in_remote_ids, cep.in_remote_qps) = (true, qp_spot.is_some());
+        cep.in_remote_qps = qp_spot.is_some();
         self.by_remote_id.insert(id_spot, cid.slot);
         if let Some(spot) = qp_spot {
             self.by_remote_qp.insert(spot, cid.slot);

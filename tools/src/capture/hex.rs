@@ -230,6 +230,5 @@ fn assemble(rows: &[Row<'_>]) -> Result<Vec<u8>, String> {
     }
     // A few `*` lines could otherwise stand for any amount of memory.
     frame.truncate(1 << 10);
-
     Ok(frame)
 }

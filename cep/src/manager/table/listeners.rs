@@ -118,11 +118,7 @@ impl Listeners {
         self.of_service(service).find(|listener| {
             listener.request == request
                 && listener.covers(local)
-                && listener
-                    .pattern
-                    .iter()
-                    .zip(&pdata[listener.pattern_offset..])
-                    .all(|(a, b)| a == b)
+                && pdata[listener.pattern_offset..].starts_with(&listener.pattern)
         })
     }
 

@@ -8,7 +8,7 @@ use crate::entropy::Entropy;
 
 /// A comm ID or a QPN of one adapter at one address. The address is part of the key, so that a
 /// host cannot disturb another's connection by naming its GUID.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct RemoteKey {
     pub(crate) peer: PeerId,
     pub(crate) guid: Guid,
