@@ -1,10 +1,15 @@
 //! A manager joined to a transport and a clock.
 
+pub(crate) mod catch_up;
+pub(crate) mod clock;
+
 use std::io;
 use std::time::{self, Duration};
 
-use umad_io::Transport;
+use umad_io::{Stats, Transport};
 
+use self::catch_up::CatchUp;
+use self::clock::Clock;
 use crate::{Config, Counter, Counters, Event, Instant, Manager};
 
 /// Runs a [`Manager`] over a [`Transport`], on the caller's thread. It is the fastest way to use
@@ -28,17 +33,15 @@ use crate::{Config, Counter, Counters, Event, Instant, Manager};
 pub struct Driver<T> {
     manager: Manager,
     transport: T,
-    origin: time::Instant,
+    clock: Clock,
+    catch_up: CatchUp,
 }
 
 impl<T: Transport> Driver<T> {
     /// Makes a manager for `transport`, with a seed from the operating system.
-    pub fn new(transport: T, mut config: Config) -> io::Result<Self> {
-        let mut seed = [0; 16];
-        getrandom::fill(&mut seed)?;
-        config.ca_guid = config.ca_guid.or(transport.ca_guid());
-        let manager = Manager::new(config, u128::from_ne_bytes(seed));
-        Ok(Self { manager, transport, origin: time::Instant::now() })
+    pub fn new(transport: T, config: Config) -> io::Result<Self> {
+        let manager = manager_for(&transport, config)?;
+        Ok(Self { manager, transport, clock: Clock::new(), catch_up: CatchUp::default() })
     }
 
     /// The manager, for queries.
@@ -64,21 +67,17 @@ impl<T: Transport> Driver<T> {
 
     /// The time to give the manager's commands.
     pub fn now(&self) -> Instant {
-        Instant::ORIGIN + self.origin.elapsed()
+        self.clock.now()
     }
 
     /// When the manager's next timer is due.
     pub fn deadline(&self) -> Option<time::Instant> {
-        self.origin.checked_add(self.manager.poll_timeout()?.duration_since(Instant::ORIGIN))
+        self.clock.to_system(self.manager.poll_timeout()?)
     }
 
     /// The manager's counters, with the transport's drops added.
     pub fn counters(&self) -> Counters {
-        let (mut counters, stats) = (self.manager.counters().clone(), self.transport.stats());
-        counters.add(Counter::Malformed, stats.malformed);
-        counters.add(Counter::BadIcrc, stats.bad_icrc);
-        counters.add(Counter::Errors, stats.send_errors);
-        counters
+        with_drops(self.manager.counters().clone(), self.transport.stats())
     }
 
     /// Sends what the manager has queued. An error means that the transport is dead.
@@ -89,30 +88,37 @@ impl<T: Transport> Driver<T> {
         }
     }
 
-    /// Sends what is queued, then serves one batch of packets and the timers that are due. If no
-    /// packet is waiting, it first sleeps until one comes, a timer is due or `timeout` passes.
-    /// Returns how many packets it took.
+    /// Sends what is queued, then serves one batch of packets. If none is waiting, it first sleeps
+    /// until one comes, a timer is due or `timeout` passes. Returns how many packets it took.
+    ///
+    /// A timer that is due is served once the packets that came before it have been, which may be
+    /// some turns later. So a pause in this process is not taken for silence from its peers.
     pub fn turn(&mut self, timeout: Option<Duration>) -> io::Result<usize> {
         self.flush()?;
-        let mut now = self.now();
-        let mut packets = self.receive(now)?;
-        let until_timer = self.manager.poll_timeout().map(|due| due.duration_since(now));
+        let mut packets = self.receive()?;
+        let read_until = self.catch_up.read_until();
+        let until_timer = self.manager.poll_timeout().map(|due| due.duration_since(read_until));
         let sleep = [timeout, until_timer].into_iter().flatten().min();
         if packets == 0 && sleep != Some(Duration::ZERO) {
             self.transport.wait(sleep)?;
-            now = self.now();
-            packets = self.receive(now)?;
+            packets = self.receive()?;
         }
-        self.manager.handle_timeout(now);
+        self.manager.handle_timeout(self.catch_up.read_until());
         self.flush().map(|()| packets)
     }
 
-    fn receive(&mut self, now: Instant) -> io::Result<usize> {
-        self.transport.receive(&mut |route, mad| self.manager.handle_mad(now, route, mad))
+    fn receive(&mut self) -> io::Result<usize> {
+        let now = self.now();
+        let packets =
+            self.transport.receive(&mut |route, mad| self.manager.handle_mad(now, route, mad))?;
+        self.catch_up.note_read(now, packets);
+        Ok(packets)
     }
 
-    /// Turns until there is an event, or gives `None` once `timeout` has passed.
+    /// Sends what is queued, and turns until there is an event. It gives `None` once `timeout` has
+    /// passed. To send the answers to many events as one batch, poll the manager between turns.
     pub fn next_event(&mut self, timeout: Option<Duration>) -> io::Result<Option<Event>> {
+        self.flush()?;
         if let Some(event) = self.manager.poll_event() {
             return Ok(Some(event));
         }
@@ -126,4 +132,20 @@ impl<T: Transport> Driver<T> {
             }
         }
     }
+}
+
+/// A manager with the transport's GUID, and a seed from the operating system.
+pub(crate) fn manager_for(transport: &impl Transport, mut config: Config) -> io::Result<Manager> {
+    let mut seed = [0; 16];
+    getrandom::fill(&mut seed)?;
+    config.ca_guid = config.ca_guid.or(transport.ca_guid());
+    Ok(Manager::new(config, u128::from_ne_bytes(seed)))
+}
+
+/// A manager's counters, with what its transport dropped added.
+pub(crate) fn with_drops(mut counters: Counters, stats: Stats) -> Counters {
+    counters.add(Counter::Malformed, stats.malformed);
+    counters.add(Counter::BadIcrc, stats.bad_icrc);
+    counters.add(Counter::Errors, stats.send_errors);
+    counters
 }

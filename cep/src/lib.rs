@@ -34,62 +34,46 @@ extern crate alloc;
 extern crate std;
 
 #[macro_use]
-mod params;
+mod values;
 
-mod cid;
-mod config;
-mod counters;
-mod entropy;
-mod error;
-mod event;
-mod machine;
+mod connection;
 mod manager;
-mod outcome;
-mod pdata;
-mod qp;
-mod share;
-mod shuffle;
-mod target;
-mod time;
-mod timers;
+mod rdma_cm;
 
 #[cfg(feature = "std")]
 mod driver;
 #[cfg(feature = "std")]
-mod net;
-#[cfg(feature = "std")]
-mod provider;
-#[cfg(feature = "spin")]
-mod shared;
+mod endpoint;
 #[cfg(feature = "sim")]
 pub mod sim;
+#[cfg(feature = "spin")]
+mod spin_lock;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 
-pub use cid::Cid;
-pub use config::Config;
-pub use counters::{Counter, Counters};
-pub use error::CallError;
-pub use event::{Event, EventKind, State};
 pub use manager::Manager;
-pub use outcome::Outcome;
-pub use params::{
-    AcceptParams, AnswerParams, ConnectParams, ListenParams, RejectParams, ResolveParams,
-};
-pub use pdata::PrivateData;
-pub use qp::{QpAttrs, QpStage};
 pub use rdma_mad::{self as mad, Qpn};
 #[cfg(feature = "spin")]
-pub use shared::SharedManager;
-pub use target::Target;
-pub use time::Instant;
+pub use spin_lock::SharedManager;
+pub use values::cid::Cid;
+pub use values::config::Config;
+pub use values::counters::{Counter, Counters};
+pub use values::error::CallError;
+pub use values::event::{Event, EventKind, State};
+pub use values::outcome::Outcome;
+pub use values::params::{
+    AcceptParams, AnswerParams, ConnectParams, ListenParams, RejectParams, ResolveParams,
+};
+pub use values::pdata::PrivateData;
+pub use values::qp::{QpAttrs, QpStage};
+pub use values::target::Target;
+pub use values::time::Instant;
 #[cfg(feature = "std")]
 pub use {
     driver::Driver,
-    net::{
-        Canceller, Connection, Endpoint, Listener, Lookup, LookupListener, Notifier, Reply,
-        Request, Wait,
+    endpoint::{
+        Canceller, Connection, DatagramPeer, Ending, Endpoint, Error, Listener, Lookup,
+        LookupListener, Notifier, Provider, Reply, Request, SocketCm, Wait,
     },
-    provider::{DatagramPeer, Ending, Error, Provider, SocketCm},
     umad_io as transport,
 };

@@ -1,31 +1,45 @@
-//! The CEP manager: every CEP's machine, and the tables, timers and queues round them.
+//! Many connections: finding the CEP that a call or a message is for, and carrying out its steps.
+//!
+//! | File | Job |
+//! |---|---|
+//! | [`commands`], [`queries`] | The application's calls |
+//! | [`receive`] | Matching a message to its CEP |
+//! | [`admit`] | A request that has no CEP yet |
+//! | [`effects`] | Carrying out a step, and bringing the tables up to date |
+//! | [`waiting`] | The timers, and the turns in the send windows |
+//! | [`shutdown`] | Closing everything, a batch at a time |
+//! | [`tables`] | The containers, each with its invariant |
 
-mod accounts;
 mod admit;
-mod cep;
+#[cfg(debug_assertions)]
+mod audit;
 mod commands;
-mod compose;
 mod effects;
-mod negotiate;
-mod paths;
+mod entropy;
+pub(crate) mod fair_share;
 mod queries;
 mod receive;
-mod table;
-mod timing;
+#[cfg(feature = "std")]
+pub(crate) mod shutdown;
+pub(crate) mod tables;
+mod waiting;
 
 use core::fmt;
 
 use rdma_mad::{Datagram, Guid};
-use slab::Slab;
 
-use self::cep::Cep;
-use self::table::{Events, Listeners, LocalIds, Outbox, Peers, RemoteIndex, Store};
-use crate::cid::{Serials, Slot};
-use crate::entropy::Entropy;
-use crate::shuffle::Draws;
-use crate::time::Span;
-use crate::timers::Timers;
-use crate::{CallError, Cid, Config, Counters, Event, Instant};
+pub(crate) use self::entropy::Entropy;
+use self::tables::ceps::Ceps;
+use self::tables::events::Events;
+use self::tables::listeners::Listeners;
+use self::tables::outbox::Outbox;
+use self::tables::peers::Peers;
+use self::tables::timers::Timers;
+use self::tables::windows::Windows;
+use crate::connection::history::MessageStore;
+use crate::connection::record::Settings;
+use crate::values::cid::Serials;
+use crate::{Config, Counters, Event, Instant};
 
 /// The connection manager itself. It does no I/O, reads no clock and takes no lock, and the same
 /// inputs give the same outputs. Its calls may come in any order.
@@ -57,31 +71,20 @@ use crate::{CallError, Cid, Config, Counters, Event, Instant};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Manager {
-    config: Config,
-    /// Two of its times, converted once.
-    max_wait: Span,
-    max_peer_timeout: Span,
-    ca_guid: Guid,
+    settings: Settings,
     entropy: Entropy,
-    psns: Draws,
     serials: Serials,
-    ceps: Slab<Cep>,
-    store: Store,
+    counters: Counters,
+    is_shutting_down: bool,
+
+    ceps: Ceps,
+    messages: MessageStore,
     listeners: Listeners,
     peers: Peers,
-    /// CEPs that can still be addressed, by our comm ID.
-    by_local_id: LocalIds,
-    /// Reveals a repeated request: by the peer's address, GUID and comm ID.
-    by_remote_id: RemoteIndex,
-    /// Reveals a stale connection: by the peer's address, GUID and QPN.
-    by_remote_qp: RemoteIndex,
-    half_open: usize,
-    lingering: usize,
-    disconnecting: usize,
+    windows: Windows,
     timers: Timers,
-    datagrams: Outbox,
+    outbox: Outbox,
     events: Events,
-    counters: Counters,
 }
 
 impl Manager {
@@ -89,43 +92,37 @@ impl Manager {
     /// comm IDs drawn from it are all that keeps an off-path host from forging messages.
     pub fn new(config: Config, seed: u128) -> Self {
         let mut entropy = Entropy::new(seed);
-        // A locally administered, individual EUI-64.
-        let random_guid = Guid::new(entropy.draw() & !(1 << 56) | 2 << 56);
+        // The first byte marks it as a locally administered, individual EUI-64.
+        let mut random_guid = entropy.draw().to_be_bytes();
+        random_guid[0] = 0x02;
+        let ca_guid = config.ca_guid.unwrap_or(Guid::new(u64::from_be_bytes(random_guid)));
         Self {
-            ca_guid: config.ca_guid.unwrap_or(random_guid),
-            max_wait: config.max_wait.into(),
-            max_peer_timeout: config.max_peer_timeout.into(),
-            config,
-            by_local_id: LocalIds::new(entropy.draw()),
-            psns: Draws::new(entropy.draw()),
+            ceps: Ceps::new(&mut entropy),
+            messages: MessageStore::default(),
+            listeners: Listeners::default(),
+            peers: Peers::new(entropy.keyed_hash()),
+            windows: Windows::new(config.window),
+            timers: Timers::default(),
+            outbox: Outbox::default(),
+            events: Events::default(),
+            settings: Settings { config, ca_guid },
             entropy,
             serials: Serials::default(),
-            ceps: Slab::new(),
-            store: Store::default(),
-            listeners: Listeners::default(),
-            peers: Peers::default(),
-            by_remote_id: RemoteIndex::default(),
-            by_remote_qp: RemoteIndex::default(),
-            half_open: 0,
-            lingering: 0,
-            disconnecting: 0,
-            timers: Timers::default(),
-            datagrams: Outbox::default(),
-            events: Events::default(),
             counters: Counters::default(),
+            is_shutting_down: false,
         }
     }
 
     /// The next MAD to send.
     #[inline]
     pub fn poll_transmit(&mut self) -> Option<Datagram> {
-        self.datagrams.take(1).first().copied()
+        self.outbox.pop()
     }
 
     /// All the MADs to send, in order and without a copy. They are not given again.
     #[inline]
     pub fn poll_transmit_all(&mut self) -> &[Datagram] {
-        self.datagrams.take(usize::MAX)
+        self.outbox.take_all()
     }
 
     /// The next event. None ever follows [`destroy`](Self::destroy).
@@ -139,29 +136,12 @@ impl Manager {
     pub fn poll_timeout(&self) -> Option<Instant> {
         self.timers.first().map(|(due, _)| due)
     }
-
-    /// The CEP of a cid that the application still holds.
-    #[inline]
-    fn cep(&self, cid: Cid) -> Result<&Cep, CallError> {
-        cep::held(&self.ceps, cid).ok_or(CallError::UnknownCid(cid))
-    }
-
-    /// The CEP in a slot that a table gave. Tables hold only occupied slots.
-    #[inline]
-    fn at(&self, slot: Slot) -> &Cep {
-        &self.ceps[slot as usize]
-    }
-
-    #[inline]
-    fn at_mut(&mut self, slot: Slot) -> &mut Cep {
-        &mut self.ceps[slot as usize]
-    }
 }
 
 impl fmt::Debug for Manager {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Manager")
-            .field("ca_guid", &self.ca_guid)
+            .field("ca_guid", &self.settings.ca_guid)
             .field("ceps", &self.ceps.len())
             .field("counters", &self.counters)
             .finish_non_exhaustive()

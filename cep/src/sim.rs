@@ -28,7 +28,7 @@ use std::vec::Vec;
 use rdma_mad::{Datagram, Gid, Lid, Route};
 use umad_io::Recorder;
 
-use crate::entropy::Entropy;
+use crate::manager::Entropy;
 use crate::{Config, Event, Instant, Manager};
 
 /// What the network does to each packet.
@@ -180,6 +180,8 @@ impl Network {
     fn run(&mut self, deadline: Option<Instant>) -> Option<(Host, Event)> {
         loop {
             for host in (0..self.managers.len()).map(Host) {
+                #[cfg(debug_assertions)]
+                self.manager_mut(host).audit_if_small();
                 while let Some(datagram) = self.manager_mut(host).poll_transmit() {
                     self.launch(host, &datagram);
                 }

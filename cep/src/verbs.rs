@@ -59,7 +59,7 @@ impl QueuePair {
     }
 
     /// Moves the QP to the error state when `connection` ends, before the peer is told, which
-    /// flushes its work requests. A connection holds one QP.
+    /// flushes its work requests. A connection holds one QP. A slow device delays no other connection.
     pub fn attach(self, connection: &Connection) {
         connection.on_end(move || {
             if let Err(error) = self.set_error() {

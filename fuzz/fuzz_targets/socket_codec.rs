@@ -1,7 +1,7 @@
 //! The socket CM's codec: a message parses only once all of it is there, and to its own bytes.
 #![no_main]
 
-#[path = "../../cep/src/provider/socket/codec.rs"]
+#[path = "../../cep/src/endpoint/backend/socket/codec.rs"]
 #[allow(dead_code)]
 mod codec;
 

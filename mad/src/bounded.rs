@@ -3,8 +3,6 @@
 use core::fmt;
 use core::time::Duration;
 
-use crate::Value;
-
 /// A number was too large for its field.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error("{what} {value} is out of range: use 0 to {max}")]
@@ -15,7 +13,7 @@ pub struct RangeError {
 }
 
 macro_rules! bounded {
-    ($($(#[$doc:meta])* $name:ident($int:ty, $bits:literal, $what:literal, $value:ident);)*) => {$(
+    ($($(#[$doc:meta])* $name:ident($int:ty, $bits:literal, $what:literal, $format:literal);)*) => {$(
         $(#[$doc])*
         #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub struct $name($int);
@@ -59,13 +57,7 @@ macro_rules! bounded {
 
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                Value::from(*self).fmt(f)
-            }
-        }
-
-        impl From<$name> for Value<'_> {
-            fn from(value: $name) -> Self {
-                Value::$value(value.0.into())
+                write!(f, $format, self.get())
             }
         }
     )*};
@@ -73,25 +65,25 @@ macro_rules! bounded {
 
 bounded! {
     /// A queue pair number, 24 bits.
-    Qpn(u32, 24, "QPN", Id);
+    Qpn(u32, 24, "QPN", "{:#x}");
     /// A packet sequence number, 24 bits.
-    Psn(u32, 24, "PSN", Id);
+    Psn(u32, 24, "PSN", "{:#x}");
     /// The vendor that defines a set of ECE options, 24 bits.
-    VendorId(u32, 24, "vendor ID", Id);
+    VendorId(u32, 24, "vendor ID", "{:#x}");
     /// A flow label, 20 bits.
-    FlowLabel(u32, 20, "flow label", Id);
+    FlowLabel(u32, 20, "flow label", "{:#x}");
     /// A time of 4.096 µs × 2^n, 5 bits.
-    TimeExponent(u8, 5, "time exponent", Number);
+    TimeExponent(u8, 5, "time exponent", "{}");
     /// How often a QP repeats a packet, 3 bits. As an RNR retry count, 7 means for ever.
-    RetryCount(u8, 3, "retry count", Number);
+    RetryCount(u8, 3, "retry count", "{}");
     /// How often a CM message is repeated, 4 bits.
-    CmRetries(u8, 4, "CM retry count", Number);
+    CmRetries(u8, 4, "CM retry count", "{}");
     /// A service level, 4 bits.
-    ServiceLevel(u8, 4, "service level", Number);
+    ServiceLevel(u8, 4, "service level", "{}");
     /// The code of a static rate, 6 bits. 0 is the port's own rate.
-    PacketRate(u8, 6, "packet rate", Number);
+    PacketRate(u8, 6, "packet rate", "{}");
     /// The code of the wait after an RNR NAK, 5 bits. 0 is the longest, 655 ms, and 1 the shortest.
-    RnrTimer(u8, 5, "RNR timer", Number);
+    RnrTimer(u8, 5, "RNR timer", "{}");
 }
 
 impl TimeExponent {

@@ -2,7 +2,10 @@
 
 use core::fmt;
 
-use crate::{Gid, Path};
+use crate::{
+    CmRetries, CommId, FlowLabel, Gid, Guid, Lid, PKey, PacketRate, Path, Psn, QKey, Qpn,
+    RetryCount, RnrTimer, ServiceId, ServiceLevel, TimeExponent, VendorId,
+};
 
 /// The value of a field, as [`Message::for_each_field`](crate::Message::for_each_field) gives it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,6 +60,22 @@ conversions! {
     Gid => Gid,
     Path => Path,
     &'a [u8] => Bytes,
+}
+
+macro_rules! numbers {
+    ($($variant:ident: $($type:ty),*;)*) => {$($(
+        impl From<$type> for Value<'_> {
+            fn from(number: $type) -> Self {
+                Self::$variant(number.get().into())
+            }
+        }
+    )*)*};
+}
+
+numbers! {
+    Id: CommId, PKey, QKey, Qpn, Psn, VendorId, FlowLabel;
+    LongId: Guid, ServiceId;
+    Number: Lid, TimeExponent, RetryCount, CmRetries, ServiceLevel, PacketRate, RnrTimer;
 }
 
 impl From<Option<Path>> for Value<'_> {

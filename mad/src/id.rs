@@ -6,10 +6,8 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use zerocopy::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::Value;
-
 macro_rules! ids {
-    ($($(#[$doc:meta])* $name:ident($wire:ty, $int:ty, $value:ident);)*) => {$(
+    ($($(#[$doc:meta])* $name:ident($wire:ty, $int:ty, $format:literal);)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -32,7 +30,7 @@ macro_rules! ids {
 
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                Value::from(*self).fmt(f)
+                write!(f, $format, self.get())
             }
         }
 
@@ -41,28 +39,22 @@ macro_rules! ids {
                 write!(f, "{}({self})", stringify!($name))
             }
         }
-
-        impl From<$name> for Value<'_> {
-            fn from(id: $name) -> Self {
-                Value::$value(id.get().into())
-            }
-        }
     )*};
 }
 
 ids! {
     /// The name that one side gives a connection on the wire.
-    CommId(U32, u32, Id);
+    CommId(U32, u32, "{:#x}");
     /// The identity of a channel adapter.
-    Guid(U64, u64, LongId);
+    Guid(U64, u64, "{:#018x}");
     /// What a listener listens on.
-    ServiceId(U64, u64, LongId);
+    ServiceId(U64, u64, "{:#018x}");
     /// An address within an InfiniBand subnet.
-    Lid(U16, u16, Number);
+    Lid(U16, u16, "{}");
     /// A partition key.
-    PKey(U16, u16, Id);
+    PKey(U16, u16, "{:#x}");
     /// The key that admits datagrams to a QP.
-    QKey(U32, u32, Id);
+    QKey(U32, u32, "{:#x}");
 }
 
 impl CommId {

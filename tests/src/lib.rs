@@ -2,7 +2,16 @@
 
 pub mod cycles;
 pub mod lab;
+pub mod slow_server;
 pub mod storm;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// Lets this process open as many sockets as it may.
+pub fn raise_descriptor_limit() {
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
+}
 
 /// The Rust blocks of the manual, which run as doc tests.
 #[cfg(doctest)]

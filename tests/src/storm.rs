@@ -10,7 +10,6 @@ use rdma_cep::{
     AcceptParams, Config, ConnectParams, Counter, Driver, Event, EventKind, ListenParams, Outcome,
     Qpn, Target,
 };
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::cycles::full;
 
@@ -29,8 +28,7 @@ pub struct Report {
 
 /// Each peer has a socket and a manager of its own, with the default settings.
 pub fn storm(peers: usize, connections_each: usize) -> Report {
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
+    crate::raise_descriptor_limit();
     let total = peers * connections_each;
     let udp = UdpOptions::new().port(0).buffer_for(total).bind(Ipv4Addr::LOCALHOST.into()).unwrap();
     let (listener, options) = (

@@ -11,8 +11,8 @@ use anyhow::bail;
 use self::cases::CASES;
 use self::probe::{Failure, Probe};
 use crate::cli::{CheckArgs, Misuse};
-use crate::json::Object;
-use crate::text;
+use crate::output::json::Object;
+use crate::output::text;
 
 pub(crate) fn run(args: &CheckArgs) -> anyhow::Result<()> {
     if let Some(unknown) = args.case.iter().find(|name| CASES.iter().all(|case| case.name != *name))

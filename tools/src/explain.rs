@@ -1,6 +1,7 @@
 //! `cepctl explain`.
 
 mod diagnosis;
+mod finding;
 mod lint;
 mod stories;
 mod story;
@@ -13,10 +14,10 @@ use serde_json::json;
 
 pub(crate) use self::stories::Stories;
 use self::story::Story;
+use crate::capture::input::Input;
 use crate::cli::{ExplainArgs, Misuse};
-use crate::input::Input;
-use crate::json::Object;
-use crate::{ladder, link, text};
+use crate::output::json::Object;
+use crate::output::{self, ladder, text};
 
 const DEFAULT_LIMIT: usize = 20;
 
@@ -52,7 +53,7 @@ fn tell(stories: &Stories, args: &ExplainArgs) -> anyhow::Result<()> {
             choose(stories, args, DEFAULT_LIMIT)?.iter().map(|story| story.ladder()).collect();
         let heading =
             if args.connection.is_some() { Vec::new() } else { tally.lines(ladders.len()) };
-        let mut file = link::create(path)?;
+        let mut file = output::create(path)?;
         ladder::write_svg(&heading, &ladders, &mut file)
             .and_then(|()| file.flush())
             .with_context(|| format!("cannot write {}", path.display()))?;

@@ -1,30 +1,20 @@
 //! The command line of rdma-cep.
 
-mod bench;
 mod capture;
 mod check;
 mod cli;
-mod connect;
-mod decode;
-mod demo;
 mod explain;
-mod input;
-mod json;
-mod ladder;
-mod link;
-mod listen;
-mod metrics;
-mod ports;
-mod report;
-mod runtime;
-mod text;
+mod live;
+mod output;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
+use crate::capture::decode;
 use crate::cli::{Cli, Command, Misuse};
+use crate::live::{bench, connect, demo, listen, ports, runtime};
 
 fn main() -> ExitCode {
     let cli = Cli::parse();

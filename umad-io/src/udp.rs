@@ -1,5 +1,6 @@
 //! RoCEv2 from an ordinary UDP socket.
 
+mod options;
 mod receive;
 mod send;
 mod socket;
@@ -9,61 +10,14 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rdma_mad::{Datagram, Route, roce};
+use rdma_mad::{Datagram, Route};
 
+pub use self::options::UdpOptions;
 use self::receive::Receiver;
 use self::send::Sender;
 use crate::{Deliver, Stats, Transport, source};
 
-/// How to open a [`Udp`] transport.
-#[derive(Debug, Clone)]
-#[must_use]
-pub struct UdpOptions {
-    port: u16,
-    scope_id: u32,
-    requests: usize,
-    offload: bool,
-    verify_icrc: bool,
-}
-
-impl Default for UdpOptions {
-    fn default() -> Self {
-        Self { port: roce::PORT, scope_id: 0, requests: 2048, offload: true, verify_icrc: true }
-    }
-}
-
 impl UdpOptions {
-    /// The defaults, which Linux peers need.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// The port to bind and to send to, in place of 4791. 0 takes a free one.
-    pub fn port(self, port: u16) -> Self {
-        Self { port, ..self }
-    }
-
-    /// The index of the interface that link-local IPv6 addresses are on.
-    pub fn scope_id(self, scope_id: u32) -> Self {
-        Self { scope_id, ..self }
-    }
-
-    /// How many requests, from all peers together, the socket's buffers should have room for. The
-    /// default is 2,048. Without `CAP_NET_ADMIN`, `net.core.rmem_max` caps the size.
-    pub fn buffer_for(self, requests: usize) -> Self {
-        Self { requests, ..self }
-    }
-
-    /// Whether to use segmentation offload and GRO where the kernel has them. The default is yes.
-    pub fn offload(self, offload: bool) -> Self {
-        Self { offload, ..self }
-    }
-
-    /// Whether to drop packets with a wrong ICRC. The default is yes; RoCE has no other checksum.
-    pub fn verify_icrc(self, verify_icrc: bool) -> Self {
-        Self { verify_icrc, ..self }
-    }
-
     /// Opens the transport on a local address. `0.0.0.0` takes all IPv4 addresses, and `::` all of
     /// both versions.
     pub fn bind(&self, ip: IpAddr) -> io::Result<Udp> {

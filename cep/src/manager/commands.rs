@@ -3,13 +3,16 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use rdma_mad::{Failover, Mad, Mra, Rej, RejectReason, TimeExponent};
+use rdma_mad::{AprStatus, Mad, Path, TimeExponent};
 
 use super::Manager;
-use super::compose;
-use super::effects::Cause;
-use crate::machine::{Call, Machine, Role};
-use crate::pdata::Depths;
+use crate::connection::history::Direction;
+use crate::connection::machine::calls::Call;
+use crate::connection::machine::{Outgoing, Role, Step};
+use crate::connection::peer_address::PeerAddress;
+use crate::connection::record::Cep;
+use crate::connection::{compose, negotiate};
+use crate::values::cid::Slot;
 use crate::{
     AcceptParams, AnswerParams, CallError, Cid, ConnectParams, Counter, Instant, ListenParams,
     RejectParams, ResolveParams, State, Target,
@@ -18,7 +21,7 @@ use crate::{
 impl Manager {
     /// Starts to take requests. Each one makes a new CEP, and an event that names it.
     pub fn listen(&mut self, params: &ListenParams<'_>) -> Result<Cid, CallError> {
-        let cid = self.listeners.add(self.serials.next(), params, self.config.backlog)?;
+        let cid = self.listeners.add(self.serials.next(), params, self.settings.config.backlog)?;
         self.counters.count(Counter::Listens);
         Ok(cid)
     }
@@ -30,13 +33,12 @@ impl Manager {
         target: &Target,
         params: &ConnectParams<'_>,
     ) -> Result<Cid, CallError> {
-        self.draft_req(target, params)?;
-        self.open(now, Role::Active, target, params.timeout, |cep| {
-            cep.local_qpn = params.qpn;
-            cep.local_psn = params.psn.unwrap_or(cep.local_psn);
-            (cep.packet_life, cep.ack_timeout) = (params.packet_life, params.packet_life.doubled());
-            cep.set_alternate_path(params.alternate_path);
-        })
+        let retries = self.settings.config.max_cm_retries;
+        let (mut cep, step) = self.new_cep(Role::Active, retries, &target.route);
+        cep.note_connect(params);
+        let mut req = cep.compose(Outgoing::Req, None, &self.settings);
+        compose::fill_req(&mut req, target, params, &self.settings.config)?;
+        self.open(now, cep, step, &req, params.timeout)
     }
 
     /// Sends a SIDR_REQ. The final event follows, and then [`received`](Self::received) has the
@@ -47,63 +49,30 @@ impl Manager {
         target: &Target,
         params: &ResolveParams<'_>,
     ) -> Result<Cid, CallError> {
-        compose::draft_sidr_req(self.store.draft(), target, params)?;
-        self.open(now, Role::Resolver, target, params.timeout, |_| {})
+        let retries = self.settings.config.max_cm_retries;
+        let (cep, step) = self.new_cep(Role::Resolver, retries, &target.route);
+        let mut req = cep.compose(Outgoing::SidrReq, None, &self.settings);
+        compose::fill_sidr_req(&mut req, target, params)?;
+        self.open(now, cep, step, &req, params.timeout)
     }
 
-    /// Makes the CEP of the request that is drafted, and sends it.
-    #[inline(always)]
+    /// Adds a CEP of ours, if there is room, and sends its `request`.
     fn open(
         &mut self,
         now: Instant,
-        role: Role,
-        target: &Target,
+        mut cep: Cep,
+        step: Step,
+        request: &Mad,
         timeout: Option<Duration>,
-        complete: impl FnOnce(&mut super::Cep),
     ) -> Result<Cid, CallError> {
-        let full =
-            (self.ceps.len() >= self.config.max_connections).then_some(Counter::ConnectionsFull);
-        if let Some(counter) = full.or_else(|| self.full_queue()) {
-            return Err(self.busy(counter));
-        }
-        let acknowledges = self.config.service_timeout.is_some();
-        let (machine, step) = Machine::start(role, self.config.max_cm_retries, acknowledges);
-        let cid = self.insert(machine, &target.route);
-        let cep = &mut self.ceps[cid.slot as usize];
-        complete(cep);
-        compose::address_request(self.store.draft(), cep);
-        self.perform(now, cid.slot, machine, step, Cause::Call);
-        if let Some(timeout) = timeout {
-            self.set_deadline(cid.slot, now + timeout);
-        }
+        let is_full = self.ceps.len() >= self.settings.config.max_connections;
+        self.refuse_at(is_full.then_some(Counter::ConnectionsFull).or(self.full_queue()))?;
+        cep.set_deadline(now, timeout, &self.settings.config);
+        self.messages.keep(&mut cep.history, Direction::Sent, request);
+        let peer = self.peers.find(PeerAddress::of(&cep.route));
+        let cid = self.insert(cep, peer, None);
+        self.carry_out(now, cid.slot, None, step, None);
         Ok(cid)
-    }
-
-    pub(super) fn busy(&mut self, counter: Counter) -> CallError {
-        self.counters.count(counter);
-        self.counters.count(Counter::Errors);
-        CallError::Busy(counter)
-    }
-
-    /// Runs a call. `fill` completes the message that it sends, and if that fails nothing changes.
-    #[inline(always)]
-    pub(super) fn call(
-        &mut self,
-        now: Instant,
-        cid: Cid,
-        call: Call,
-        fill: impl FnOnce(&mut Mad) -> Result<(), CallError>,
-    ) -> Result<(), CallError> {
-        let before = self.cep(cid).map(|cep| cep.machine).map_err(|unknown| {
-            self.listeners.get(cid).map_or(unknown, |_| call.refused_in(State::Listening))
-        })?;
-        let step = self.at_mut(cid.slot).machine.call(call)?;
-        if let Some(send) = step.send {
-            fill(self.compose(cid.slot, send))
-                .inspect_err(|_| self.at_mut(cid.slot).machine = before)?;
-        }
-        self.perform(now, cid.slot, before, step, Cause::Call);
-        Ok(())
     }
 
     /// Accepts a request with a REP. The peer may send data as soon as it has that, so move the QP
@@ -114,27 +83,23 @@ impl Manager {
         cid: Cid,
         params: &AcceptParams<'_>,
     ) -> Result<(), CallError> {
-        let request = self.cep(cid).ok();
-        let xrc = request.is_some_and(|cep| self.is_xrc(cep));
-        let offered = request.map(|cep| cep.depths).unwrap_or_default();
-        let depths =
-            self.granted_depths(offered, params.initiator_depth, params.responder_resources);
-        self.call(now, cid, Call::Accept, |rep| compose::fill_rep(rep, params, xrc, depths))?;
-        let cep = self.at_mut(cid.slot);
-        // An XRC target only responds.
-        cep.depths =
-            Depths { initiator_depth: if xrc { 0 } else { depths.initiator_depth }, ..depths };
-        cep.local_qpn = params.qpn;
-        cep.local_psn = params.psn.unwrap_or(cep.local_psn);
-        if params.failover != Failover::ACCEPTED {
-            cep.set_alternate_path(None);
+        let cep = &self.ceps[self.slot_for(cid, Call::Accept)?].cep;
+        let xrc = self.messages.either_way(&cep.history).is_some_and(negotiate::is_xrc);
+        let mut depths = cep.granted_depths(params, &self.settings.config);
+        if xrc {
+            // An XRC target only responds.
+            depths.initiator_depth = 0;
         }
+        self.call_and_write(now, cid, Call::Accept, |rep| {
+            compose::fill_rep(rep, params, xrc, depths)
+        })?;
+        self.ceps[cid.slot].cep.note_accept(params, depths);
         Ok(())
     }
 
     /// Confirms a reply with an RTU, which holds up to 224 bytes. The connection is then up.
     pub fn confirm(&mut self, now: Instant, cid: Cid, pdata: &[u8]) -> Result<(), CallError> {
-        self.call(now, cid, Call::Confirm, |rtu| Ok(rtu.set_pdata(pdata).map(drop)?))
+        self.call_with_pdata(now, cid, Call::Confirm, pdata)
     }
 
     /// Refuses a request or a reply, or withdraws our own. A REQ is always withdrawn with reason 4,
@@ -145,12 +110,8 @@ impl Manager {
         cid: Cid,
         params: &RejectParams<'_>,
     ) -> Result<(), CallError> {
-        self.call(now, cid, Call::Reject(params.reason), |mad| {
-            let rej = mad.set_pdata(params.pdata)?.get_mut::<Rej>();
-            if let Some(rej) = rej.filter(|rej| rej.reason() != RejectReason::TIMEOUT) {
-                rej.set_ari(params.ari)?;
-            }
-            Ok(())
+        self.call_and_write(now, cid, Call::Reject(params.reason), |rej| {
+            compose::fill_rej(rej, params)
         })
     }
 
@@ -163,27 +124,22 @@ impl Manager {
         service_timeout: TimeExponent,
         pdata: &[u8],
     ) -> Result<(), CallError> {
-        if self.datagrams.len() >= self.config.max_queued_datagrams {
-            return Err(self.busy(Counter::SendQueueFull));
-        }
-        self.call(now, cid, Call::Delay, |mad| {
-            if let Some(mra) = mad.set_pdata(pdata)?.get_mut::<Mra>() {
-                mra.set_service_timeout(service_timeout);
-            }
-            Ok(())
+        self.refuse_at(self.is_outbox_full().then_some(Counter::SendQueueFull))?;
+        self.call_and_write(now, cid, Call::Delay, |mra| {
+            compose::fill_mra(mra, service_timeout, pdata)
         })
     }
 
     /// Says that data arrived on an accepted connection, which proves that the RTU was sent.
     /// It does nothing if the RTU came first.
     pub fn notify_established(&mut self, now: Instant, cid: Cid) -> Result<(), CallError> {
-        self.call(now, cid, Call::NotifyEstablished, |_| Ok(()))
+        self.call(now, cid, Call::NotifyEstablished)
     }
 
     /// Sends a DREQ, which holds up to 220 bytes, or answers the peer's with a DREP, which holds
     /// 224. It may be repeated, and may race with the peer's.
     pub fn disconnect(&mut self, now: Instant, cid: Cid, pdata: &[u8]) -> Result<(), CallError> {
-        self.call(now, cid, Call::Disconnect, |mad| Ok(mad.set_pdata(pdata).map(drop)?))
+        self.call_with_pdata(now, cid, Call::Disconnect, pdata)
     }
 
     /// Answers a look-up with a SIDR_REP.
@@ -194,21 +150,140 @@ impl Manager {
         params: &AnswerParams<'_>,
     ) -> Result<(), CallError> {
         params.check()?;
-        self.call(now, cid, Call::Answer(params.status), |mad| compose::fill_sidr_rep(mad, params))
+        self.call_and_write(now, cid, Call::Answer(params.status), |rep| {
+            compose::fill_sidr_rep(rep, params)
+        })
+    }
+
+    /// Proposes an alternate path with a LAP, which holds up to 168 bytes. Only the active side
+    /// may. Linux never answers one.
+    pub fn propose_path(
+        &mut self,
+        now: Instant,
+        cid: Cid,
+        path: &Path,
+        pdata: &[u8],
+    ) -> Result<(), CallError> {
+        self.refuse_at(self.full_queue())?;
+        let packet_life = self.ceps[self.slot_for(cid, Call::ProposePath)?].cep.times.packet_life;
+        let path = compose::offered(*path, packet_life, &self.settings.config);
+        self.call_and_write(now, cid, Call::ProposePath, |lap| {
+            compose::fill_lap(lap, path, pdata)
+        })?;
+        self.ceps[cid.slot].cep.note_own_proposal();
+        Ok(())
+    }
+
+    /// Answers a proposed path with an APR, which holds up to 148 bytes. Success loads the path.
+    pub fn answer_path(
+        &mut self,
+        now: Instant,
+        cid: Cid,
+        status: AprStatus,
+        pdata: &[u8],
+    ) -> Result<(), CallError> {
+        self.call_and_write(now, cid, Call::AnswerPath, |apr| {
+            compose::fill_apr(apr, status, pdata)
+        })?;
+        if status == AprStatus::SUCCESS {
+            self.ceps[cid.slot].cep.load_proposed_path(&self.messages, Direction::Received);
+        }
+        Ok(())
+    }
+
+    /// Records that the QP failed over: the alternate path becomes the primary, for CM messages too.
+    pub fn migrate(&mut self, now: Instant, cid: Cid) -> Result<(), CallError> {
+        self.call(now, cid, Call::Migrate)?;
+        let cep = &mut self.ceps[cid.slot].cep;
+        cep.migrate_to(cep.alternate_path().ok_or(Call::Migrate.refused_in(State::Established))?);
+        Ok(())
     }
 
     /// Gives up a cid, in any state, and rejects or disconnects whatever is under way. The CEP
     /// lingers unseen to finish that. A listener takes with it the requests not yet polled.
     pub fn destroy(&mut self, now: Instant, cid: Cid) -> Result<(), CallError> {
         if self.listeners.remove(cid) {
-            let is_orphan =
-                |&request: &Cid| self.cep(request).is_ok_and(|cep| cep.listener == Some(cid));
+            let is_orphan = |&request: &Cid| {
+                self.ceps.held(request).is_some_and(|entry| entry.listener == Some(cid))
+            };
             let orphans: Vec<_> = self.events.requests().filter(is_orphan).collect();
             return orphans.into_iter().try_for_each(|orphan| self.destroy(now, orphan));
         }
-        let queued = self.cep(cid)?.queued_events;
-        self.call(now, cid, Call::Destroy, |_| Ok(()))?;
-        self.events.note_destroyed(queued, &self.ceps);
+        let slot = self.slot_for(cid, Call::Destroy)?;
+        let queued_events = self.ceps[slot].queued_events;
+        self.make_call(now, slot, Call::Destroy)?;
+        self.events.note_destroyed(queued_events, &self.ceps);
+        Ok(())
+    }
+
+    /// Fails if some `limit` is reached, given as its counter.
+    fn refuse_at(&mut self, limit: Option<Counter>) -> Result<(), CallError> {
+        let Some(counter) = limit else { return Ok(()) };
+        self.counters.count(counter);
+        self.counters.count(Counter::Errors);
+        Err(CallError::Busy(counter))
+    }
+
+    fn slot_for(&self, cid: Cid, call: Call) -> Result<Slot, CallError> {
+        match self.ceps.held(cid) {
+            Some(_) => Ok(cid.slot),
+            None if self.listeners.get(cid).is_some() => Err(call.refused_in(State::Listening)),
+            None => Err(CallError::UnknownCid(cid)),
+        }
+    }
+
+    fn call(&mut self, now: Instant, cid: Cid, call: Call) -> Result<(), CallError> {
+        self.make_call(now, self.slot_for(cid, call)?, call)
+    }
+
+    /// Makes a call whose message, if it sends one, has nothing of the application's in it.
+    pub(super) fn make_call(
+        &mut self,
+        now: Instant,
+        slot: Slot,
+        call: Call,
+    ) -> Result<(), CallError> {
+        let machine = &mut self.ceps[slot].cep.machine;
+        let before = *machine;
+        let step = machine.call(call)?;
+        self.carry_out(now, slot, Some(before), step, None);
+        Ok(())
+    }
+
+    fn call_with_pdata(
+        &mut self,
+        now: Instant,
+        cid: Cid,
+        call: Call,
+        pdata: &[u8],
+    ) -> Result<(), CallError> {
+        if pdata.is_empty() {
+            return self.call(now, cid, call);
+        }
+        self.call_and_write(now, cid, call, |mad| compose::fill_pdata(mad, pdata))
+    }
+
+    /// Makes a call whose message `fill` completes, and keeps that message for its repeats. If
+    /// `fill` fails, nothing changes.
+    fn call_and_write(
+        &mut self,
+        now: Instant,
+        cid: Cid,
+        call: Call,
+        fill: impl FnOnce(&mut Mad) -> Result<(), CallError>,
+    ) -> Result<(), CallError> {
+        let slot = self.slot_for(cid, call)?;
+        let cep = &mut self.ceps[slot].cep;
+        let (before, mut after) = (cep.machine, cep.machine);
+        let step = after.call(call)?;
+        if let Some(message) = step.send {
+            let mut mad =
+                cep.compose(message, cep.answered_by(&self.messages, message), &self.settings);
+            fill(&mut mad)?;
+            self.messages.keep(&mut cep.history, Direction::Sent, &mad);
+        }
+        cep.machine = after;
+        self.carry_out(now, slot, Some(before), step, None);
         Ok(())
     }
 }

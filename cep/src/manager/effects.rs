@@ -1,171 +1,189 @@
-//! Carrying out a machine's step: its message, its timer and its event.
+//! Carrying out a machine's step: its message, its timer, its event, and the change in the tables.
 
-use rdma_mad::{Kind, Mad, Mra, Rej, Route};
+use rdma_mad::{CmRetries, Datagram, Kind, Mad, Psn, Rej, Route};
 
 use super::Manager;
-use super::cep::Window;
-use super::table::Direction;
-use crate::cid::Slot;
-use crate::machine::{Machine, Role, Send, Step, Timer, Verdict};
-use crate::{Cid, Counter, Counters, EventKind, Instant, Outcome, State};
+use super::tables::ceps::Entry;
+use super::tables::peers::PeerId;
+use crate::connection::history::Direction;
+use crate::connection::machine::{Machine, Outgoing, Role, Step, Timer, Verdict};
+use crate::connection::peer_address::PeerAddress;
+use crate::connection::record::Cep;
+use crate::values::cid::Slot;
+use crate::{Cid, Counter, Counters, EventKind, Instant, State};
 
-/// What led to a step.
+/// A received message, and the route that it came by.
 #[derive(Clone, Copy)]
-pub(super) enum Cause<'a> {
-    /// A call, which has written the step's message in the store's draft.
-    Call,
-    /// A message, and the route that it came by.
-    Message(&'a Route, &'a Mad),
-    /// A timer, or another CEP.
-    Own,
+pub(super) struct Heard<'a> {
+    pub(super) route: &'a Route,
+    pub(super) mad: &'a Mad,
 }
 
 impl Manager {
-    /// Carries out the step that took the CEP's machine from `before`. It is inlined so that each
-    /// caller keeps only what its steps need, which makes a cycle markedly cheaper.
-    #[inline(always)]
-    pub(super) fn perform(
+    /// A CEP that is in no table yet, and its first step.
+    pub(super) fn new_cep(&mut self, role: Role, retries: CmRetries, route: &Route) -> (Cep, Step) {
+        let config = &self.settings.config;
+        let (machine, step) = Machine::start(role, retries, config.service_timeout.is_some());
+        let psn = Psn::masked(self.entropy.draw() as u32);
+        (Cep::new(machine, route, self.ceps.draw_comm_id(), psn, config), step)
+    }
+
+    /// Gives a new CEP its slot and its cid. `peer` is `None` for the first with its address.
+    pub(super) fn insert(&mut self, cep: Cep, peer: Option<PeerId>, listener: Option<Cid>) -> Cid {
+        let peer = peer.unwrap_or_else(|| self.peers.add(PeerAddress::of(&cep.route)));
+        let serial = self.serials.next();
+        let slot = self.ceps.insert(Entry { serial, peer, listener, queued_events: 0, cep });
+        self.timers.reserve(slot);
+        self.windows.reserve(peer, slot);
+        Cid { serial, slot }
+    }
+
+    /// Carries out the step that took the CEP's machine from `before`, which is `None` for its
+    /// first. `heard` is the message that caused the step, if one did.
+    pub(super) fn carry_out(
         &mut self,
         now: Instant,
         slot: Slot,
-        before: Machine,
+        before: Option<Machine>,
         step: Step,
-        cause: Cause<'_>,
+        heard: Option<Heard<'_>>,
     ) {
-        let cep = self.at(slot);
-        let machine = &cep.machine;
-        let moved =
-            before.state() != machine.state() || before.is_destroyed() != machine.is_destroyed();
-        let (cid, after) = (Cid { serial: cep.serial, slot }, machine.state());
-        // A REQ that is still waiting for the window needs no withdrawal.
-        let peer_knows_of_it = !(cep.window == Window::Waiting && before.state() == State::ReqSent);
-        #[cfg(feature = "std")]
-        if before.state() != after || step.timer == Timer::Await {
-            let (from, peer) = (before.state(), cep.route.remote_gid);
-            tracing::debug!(%cid, %peer, ?from, to = ?after, "transition");
-        }
-
+        let from = before.map(|before| before.state());
+        // A REQ that is still queued for the window needs no withdrawal.
+        let is_unknown_to_peer =
+            from == Some(State::ReqSent) && self.windows.queued_for(slot).is_some();
         // Linux may never answer a DREQ, so one that is repeated no longer holds others back.
-        let keeps_place = step.timer == Timer::Keep
-            || (step.timer == Timer::Retry && before.state() != State::DreqSent);
-        if !keeps_place && cep.window != Window::Outside {
+        let still_awaits = step.timer == Timer::Keep
+            || (step.timer == Timer::Retry && from != Some(State::DreqSent));
+        if !still_awaits {
             self.leave_window(now, slot);
         }
-        match (step.send.filter(|_| peer_knows_of_it), cause) {
-            (Some(send), Cause::Call) => self.send_draft(slot, send.kind(), None, step.timer),
-            (Some(send), _) => self.send(slot, send, step, cause),
-            (None, _) => {}
+        // A message that awaits an answer leaves when its turn comes, and that starts its timer.
+        if let Some(message) =
+            step.send.filter(|_| step.timer != Timer::Await && !is_unknown_to_peer)
+        {
+            if step.is_repeat || step.verdict == Verdict::Duplicate {
+                self.send_again(slot, message, heard, step.is_repeat);
+            } else {
+                self.send(slot, message, heard.map(|heard| heard.route));
+            }
         }
-        self.run_timer(now, cid, step.timer, cause);
+        self.run_timer(now, slot, step.timer, heard);
+
+        let entry = &self.ceps[slot];
+        let cid = Cid { serial: entry.serial, slot };
+        #[cfg(feature = "std")]
+        if from != Some(entry.cep.machine.state()) {
+            let (peer, to) = (entry.cep.route.remote_gid, entry.cep.machine.state());
+            tracing::debug!(%cid, %peer, ?from, ?to, "transition");
+        }
         if let Some(kind) = step.event {
             self.raise(cid, kind);
         }
-        if moved {
-            self.settle(slot, before, after);
-        }
+        self.update_tables(slot, before);
     }
 
-    /// Sends a message that no call wrote.
-    #[inline(never)]
-    fn send(&mut self, slot: Slot, send: Send, step: Step, cause: Cause<'_>) {
-        let cep = self.at(slot);
-        let route = if let Cause::Message(route, _) = cause { *route } else { cep.route };
-
-        let sent = |kind| self.store.get(cep.history, Direction::Sent, kind);
-        let earlier = match send {
-            Send::Again(kind) => sent(kind),
-            Send::Mra(subject) => {
-                sent(Kind::Mra).filter(|mad| mad.get().map(Mra::subject) == Some(subject))
+    /// Sends a message for the first time, by the CEP's own route unless it answers one that came
+    /// by another.
+    pub(super) fn send(&mut self, slot: Slot, message: Outgoing, route: Option<&Route>) {
+        let cep = &self.ceps[slot].cep;
+        let composed;
+        let mad = match cep.written(&self.messages, message) {
+            Some(written) => written,
+            None => {
+                composed =
+                    cep.compose(message, cep.answered_by(&self.messages, message), &self.settings);
+                &composed
             }
-            _ => None,
         };
-        let repeat = earlier.is_some();
-        let mut mad = earlier.copied().unwrap_or_else(|| *self.compose(slot, send));
-        if let Cause::Message(_, answered) = cause {
-            mad.set_tid(answered.tid());
-        }
-        if repeat {
-            self.send_droppable(&route, &mad, true);
-        } else if step.verdict == Verdict::Duplicate && !matches!(send, Send::Mra(_)) {
-            self.send_stateless(&route, &mad);
-        } else {
-            *self.store.draft() = mad;
-            self.send_draft(slot, mad.kind(), Some(&route), step.timer);
-        }
+        count_sent(&mut self.counters, mad);
+        self.outbox.push(Datagram::new(*route.unwrap_or(&cep.route), mad.as_bytes()));
     }
 
-    /// Keeps the draft for its repeats. One that awaits an answer leaves when its timer starts.
-    #[inline(always)]
-    fn send_draft(&mut self, slot: Slot, kind: Kind, route: Option<&Route>, timer: Timer) {
-        let cep = &mut self.ceps[slot as usize];
-        if timer != Timer::Await {
-            let draft = self.store.draft();
-            count_sent(&mut self.counters, draft);
-            self.datagrams.push(route.unwrap_or(&cep.route), draft);
-        }
-        self.store.keep_draft(&mut cep.history, Direction::Sent, kind);
+    /// Sends what the timer asks for, or what the repeat that was `heard` does.
+    fn send_again(
+        &mut self,
+        slot: Slot,
+        message: Outgoing,
+        heard: Option<Heard<'_>>,
+        is_repeat: bool,
+    ) {
+        let cep = &self.ceps[slot].cep;
+        let answered = heard.map(|heard| heard.mad);
+        let written = cep.written(&self.messages, message).filter(|_| is_repeat).copied();
+        let mut mad = written.unwrap_or_else(|| cep.compose(message, answered, &self.settings));
+        mad.set_tid(answered.unwrap_or(&mad).tid());
+        let route = heard.map_or(cep.route, |heard| *heard.route);
+        self.send_if_room(&route, &mad, is_repeat);
     }
 
-    /// Sends the message whose answer the CEP awaits, for the first time.
-    #[inline]
-    pub(super) fn send_awaited(&mut self, slot: Slot) {
-        let cep = &self.ceps[slot as usize];
-        let awaited = cep.machine.awaited();
-        if let Some(mad) =
-            awaited.and_then(|kind| self.store.get(cep.history, Direction::Sent, kind))
-        {
-            self.counters.count(Counter::Tx(mad.kind()));
-            self.datagrams.push(&cep.route, mad);
-        }
-    }
-
-    pub(super) fn send_stateless(&mut self, route: &Route, mad: &Mad) {
-        self.send_droppable(route, mad, false);
-    }
-
-    /// Peers and timers can ask for these without end, and a loss is repaired by the next repeat.
-    fn send_droppable(&mut self, route: &Route, mad: &Mad, repeat: bool) {
-        if self.datagrams.len() >= self.config.max_queued_datagrams {
+    /// Sends a message that peers or timers can ask for without end. If there is no room, the next
+    /// repeat makes up for the loss.
+    pub(super) fn send_if_room(&mut self, route: &Route, mad: &Mad, is_repeat: bool) {
+        if self.is_outbox_full() {
             return self.counters.count(Counter::SendQueueFull);
         }
         count_sent(&mut self.counters, mad);
-        self.counters.add(Counter::Retry(mad.kind()), repeat.into());
-        let datagram = self.datagrams.push(route, mad);
-        if repeat {
-            *datagram = datagram.repeated();
-        }
+        self.counters.add(Counter::Retry(mad.kind()), is_repeat.into());
+        let datagram = Datagram::new(*route, mad.as_bytes());
+        self.outbox.push(if is_repeat { datagram.repeated() } else { datagram });
     }
 
-    #[inline(always)]
-    pub(super) fn raise(&mut self, cid: Cid, kind: EventKind) {
+    fn raise(&mut self, cid: Cid, kind: EventKind) {
         #[cfg(feature = "std")]
         tracing::debug!(%cid, ?kind, "event");
-        let cep = &mut self.ceps[cid.slot as usize];
-        match kind {
-            EventKind::Established if cep.machine.role() == Role::Active => {
-                self.counters.count(Counter::EstablishedActive);
-            }
-            EventKind::Established => self.counters.count(Counter::EstablishedPassive),
-            EventKind::Ended(Outcome::Resolved) => self.counters.count(Counter::Resolved),
-            _ => {}
+        self.counters.count_event(kind, self.ceps[cid.slot].listener.is_none());
+        self.events.push(cid, kind, &mut self.ceps);
+    }
+
+    /// Tells each table how the CEP's machine has changed, and frees a CEP that has no more use.
+    fn update_tables(&mut self, slot: Slot, before: Option<Machine>) {
+        let Entry { peer, listener, cep: Cep { machine, .. }, .. } = self.ceps[slot];
+        let is_finished = machine.is_destroyed() && machine.is_over();
+        let after = (!is_finished || self.linger(slot, before)).then_some(machine);
+        if after.is_none() {
+            self.messages.retain(&mut self.ceps[slot].cep.history, |_, _| false);
+            self.timers.stop(slot);
         }
-        self.events.push(cid, cep, kind);
+        if let Some(listener) = listener {
+            self.listeners.update(listener, before, after);
+        }
+        self.peers.update(peer, before, after);
+        self.ceps.update(slot, before, after);
+    }
+
+    /// Whether a CEP that is destroyed and over stays. If so, it keeps only what it may repeat.
+    fn linger(&mut self, slot: Slot, before: Option<Machine>) -> bool {
+        let cep = &mut self.ceps[slot].cep;
+        if !cep.machine.has_reason_to_linger() {
+            return false;
+        }
+        let has_place = before.is_some_and(|before| before.is_destroyed() && before.is_over());
+        if !has_place && self.peers.total().lingering as usize >= self.settings.config.max_timewait
+        {
+            self.counters.count(Counter::TimewaitFull);
+            return false;
+        }
+        self.messages.retain(&mut cep.history, |direction, kind| {
+            direction == Direction::Sent && matches!(kind, Kind::Rej | Kind::Drep | Kind::SidrRep)
+        });
+        true
+    }
+
+    pub(super) fn is_outbox_full(&self) -> bool {
+        self.outbox.len() >= self.settings.config.max_queued_datagrams
     }
 
     /// The counter of a queue that the application has let fill up.
-    #[inline]
     pub(super) fn full_queue(&self) -> Option<Counter> {
-        if self.events.len() >= self.config.max_queued_events {
+        if self.events.len() >= self.settings.config.max_queued_events {
             Some(Counter::EventsFull)
-        } else if self.datagrams.len() >= self.config.max_queued_datagrams {
-            Some(Counter::SendQueueFull)
         } else {
-            None
+            self.is_outbox_full().then_some(Counter::SendQueueFull)
         }
     }
 }
 
-#[inline(always)]
 fn count_sent(counters: &mut Counters, mad: &Mad) {
     counters.count(Counter::Tx(mad.kind()));
     if let Some(rej) = mad.get::<Rej>() {

@@ -1,11 +1,13 @@
 //! What the application reads back by cid.
 
-use rdma_mad::{Guid, Kind, Mad, Route, ServiceId};
+use rdma_mad::{Guid, Kind, Mad, Req, Route, ServiceId, SidrReq};
 
 use super::Manager;
-use super::table::{Direction, Which};
-use crate::machine::Role;
-use crate::{CallError, Cid, Config, Counters, PrivateData, QpAttrs, QpStage, State, pdata, qp};
+use crate::connection::history::Direction;
+use crate::connection::machine::Role;
+use crate::connection::record::Cep;
+use crate::values::{pdata, qp};
+use crate::{CallError, Cid, Config, Counters, PrivateData, QpAttrs, QpStage, State};
 
 impl Manager {
     /// The private data of the newest REQ, REP, REJ, DREQ or SIDR message that the peer sent, or
@@ -15,59 +17,49 @@ impl Manager {
     /// [`destroy`](Self::destroy). Duplicates, and messages that the state ignores, change nothing.
     #[inline]
     pub fn get_pdata(&self, cid: Cid) -> Result<Option<PrivateData>, CallError> {
-        self.pdata_where(cid, Which::any_of(Direction::Received, pdata::REPORTED))
+        self.newest_pdata(cid, pdata::REPORTED)
     }
 
     /// The private data of the peer's last message of one kind, however many others came after it.
     #[inline]
     pub fn get_pdata_of(&self, cid: Cid, message: Kind) -> Result<Option<PrivateData>, CallError> {
-        self.pdata_where(cid, Which::one(Direction::Received, message))
+        self.newest_pdata(cid, &[message])
     }
 
-    #[inline(always)]
-    fn pdata_where(&self, cid: Cid, wanted: Which) -> Result<Option<PrivateData>, CallError> {
-        let Some(mad) = self.received_where(cid, wanted)? else { return Ok(None) };
-        Ok(Some(PrivateData::of(mad, self.at(cid.slot).depths)))
+    fn newest_pdata(&self, cid: Cid, kinds: &[Kind]) -> Result<Option<PrivateData>, CallError> {
+        let Some(cep) = self.cep_or_listener(cid)? else { return Ok(None) };
+        let mad = self.messages.newest(&cep.history, Direction::Received, kinds);
+        Ok(mad.map(|mad| PrivateData::of(mad, cep.depths)))
     }
 
     /// The whole of the peer's last message of one kind, for its other fields: the ARI and the
     /// redirect of a REJ, the QPN of a SIDR_REP, the path of a LAP, the ECE options.
     #[inline]
     pub fn received(&self, cid: Cid, message: Kind) -> Result<Option<&Mad>, CallError> {
-        self.received_where(cid, Which::one(Direction::Received, message))
-    }
-
-    #[inline(always)]
-    fn received_where(&self, cid: Cid, wanted: Which) -> Result<Option<&Mad>, CallError> {
-        match self.cep(cid) {
-            Ok(cep) => Ok(self.store.newest(cep.history, wanted)),
-            Err(unknown) => self.listeners.get(cid).map(|_| None).ok_or(unknown),
-        }
+        let cep = self.cep_or_listener(cid)?;
+        Ok(cep.and_then(|cep| self.messages.newest(&cep.history, Direction::Received, &[message])))
     }
 
     /// Where the CEP is in the protocol.
     #[inline]
     pub fn state(&self, cid: Cid) -> Result<State, CallError> {
-        self.cep(cid)
-            .map(|cep| cep.machine.state())
-            .or_else(|unknown| self.listeners.get(cid).map(|_| State::Listening).ok_or(unknown))
+        Ok(self.cep_or_listener(cid)?.map_or(State::Listening, |cep| cep.machine.state()))
     }
 
     /// The addresses of a connection's or a look-up's messages.
     pub fn route(&self, cid: Cid) -> Result<Route, CallError> {
-        self.state(cid)?;
-        self.cep(cid).map(|cep| cep.route).or(Err(CallError::Invalid("a listener has no route")))
+        let cep = self.cep_or_listener(cid)?;
+        cep.map(|cep| cep.route).ok_or(CallError::Invalid("a listener has no route"))
     }
 
     /// The service that a listener listens on, or that a request asked for.
     pub fn service_id(&self, cid: Cid) -> Result<ServiceId, CallError> {
-        if let Some(listener) = self.listeners.get(cid) {
-            return Ok(listener.service);
-        }
-        let request = self
-            .store
-            .newest(self.cep(cid)?.history, Which::either_way(&[Kind::Req, Kind::SidrReq]));
-        Ok(request.and_then(Mad::requested_service).unwrap_or_default())
+        let service = match self.cep_or_listener(cid)? {
+            None => self.listeners.get(cid).map(|listener| listener.service),
+            Some(cep) => (self.messages.either_way(&cep.history).map(Req::service_id))
+                .or_else(|| self.messages.either_way(&cep.history).map(SidrReq::service_id)),
+        };
+        Ok(service.unwrap_or_default())
     }
 
     /// The attributes for one step of the connection's QP. The active side has those of INIT at
@@ -75,9 +67,18 @@ impl Manager {
     pub fn qp_attrs(&self, cid: Cid, stage: QpStage) -> Result<QpAttrs, CallError> {
         let state = self.state(cid)?;
         let not_a_connection = qp::no_attrs(state, "only a connection has them");
-        let cep = self.cep(cid).or(Err(not_a_connection))?;
-        let peer_is_known = cep.machine.role() == Role::Passive || self.rep(cep).is_some();
-        self.negotiated(cep).ok_or(not_a_connection)?.attrs(stage, state, peer_is_known)
+        let cep = self.cep_or_listener(cid)?.ok_or(not_a_connection)?;
+        let negotiated =
+            cep.negotiated(&self.messages, &self.settings.config).ok_or(not_a_connection)?;
+        negotiated.attrs(stage, state, cep.machine.role() == Role::Passive || cep.has_rep)
+    }
+
+    /// The CEP of `cid`, or `None` if it names a listener.
+    fn cep_or_listener(&self, cid: Cid) -> Result<Option<&Cep>, CallError> {
+        match self.ceps.held(cid) {
+            Some(entry) => Ok(Some(&entry.cep)),
+            None => self.listeners.get(cid).map(|_| None).ok_or(CallError::UnknownCid(cid)),
+        }
     }
 
     /// What has been sent, received and refused so far.
@@ -87,30 +88,25 @@ impl Manager {
 
     /// The settings that the manager was made with.
     pub fn config(&self) -> &Config {
-        &self.config
+        &self.settings.config
     }
 
     /// The GUID that peers know this manager by.
     pub fn ca_guid(&self) -> Guid {
-        self.ca_guid
+        self.settings.ca_guid
     }
 
     /// Whether nothing but listeners is left: no CEP, lingering or not, and nothing to send.
     pub fn is_idle(&self) -> bool {
-        self.ceps.is_empty()
-            && self.store.is_empty()
-            && self.peers.is_empty()
-            && self.by_local_id.is_empty()
-            && self.by_remote_id.is_empty()
-            && self.by_remote_qp.is_empty()
-            && self.timers.first().is_none()
-            && self.datagrams.len() == 0
-            && [self.half_open, self.lingering, self.disconnecting] == [0; 3]
+        #[cfg(debug_assertions)]
+        if self.ceps.len() == 0 {
+            self.audit();
+        }
+        self.ceps.len() == 0 && self.outbox.len() == 0
     }
 
-    /// Whether some CEP, destroyed or not, is still repeating a DREQ.
     #[cfg(feature = "std")]
-    pub(crate) fn is_disconnecting(&self) -> bool {
-        self.disconnecting > 0
+    pub(crate) fn has_outgoing(&self) -> bool {
+        self.outbox.len() > 0
     }
 }

@@ -1,160 +1,146 @@
-//! Finding the CEP that a received message is for.
+//! Finding the CEP that a received message is for, and giving it to that CEP's machine.
 
-use rdma_mad::{AprStatus, CommId, Failover, Kind, Mad, Message, Rej, Rep, Route};
+use rdma_mad::{AprStatus, CommId, Kind, Mad, Message, Rej, Rep, Req, Route};
 
-use super::effects::Cause;
-use super::table::{Direction, PeerKey, RemoteKey};
-use super::{Manager, compose};
-use crate::cid::Slot;
-use crate::machine::{Call, Received, Step, Verdict};
-use crate::pdata::Depths;
+use super::Manager;
+use super::effects::Heard;
+use super::tables::ceps::Adapter;
+use crate::connection::compose;
+use crate::connection::history::Direction;
+use crate::connection::machine::Verdict;
+use crate::connection::machine::calls::Call;
+use crate::connection::machine::receive::Received;
+use crate::connection::peer_address::PeerAddress;
+use crate::values::cid::Slot;
 use crate::{Counter, Instant, State};
 
 impl Manager {
     /// Takes a received MAD. `route` holds the addresses of the packet that carried it, which is
     /// where any answer goes. Bytes that are not a CM MAD are counted and dropped.
     pub fn handle_mad(&mut self, now: Instant, route: &Route, bytes: &[u8]) {
-        let Some((mad, message)) =
-            Mad::parse(bytes).ok().and_then(|mad| Some((mad, Received::of(mad)?)))
-        else {
-            return self.counters.count(Counter::Malformed);
-        };
+        let parsed = Mad::parse(bytes).ok().and_then(|mad| Some((mad, Received::of(mad)?)));
+        let Some((mad, message)) = parsed else { return self.counters.count(Counter::Malformed) };
+        let heard = Heard { route, mad };
         self.counters.count(Counter::Rx(mad.kind()));
         match message {
-            Received::Req | Received::SidrReq => return self.on_request(now, route, mad),
+            Received::Req | Received::SidrReq => return self.on_request(now, heard, message),
             Received::Rej(reason) => self.counters.count(Counter::rej_rx(reason)),
             _ => {}
         }
-        let matched = self.match_ids(route, mad).or_else(|| self.match_withdrawal(route, mad));
-        let Some(slot) = matched else {
-            if message != Received::Dreq {
-                return self.counters.count(Counter::Unexpected);
-            }
-            // Most likely our DREP was lost, and the connection has been forgotten since.
-            self.counters.count(Counter::Dup(Kind::Dreq));
-            return self.send_stateless(route, &compose::drep_of_unknown(mad));
+        let Some(slot) = self.match_ids(heard).or_else(|| self.match_withdrawal(heard)) else {
+            return self.on_unmatched(heard);
         };
-        let cep = self.at(slot);
-        // The messages of every connection are named here, so that each gets code of its own.
+        let cep = &self.ceps[slot].cep;
         match mad.message() {
             Message::Rep(rep) if cep.machine.state() == State::ReqSent => {
-                self.on_first_rep(now, slot, route, mad, rep);
+                self.on_first_rep(now, slot, heard, rep);
             }
-            Message::Rtu(_) => self.advance(now, slot, route, mad, Received::Rtu),
             Message::Dreq(dreq) if dreq.remote_qpn() != cep.local_qpn => {
                 self.counters.count(Counter::Unexpected);
             }
-            Message::Dreq(_) => self.advance(now, slot, route, mad, Received::Dreq),
-            Message::Drep(_) => self.advance(now, slot, route, mad, Received::Drep),
+            // A peer can propose paths without end, and each proposal is an event.
             Message::Lap(_) => match self.full_queue() {
                 Some(counter) => self.counters.count(counter),
-                None => self.deliver(now, slot, route, mad, message),
+                None => self.deliver(now, slot, heard, cep.classify(&self.messages, mad, message)),
             },
-            _ => self.deliver(now, slot, route, mad, message),
+            _ => self.deliver(now, slot, heard, cep.classify(&self.messages, mad, message)),
         }
     }
 
-    /// Matches on both comm IDs, or on ours alone while the peer's is unknown. Never on the TID.
-    #[inline]
-    fn match_ids(&mut self, route: &Route, mad: &Mad) -> Option<Slot> {
-        let slot = self.find_local_id(mad.remote_comm_id())?;
-        let cep = self.at(slot);
+    fn match_ids(&mut self, Heard { route, mad }: Heard<'_>) -> Option<Slot> {
+        let slot = self.ceps.with_local_id(mad.remote_comm_id())?;
+        let cep = &self.ceps[slot].cep;
         if !cep.hears(route) {
             self.counters.count(Counter::Foreign);
             return None;
         }
-        let matches = match cep.remote_id {
-            CommId::UNKNOWN => {
-                matches!(mad.kind(), Kind::Rep | Kind::Rej | Kind::Mra | Kind::SidrRep)
-            }
-            known => known == mad.local_comm_id(),
-        };
-        matches.then_some(slot)
+        cep.is_named_by(mad).then_some(slot)
     }
 
     /// A peer that gives up before it has our comm ID names the connection by its own, and its GUID.
-    fn match_withdrawal(&mut self, route: &Route, mad: &Mad) -> Option<Slot> {
+    fn match_withdrawal(&self, Heard { route, mad }: Heard<'_>) -> Option<Slot> {
         let guid = mad.get::<Rej>()?.timed_out_guid()?;
-        let peer = self.peers.find(PeerKey::of(route), &self.entropy)?;
-        let key = RemoteKey { peer, guid, number: mad.local_comm_id().get() };
-        self.find_remote_id(key).ok()
+        let peer = self.peers.find(PeerAddress::of(route))?;
+        self.ceps.with_remote_id(Adapter { peer, guid }, mad.local_comm_id())
     }
 
-    #[inline]
-    fn on_first_rep(&mut self, now: Instant, slot: Slot, route: &Route, mad: &Mad, rep: &Rep) {
-        let cep = self.at(slot);
-        let qpn = if self.is_xrc(cep) { rep.xrc_qpn() } else { rep.local_qpn() };
+    fn on_unmatched(&mut self, Heard { route, mad }: Heard<'_>) {
+        if mad.kind() != Kind::Dreq {
+            return self.counters.count(Counter::Unexpected);
+        }
+        // Most likely our DREP was lost, and the connection has been forgotten since.
+        self.counters.count(Counter::Dup(Kind::Dreq));
+        self.send_if_room(route, &compose::drep_of_unknown(mad), false);
+    }
+
+    fn on_first_rep(&mut self, now: Instant, slot: Slot, heard: Heard<'_>, rep: &Rep) {
         if rep.local_comm_id() == CommId::UNKNOWN {
             return self.counters.count(Counter::Unexpected);
         }
-        let qp = RemoteKey { peer: cep.peer, guid: rep.local_ca_guid(), number: qpn.get() };
-        let holder = self.find_remote_qp(qp);
-        let cep = &mut self.ceps[slot as usize];
-        (cep.remote_id, cep.remote_guid, cep.remote_qpn) = (rep.local_comm_id(), qp.guid, qpn);
-        cep.depths = Depths::facing(rep.initiator_depth(), rep.responder_resources());
-        cep.ack_timeout = cep.ack_timeout.plus(rep.target_ack_delay());
-        if rep.failover() != Failover::ACCEPTED {
-            cep.set_alternate_path(None);
-        }
-        let spot = match holder {
-            Ok(old) => {
-                self.deliver(now, slot, route, mad, Received::StaleRep);
-                return self.retire_stale(now, old);
+        let entry = &mut self.ceps[slot];
+        let req = self.messages.either_way::<Req>(&entry.cep.history);
+        entry.cep.note_reply(req.expect("a CEP keeps its REQ until it is destroyed"), rep);
+        let (adapter, qpn) = (entry.adapter(), entry.cep.remote_qpn);
+        match self.ceps.with_remote_qp(adapter, qpn) {
+            None => self.deliver(now, slot, heard, Received::Rep),
+            Some(old) => {
+                self.deliver(now, slot, heard, Received::StaleRep);
+                self.disconnect_stale(now, old);
             }
-            Err(spot) => spot,
-        };
-        cep.in_remote_qps = true;
-        self.by_remote_qp.insert(spot, slot);
-        self.advance(now, slot, route, mad, Received::Rep);
+        }
     }
 
     /// The peer offered the QP of the connection in `slot` again, so it has forgotten that one.
-    pub(super) fn retire_stale(&mut self, now: Instant, slot: Slot) {
+    pub(super) fn disconnect_stale(&mut self, now: Instant, slot: Slot) {
         self.counters.count(Counter::Stale);
-        let before = self.at(slot).machine;
+        let machine = &mut self.ceps[slot].cep.machine;
+        let before = *machine;
         if before.state() == State::Established
-            && let Ok(step) = self.at_mut(slot).machine.call(Call::Disconnect)
+            && let Ok(step) = machine.call(Call::Disconnect)
         {
-            self.perform(now, slot, before, step, Cause::Own);
+            self.carry_out(now, slot, Some(before), step, None);
         }
     }
 
-    /// [`advance`](Self::advance), as one copy for all the rarer messages.
-    #[inline(never)]
+    /// Gives a message to its CEP's machine, and carries out the step.
     pub(super) fn deliver(
         &mut self,
         now: Instant,
         slot: Slot,
-        route: &Route,
-        mad: &Mad,
+        heard: Heard<'_>,
         message: Received,
     ) {
-        self.advance(now, slot, route, mad, message);
+        let machine = &mut self.ceps[slot].cep.machine;
+        let before = *machine;
+        let step = machine.receive(message);
+        match step.verdict {
+            // This comes before the step's event is queued.
+            Verdict::Accepted => self.cache(slot, heard.mad, message),
+            Verdict::Duplicate => self.counters.count(Counter::Dup(heard.mad.kind())),
+            Verdict::Ignored => self.counters.count(Counter::Unexpected),
+        }
+        self.carry_out(now, slot, Some(before), step, Some(heard));
     }
 
-    /// Gives a message to its CEP's machine, and carries out the step.
-    #[inline(always)]
-    fn advance(&mut self, now: Instant, slot: Slot, route: &Route, mad: &Mad, message: Received) {
-        let cep = &mut self.ceps[slot as usize];
-        let before = cep.machine;
-        let step = cep.machine.receive(message);
-        if step.verdict != Verdict::Accepted {
-            return self.decline(now, slot, step, route, mad);
+    /// Keeps a message that the machine accepted. After a CEP's request, nothing else writes the
+    /// private data that it received.
+    fn cache(&mut self, slot: Slot, mad: &Mad, message: Received) {
+        let cep = &mut self.ceps[slot].cep;
+        match message {
+            // A shutdown draws one from every connection at once, and must not need the memory.
+            Received::Drep
+                if self.is_shutting_down && mad.pdata().iter().all(|&byte| byte == 0) =>
+            {
+                return;
+            }
+            // The REP will never be repeated again, so the RTU can have its memory.
+            Received::Rtu => self.messages.forget(&mut cep.history, Direction::Sent, Kind::Rep),
+            Received::Lap => cep.note_peers_proposal(&self.messages),
+            Received::Apr(AprStatus::SUCCESS) => {
+                cep.load_proposed_path(&self.messages, Direction::Sent);
+            }
+            _ => {}
         }
-        // This is the only writer of received private data after the request's, and it runs
-        // before the event is queued.
-        self.store.put(&mut cep.history, Direction::Received, mad);
-        if message == Received::Apr(AprStatus::SUCCESS) {
-            self.load_proposed_path(slot, Direction::Sent);
-        }
-        self.perform(now, slot, before, step, Cause::Message(route, mad));
-    }
-
-    /// A duplicate, or a message that the state ignores, may draw an answer and changes no state.
-    #[cold]
-    fn decline(&mut self, now: Instant, slot: Slot, step: Step, route: &Route, mad: &Mad) {
-        let duplicate = step.verdict == Verdict::Duplicate;
-        self.counters.count(if duplicate { Counter::Dup(mad.kind()) } else { Counter::Unexpected });
-        self.perform(now, slot, self.at(slot).machine, step, Cause::Message(route, mad));
+        self.messages.keep(&mut cep.history, Direction::Received, mad);
     }
 }

@@ -1,9 +1,11 @@
 //! The manager, message by message, on a virtual clock.
 
+mod alternate_paths;
 mod field_faults;
 mod limits;
 mod pair;
 mod pdata;
 mod protocol;
+mod refusals;
 mod state_table;
 mod timing;

@@ -400,3 +400,41 @@ fn a_new_listener_is_not_reached_by_the_cid_or_the_requests_of_an_old_one() {
     a.open(3);
     assert_eq!(pass(&mut a, Req, &mut p), [], "the second request still fills the backlog");
 }
+
+#[test]
+fn a_reply_never_grants_more_reads_than_were_offered() {
+    for (offered, granted, agreed) in [([0, 0], [255, 255], [0, 0]), ([3, 9], [5, 7], [3, 7])] {
+        let (mut a, mut p) = pair();
+        let offer = ConnectParams::new(ACTIVE_QPN)
+            .initiator_depth(offered[0])
+            .responder_resources(offered[1]);
+        let cid = a.open_to(&a.target(PORT), &offer);
+        pass(&mut a, Req, &mut p);
+        p.accepts();
+        let mut rep = p.sends(Rep);
+        rep.get_mut::<mad::Rep>()
+            .unwrap()
+            .set_responder_resources(granted[0])
+            .set_initiator_depth(granted[1]);
+        assert_eq!(a.hears(&rep).events(), [Reply]);
+
+        let ([init, rtr, rts], pdata) = (attrs(&a), a.get_pdata(cid).unwrap().unwrap());
+        assert_eq!([rts.max_rd_atomic, rtr.max_dest_rd_atomic], agreed.map(Some));
+        assert_eq!([pdata.initiator_depth(), pdata.responder_resources()], agreed);
+        assert_eq!(init.remote_reads, Some(agreed[1] != 0));
+    }
+}
+
+#[test]
+fn a_refused_call_says_what_it_was_and_what_would_be_right() {
+    let (mut a, mut p) = requested();
+    assert_eq!(
+        p.call(|m, now, cid| m.confirm(now, cid, &[])).unwrap_err().to_string(),
+        "cannot confirm in state ReqReceived: the peer's request is waiting for `accept` or `reject`"
+    );
+    assert_eq!(
+        a.call(|m, now, cid| m.disconnect(now, cid, &[])).unwrap_err().to_string(),
+        "cannot disconnect in state ReqSent: \
+         wait for the `Reply` event, or withdraw the request with `reject`"
+    );
+}

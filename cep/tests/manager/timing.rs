@@ -183,3 +183,40 @@ fn requests_that_time_out_waiting_for_the_window_are_never_sent() {
     a.waits_out();
     assert_eq!((kinds(&a.sent()), a.events().len()), (vec![Req, Req, Rej, Rej], 50));
 }
+
+#[test]
+fn closing_and_opening_never_queue_behind_each_other() {
+    let (mut a, mut p) = pair_with(config(|config| config.window = 1));
+    let connect = |qpn| {
+        let cid = a.open(qpn);
+        handshake(&mut a, &mut p, &AcceptParams::new(Qpn::masked(qpn)));
+        cid
+    };
+    let [first, second] = [1, 2].map(connect);
+    a.destroy(NOW, first).unwrap();
+    a.open(3);
+    a.look_up(PORT, &ResolveParams::new());
+    let sent = a.sent();
+    assert_eq!(kinds(&sent), [Dreq, Req]);
+
+    p.hears(&sent[0]).events();
+    let mut drep = mad::Drep::default();
+    drep.set_local_comm_id(sent[0].remote_comm_id()).set_remote_comm_id(sent[0].local_comm_id());
+    a.hears(&Mad::new(0, &drep)).destroy(NOW, second).unwrap();
+    a.sends(Dreq);
+}
+
+#[test]
+fn a_request_leaves_the_queue_from_any_place_and_the_others_keep_their_order() {
+    for withdrawn in 2..=4 {
+        let (mut a, _) = pair_with(config(|config| config.window = 1));
+        let mut cids: Vec<_> = (1..=4).map(|qpn| a.open(qpn)).collect();
+        a.destroy(NOW, cids.remove(withdrawn - 1)).unwrap();
+        cids.push(a.open(5));
+        cids.into_iter().for_each(|cid| a.destroy(NOW, cid).unwrap());
+        let sent = a.sent();
+        let qpns =
+            sent.iter().filter_map(Mad::get::<mad::Req>).map(|req| req.local_qpn().get() as usize);
+        assert!(qpns.eq((1..=5).filter(|&qpn| qpn != withdrawn)));
+    }
+}

@@ -53,7 +53,7 @@ impl Flow {
         let id = if self.network.is_ipv4() { icrc::difference_of_id(ip_id) } else { 0 };
         frame.headers = self.headers;
         frame.mad = *mad;
-        frame.icrc.set(finish(self.after_transport.clone(), mad) ^ id);
+        frame.icrc.set(icrc::finish(self.after_transport.clone(), mad) ^ id);
     }
 
     /// The whole IP packet for `mad`, with the IPv4 identification `ip_id`.
@@ -77,7 +77,7 @@ impl Flow {
         } else {
             icrc::over_transport_headers(self.after_network.clone(), frame.headers)
         };
-        let expected = finish(crc, frame.mad());
+        let expected = icrc::finish(crc, frame.mad());
         let explained = self.network.is_ipv4() && icrc::some_id_explains(expected ^ frame.icrc());
         frame.admit(if explained { frame.icrc() } else { expected })
     }
@@ -87,10 +87,4 @@ impl core::fmt::Debug for Flow {
     fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
         f.debug_struct("Flow").field("network", &self.network).finish_non_exhaustive()
     }
-}
-
-#[inline]
-pub(super) fn finish(mut crc: Hasher, mad: &[u8; MAD_LEN]) -> u32 {
-    crc.update(mad);
-    crc.finalize()
 }

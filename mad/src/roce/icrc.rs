@@ -7,6 +7,7 @@ use crc32fast::Hasher;
 use zerocopy::IntoBytes;
 
 use super::frame::{FRAME_LEN, Headers};
+use crate::MAD_LEN;
 
 /// The longest IPv4 header, and UDP's.
 const MAX_NETWORK_HEADERS: usize = 60 + 8;
@@ -38,6 +39,13 @@ pub(super) fn over_transport_headers(mut crc: Hasher, mut headers: Headers) -> H
     bytes[4] = 0xff;
     crc.update(bytes);
     crc
+}
+
+/// Continues `crc` over the MAD, which is the last that it covers.
+#[inline]
+pub(super) fn finish(mut crc: Hasher, mad: &[u8; MAD_LEN]) -> u32 {
+    crc.update(mad);
+    crc.finalize()
 }
 
 const POLYNOMIAL: u32 = 0xedb8_8320;

@@ -5,7 +5,6 @@ use core::net::{IpAddr, SocketAddr};
 use zerocopy::network_endian::U16;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::flow::finish;
 use super::frame::{FRAME_LEN, Frame, FrameError};
 use super::icrc;
 
@@ -139,7 +138,7 @@ fn internet_checksum(start: u32, bytes: &[u8]) -> u16 {
     !((folded & 0xffff) + (folded >> 16)) as u16
 }
 
-/// An IP packet that was built by a [`Flow`](super::Flow).
+/// An IP packet that was built by a [`Flow`](crate::roce::Flow).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct PacketBuf {
     bytes: [u8; Self::MAX_LEN],
@@ -220,6 +219,6 @@ impl<'a> Packet<'a> {
     pub fn verify(&self) -> Result<(), FrameError> {
         let crc = icrc::over_network_headers(self.network_headers);
         let crc = icrc::over_transport_headers(crc, self.frame.headers);
-        self.frame.admit(finish(crc, self.frame.mad()))
+        self.frame.admit(icrc::finish(crc, self.frame.mad()))
     }
 }

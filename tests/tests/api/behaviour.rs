@@ -86,9 +86,26 @@ fn race(ends: &[Connection; 2], callers: usize) {
 
 pub(crate) fn a_disconnect_that_races_the_peers_ends_each_side_once(via: Via) {
     let scene = Scene::new(via);
-    (0..100).for_each(|_| race(&scene.connect(), 1));
+    let counts = |kind| {
+        [&scene.client, &scene.server].map(|endpoint| {
+            let counters = endpoint.counters();
+            counters[Counter::Tx(kind)] - counters[Counter::Retry(kind)]
+        })
+    };
+    for _ in 0..100 {
+        let (ends, before) = (scene.connect(), [Kind::Dreq, Kind::Drep].map(counts));
+        let ended = ends.each_ref().map(|end| watch(end.disconnected()));
+        race(&ends, 1);
+        assert_eq!(ended.map(|end| end.finish().unwrap()), [Outcome::Disconnected; 2]);
+
+        // Each side said goodbye once: it asked, or it answered, or both if the DREQs crossed.
+        let [dreqs, dreps] = [Kind::Dreq, Kind::Drep].map(counts);
+        let said =
+            [0, 1].map(|side| [dreqs[side] - before[0][side], dreps[side] - before[1][side]]);
+        let crossed = if via == Via::Udp { [[1, 1]; 2] } else { [[1, 0]; 2] };
+        assert!([[[1, 0], [0, 1]], [[0, 1], [1, 0]], crossed].contains(&said), "{said:?}");
+    }
     for endpoint in [&scene.client, &scene.server] {
-        assert!(endpoint.counters()[Counter::Tx(Kind::Dreq)] <= 100);
         finish(endpoint.shutdown(PATIENCE)).unwrap();
     }
 }

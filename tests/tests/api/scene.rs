@@ -1,7 +1,11 @@
 //! A client and a listening server on loopback.
 
 use std::net::{IpAddr, SocketAddr};
+use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use rdma_cep::transport::{Udp, UdpOptions};
@@ -51,10 +55,59 @@ pub(crate) fn grant() -> AcceptParams<'static> {
     AcceptParams::new(fresh_qpn())
 }
 
+struct Wakes(Sender<()>);
+
+impl Wake for Wakes {
+    fn wake(self: Arc<Self>) {
+        let _ = self.0.send(());
+    }
+}
+
+/// A wait that is looked at again only once it has been woken. Looking on a timeout, as
+/// `wait_timeout` does, would hide a lost wake-up.
+pub(crate) struct Watched<T> {
+    wait: Wait<T>,
+    waker: Waker,
+    wakes: Receiver<()>,
+}
+
+impl<T> Watched<T> {
+    fn new(wait: Wait<T>) -> Self {
+        let (sender, wakes) = channel();
+        Self { wait, waker: Arc::new(Wakes(sender)).into(), wakes }
+    }
+
+    fn look(&mut self) -> Poll<Result<T, Error>> {
+        Pin::new(&mut self.wait).poll(&mut Context::from_waker(&self.waker))
+    }
+
+    #[track_caller]
+    pub(crate) fn finish(mut self) -> Result<T, Error> {
+        loop {
+            self.wakes.recv_timeout(PATIENCE).expect("the wait was never woken");
+            if let Poll::Ready(result) = self.look() {
+                return result;
+            }
+        }
+    }
+}
+
+/// Puts `wait` to sleep before its cause, so that only a wake-up can finish it.
+#[track_caller]
+pub(crate) fn watch<T>(wait: Wait<T>) -> Watched<T> {
+    let mut watched = Watched::new(wait);
+    assert!(watched.look().is_pending(), "the wait has completed already");
+    watched
+}
+
 /// Fails where `wait` would hang.
 #[track_caller]
-pub(crate) fn finish<T>(mut wait: Wait<T>) -> Result<T, Error> {
-    wait.wait_timeout(PATIENCE).expect("the wait never completed")
+pub(crate) fn finish<T>(wait: Wait<T>) -> Result<T, Error> {
+    let mut watched = Watched::new(wait);
+    match watched.look() {
+        Poll::Ready(result) => result,
+        Poll::Pending => watched.finish(),
+    }
 }
 
 #[track_caller]
@@ -94,4 +147,9 @@ impl Scene {
         let accepting = self.request().accept(&grant());
         [connecting, accepting].map(|wait| finish(wait).unwrap())
     }
+}
+
+/// A runtime that runs only while a test blocks on it.
+pub(crate) fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }

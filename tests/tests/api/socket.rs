@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::time::Duration;
 
 use rdma_cep::mad::{Kind, Mtu, TimeExponent};
 use rdma_cep::*;
@@ -13,7 +14,7 @@ const RTU: [u8; 4] = [0, 9, 0, 5];
 const DISCONNECT: [u8; 4] = [0, 0, 0xde, 0xad];
 
 /// A message from QP 0x123456, which claims to be at 203.0.113.7.
-fn message(op: u8, pdata: &[u8]) -> Vec<u8> {
+pub(crate) fn message(op: u8, pdata: &[u8]) -> Vec<u8> {
     let mut bytes = vec![0; 148];
     for (offset, field) in [
         (0, &[0, 9, 0, op][..]),
@@ -168,4 +169,32 @@ fn one_address_cannot_take_every_half_open_place() {
     let _silent: Vec<_> = (0..100).map(|_| dial(&scene)).collect();
     await_count(&scene, Counter::HalfOpenFull, 84);
     scene.connect();
+}
+
+#[test]
+fn no_address_and_no_listener_can_take_every_connection() {
+    let mut config = Config::default();
+    config.max_connections = 18;
+    for listeners in [1, 2] {
+        let server = Endpoint::with_config(SocketCm::new(SERVER), config.clone()).unwrap();
+        let listeners: Vec<_> =
+            (0..listeners).map(|_| server.listen((SERVER, 0).into()).unwrap()).collect();
+        let request_from = |host: u8, listener: &Listener| {
+            let client = Endpoint::open(SocketCm::new([127, 0, 0, host].into())).unwrap();
+            let refusals = server.counters()[Counter::ConnectionsFull];
+            let connecting = client.connect(listener.local_addr(), &offer());
+            let request = eventually("a verdict", || {
+                let request = listener.request().wait_timeout(Duration::from_millis(50));
+                (request.is_some() || server.counters()[Counter::ConnectionsFull] > refusals)
+                    .then_some(request)
+            });
+            request.map(|request| (connecting, request))
+        };
+        // One address floods a lone listener, and many addresses flood one of two.
+        let flood =
+            |count: u8| request_from(if listeners.len() == 1 { 9 } else { 10 + count }, &listeners[0]);
+        let admitted: Vec<_> = (0..18).filter_map(flood).collect();
+        assert_eq!(admitted.len(), 16);
+        assert!(request_from(2, listeners.last().unwrap()).is_some());
+    }
 }

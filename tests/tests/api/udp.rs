@@ -132,3 +132,37 @@ fn a_request_that_is_withdrawn_unseen_is_never_offered() {
     });
     assert!(scene.request().pdata().data().starts_with(b"kept"));
 }
+
+#[test]
+fn a_proposed_path_is_refused_as_unsupported() {
+    let [server, client] = udp_pair();
+    let (server, mut client) =
+        (Endpoint::open(server).unwrap(), Driver::new(client, Config::default()).unwrap());
+    let listener = server.listen((SERVER, 0).into()).unwrap();
+    let (now, target) = (client.now(), Target::ip((CLIENT, 1).into(), listener.local_addr()));
+    let cid = client.manager_mut().connect(now, &target, &offer()).unwrap();
+    client.flush().unwrap();
+    let _accepting = finish(listener.request()).unwrap().accept(&grant());
+    assert_eq!(client.next_event(Some(PATIENCE)).unwrap().unwrap().kind, EventKind::Reply);
+    client.manager_mut().confirm(now, cid, &[]).unwrap();
+    client.manager_mut().propose_path(now, cid, &mad::Path::default(), &[]).unwrap();
+    assert_eq!(
+        [(); 2].map(|()| client.next_event(Some(PATIENCE)).unwrap().unwrap().kind),
+        [EventKind::Established, EventKind::PathAnswered(mad::AprStatus::UNSUPPORTED)]
+    );
+}
+
+#[test]
+fn the_next_event_sends_what_the_last_command_queued() {
+    let [server, client] = udp_pair().map(|udp| Driver::new(udp, Config::default()).unwrap());
+    let (mut server, mut client) = (server, client);
+    let (now, target) = (client.now(), Target::ip((CLIENT, 1).into(), (SERVER, 1).into()));
+    let cid = client.manager_mut().connect(now, &target, &offer()).unwrap();
+    client.manager_mut().reject(now, cid, &RejectParams::new()).unwrap();
+    assert!(client.next_event(None).unwrap().is_some());
+
+    assert_eq!(client.manager_mut().poll_transmit(), None);
+    while server.counters()[Counter::Rx(Kind::Rej)] == 0 {
+        assert_ne!(server.turn(Some(PATIENCE)).unwrap(), 0);
+    }
+}

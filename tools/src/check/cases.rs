@@ -8,7 +8,7 @@ use rdma_cep::mad::{
 
 use super::attempt::Attempt;
 use super::probe::{Halt, Probe, describe};
-use crate::text;
+use crate::output::text;
 
 pub(super) struct Case {
     pub(super) name: &'static str,

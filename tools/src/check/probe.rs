@@ -16,8 +16,8 @@ use rdma_cep::{Config, ConnectParams, Manager, Target};
 
 use super::attempt::Attempt;
 use crate::cli::{CheckArgs, random_qpn};
-use crate::link::{self, Side};
-use crate::text;
+use crate::live::link::{self, Side};
+use crate::output::text;
 
 /// How long an answer may take. It may need the listener's application.
 const ANSWER: Duration = Duration::from_secs(5);
@@ -60,8 +60,13 @@ impl Probe {
             Side::Connecting { peer: args.address, from: args.from },
         )?;
         let route = udp.route(args.address.ip())?;
-        let recorder =
-            args.pcap.as_deref().map(link::create).transpose()?.map(Recorder::new).transpose()?;
+        let recorder = args
+            .pcap
+            .as_deref()
+            .map(crate::output::create)
+            .transpose()?
+            .map(Recorder::new)
+            .transpose()?;
         Ok(Self {
             udp,
             route,

@@ -5,17 +5,11 @@ use std::time::Duration;
 
 use rdma_cep::mad::{Kind, MraSubject, RejSubject, RejectReason, SidrStatus};
 
+use super::finding::Finding;
 use super::story::{Gist, Step, Story};
-use crate::text;
+use crate::output::text;
 
 const LATE: Duration = Duration::from_secs(1);
-
-#[derive(Clone)]
-pub(super) struct Finding {
-    /// What scripts match on.
-    pub(super) name: &'static str,
-    pub(super) words: String,
-}
 
 pub(super) struct Diagnosis {
     pub(super) outcome: &'static str,

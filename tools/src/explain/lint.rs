@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use rdma_cep::mad::{Gid, IpCmError, PKey, QKey, Req};
 
-use super::diagnosis::Finding;
-use crate::capture::{Address, Carrier, Item, Seen};
+use super::finding::Finding;
+use crate::capture::read::{Address, Carrier, Item, Seen};
 
 /// The findings come in the order that Linux checks.
 pub(super) fn request(item: &Item<'_>, seen: &Seen<'_>) -> Vec<Finding> {

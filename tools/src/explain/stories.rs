@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use rdma_cep::mad::{CommId, Guid, Kind, Message, Qpn, RejectReason};
 
 use super::story::Story;
-use crate::capture::{Address, Content, Item, Seen};
+use crate::capture::read::{Address, Content, Item, Seen};
 
 /// With their steps, these take about 300 MB at most.
 const MAX_STORIES: usize = 200_000;

@@ -8,10 +8,10 @@ use rdma_cep::mad::{
     CommId, Kind, Mad, Message, MraSubject, Qpn, RejSubject, RejectReason, Rep, Req, SidrStatus,
 };
 
-use super::diagnosis::Finding;
+use super::finding::Finding;
 use super::lint;
-use crate::capture::{Address, Icrc, Item, Seen};
-use crate::text;
+use crate::capture::read::{Address, Icrc, Item, Seen};
+use crate::output::text;
 
 /// Enough for every retry of every message.
 const MAX_STEPS: usize = 128;

@@ -1,9 +1,10 @@
 //! `demo`, `ports`, `listen`, `connect` and `bench`.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::process::Command;
 
+use rustix::net::{AddressFamily, SocketType};
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -165,21 +166,68 @@ fn the_socket_cm_survives_running_out_of_descriptors() {
     assert_ne!(server.expect("counters")["limit.descriptors"], 0);
 }
 
-#[test]
-fn requests_that_are_never_confirmed_cannot_keep_every_descriptor() {
-    let (mut server, address) = short_of_descriptors("");
-    let lines = server.lines.take().unwrap();
-    std::thread::spawn(|| lines.count());
+/// The smallest REQ of the socket CM.
+fn socket_req() -> [u8; 148] {
     let mut req = [0; 148];
     (req[1], req[3], req[63]) = (9, 1, 2);
-    let hoard = |_| {
-        let mut stream = TcpStream::connect((address.ip(), address.port() + 1000)).unwrap();
-        // A connection that was still silent may have been closed already.
-        let _ = stream.write_all(&req);
-        stream
-    };
-    let _hoarded: Vec<_> = (0..50).map(hoard).collect();
-    run(&format!("connect {address} --via socket --from 127.0.0.9 --timeout 30s --json")).json();
+    req
+}
+
+#[test]
+fn requests_that_are_never_confirmed_cannot_keep_every_descriptor() {
+    // From one address, and from so many that none has the most.
+    for hosts in [1, 50] {
+        let (mut server, address) = short_of_descriptors("");
+        let lines = server.lines.take().unwrap();
+        std::thread::spawn(|| lines.count());
+        let hoard = |count: u8| {
+            let socket =
+                rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+            rustix::net::bind(&socket, &SocketAddr::from(([127, 0, 3, 1 + count % hosts], 0)))
+                .unwrap();
+            rustix::net::connect(&socket, &SocketAddr::new(address.ip(), address.port() + 1000))
+                .unwrap();
+            let mut stream = TcpStream::from(socket);
+            // A connection that was still silent may have been closed already.
+            let _ = stream.write_all(&socket_req());
+            stream
+        };
+        let _hoarded: Vec<_> = (0..50).map(hoard).collect();
+        run(&format!("connect {address} --via socket --from 127.0.0.9 --timeout 30s --json"))
+            .json();
+    }
+}
+
+#[test]
+fn the_client_that_gets_the_last_descriptor_keeps_it() {
+    let (server, address) = short_of_descriptors("");
+    let open = || std::fs::read_dir(format!("/proc/{}/fd", server.child.id())).unwrap().count();
+    let clients: Vec<_> = (open()..40)
+        .map(|_| TcpStream::connect((address.ip(), address.port() + 1000)).unwrap())
+        .collect();
+    // Long enough for all of them to be overdue. But nobody else is asking for a descriptor.
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    for mut client in &clients {
+        client.write_all(&socket_req()).unwrap();
+        client.read_exact(&mut [0; 148]).unwrap();
+    }
+}
+
+#[test]
+fn one_source_port_serves_connections_to_different_peers() {
+    let script = format!(
+        "set -e; PATH=$PATH:/usr/sbin:/sbin; ip link set lo up
+         echo 50000 50000 >/proc/sys/net/ipv4/ip_local_port_range
+         cepctl() {{ timeout 60 {} \"$@\" --via socket; }}
+         exec 3< <(cepctl listen 127.0.0.1:101) 4< <(cepctl listen 127.0.0.1:102); read <&3; read <&4
+         exec 5< <(cepctl connect 127.0.0.1:101 --from 127.0.0.2 --hold 60s); read <&5
+         cepctl connect 127.0.0.1:102 --from 127.0.0.2",
+        env!("CARGO_BIN_EXE_cepctl")
+    );
+    let namespaces = "--map-root-user --net --pid --kill-child bash -c".split(' ');
+    if let Some(output) = tool("unshare", namespaces.chain([script.as_str()])) {
+        assert!(String::from_utf8(output).unwrap().contains("established"));
+    }
 }
 
 #[test]

@@ -87,7 +87,7 @@ fn a_million_junk_packets_and_a_hundred_thousand_abandoned_requests_leave_room_f
     let peak_kib: u64 =
         status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
     println!("peak memory: {} MiB", peak_kib / 1024);
-    assert!(peak_kib < 256 * 1024);
+    assert!(peak_kib < 64 * 1024, "about 29,000 abandoned requests, at under 2 KiB each");
 
     server.signal(Signal::TERM);
     let counters: serde_json::Value = serde_json::from_str(&last_line.join().unwrap()).unwrap();

@@ -7,8 +7,9 @@ use rdma_mad::{Datagram, Route};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
+use super::options::UdpOptions;
+use super::socket;
 use super::sys::{self, Outgoing};
-use super::{UdpOptions, socket};
 use crate::source;
 
 /// The most segments in one send that every kernel with `UDP_SEGMENT` takes.

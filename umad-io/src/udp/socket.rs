@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
-use super::UdpOptions;
+use super::options::UdpOptions;
 use super::sys::{self, Flag};
 
 /// The kernel charges a lone datagram about 1 KiB, and each request may have an RTU beside it.

@@ -6,10 +6,10 @@ use rdma_cep::mad::Kind;
 use serde_json::json;
 
 use super::{Gist, Story, offered_qpn};
-use crate::capture::Address;
-use crate::json::Object;
-use crate::ladder::{Ladder, Rung};
-use crate::text;
+use crate::capture::read::Address;
+use crate::output::json::Object;
+use crate::output::ladder::{Ladder, Rung};
+use crate::output::text;
 
 impl Story {
     fn names(&self) -> [String; 2] {

@@ -1,0 +1,112 @@
+//! What is known of one connection or look-up.
+
+use alloc::boxed::Box;
+
+use rdma_mad::{CommId, Guid, Kind, Mad, Path, Psn, Qpn, Route, TimeExponent};
+
+use super::history::History;
+use super::machine::Machine;
+use super::peer_address::PeerAddress;
+use crate::values::pdata::Depths;
+use crate::{Config, Instant};
+
+/// What all the CEPs of one manager have in common.
+pub(crate) struct Settings {
+    pub(crate) config: Config,
+    /// That of the config, or else a random one.
+    pub(crate) ca_guid: Guid,
+}
+
+/// A connection endpoint: one side of a connection or of a look-up.
+pub(crate) struct Cep {
+    pub(crate) machine: Machine,
+    pub(crate) route: Route,
+    pub(crate) history: History,
+    pub(crate) local_id: CommId,
+    pub(crate) local_qpn: Qpn,
+    /// The first PSN that our QP expects.
+    pub(crate) local_psn: Psn,
+    pub(crate) remote_id: CommId,
+    pub(crate) remote_qpn: Qpn,
+    pub(crate) remote_guid: Guid,
+    /// Those agreed, once there is a REP. Before that, the passive side has the peer's offer.
+    pub(crate) depths: Depths,
+    /// Whether a REP has been sent or received.
+    pub(crate) has_rep: bool,
+    pub(crate) times: Times,
+    /// Most connections never have an alternate path, and so do not pay for the room.
+    pub(crate) alternate: Option<Box<AlternatePaths>>,
+}
+
+/// The times that the connection's timer is set from.
+pub(crate) struct Times {
+    /// How long the peer may take to answer us.
+    pub(crate) our_patience: TimeExponent,
+    /// How long the peer waits for us before it repeats itself.
+    pub(crate) peers_patience: TimeExponent,
+    /// Known only to the active side.
+    pub(crate) packet_life: TimeExponent,
+    /// That of our QP, which is also the length of timewait.
+    pub(crate) ack_timeout: TimeExponent,
+    /// When the wait for the current answer ends, whatever the retries and MRAs.
+    pub(crate) deadline: Instant,
+    pub(crate) deadline_is_callers: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct AlternatePaths {
+    /// The path to fail over to.
+    pub(crate) loaded: Option<Path>,
+    /// The path since a migration, in place of the REQ's.
+    pub(crate) migrated_to: Option<Path>,
+    /// The peer's address before that migration. The peer may not have migrated yet.
+    pub(crate) former_peer: Option<PeerAddress>,
+    /// How many LAPs we have sent.
+    pub(crate) proposals: u32,
+    /// The TIDs of the peer's LAPs before its newest, to know a late copy of one.
+    pub(crate) earlier_tids: [Option<u64>; 4],
+}
+
+impl Cep {
+    pub(crate) fn new(
+        machine: Machine,
+        route: &Route,
+        local_id: CommId,
+        local_psn: Psn,
+        config: &Config,
+    ) -> Self {
+        Self {
+            machine,
+            route: *route,
+            history: History::default(),
+            local_id,
+            local_qpn: Qpn::default(),
+            local_psn,
+            remote_id: CommId::UNKNOWN,
+            remote_qpn: Qpn::default(),
+            remote_guid: Guid::default(),
+            depths: Depths::default(),
+            has_rep: false,
+            times: Times {
+                our_patience: config.response_timeout,
+                peers_patience: config.response_timeout,
+                packet_life: TimeExponent::default(),
+                ack_timeout: TimeExponent::default(),
+                deadline: Instant::ORIGIN,
+                deadline_is_callers: false,
+            },
+            alternate: None,
+        }
+    }
+
+    /// Whether a message that names our comm ID names the peer's rightly too. While that is
+    /// unknown, only the answers to a request can be meant for us. The TID plays no part.
+    pub(crate) fn is_named_by(&self, mad: &Mad) -> bool {
+        match self.remote_id {
+            CommId::UNKNOWN => {
+                matches!(mad.kind(), Kind::Rep | Kind::Rej | Kind::Mra | Kind::SidrRep)
+            }
+            known => known == mad.local_comm_id(),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! How long a CEP waits: for an answer, in timewait, and for the repeats of a peer that it refused.
+
+use core::time::Duration;
+
+use rdma_mad::TimeExponent;
+
+use super::machine::Role;
+use super::machine::calls::Expiry;
+use super::record::Cep;
+use crate::{Config, Counter, Counters, Instant};
+
+/// The shortest wait, as in Linux. An exponent can name 4 µs.
+const MIN_WAIT: Duration = Duration::from_millis(1);
+
+/// Bounds a time that a peer had a say in.
+fn capped(time: Duration, config: &Config, counters: &mut Counters) -> Duration {
+    counters.add(Counter::TimeoutCapped, (time > config.max_peer_timeout).into());
+    time.min(config.max_peer_timeout).max(MIN_WAIT)
+}
+
+impl Cep {
+    /// Sets the limit of the wait for one answer: the caller's `timeout`, or `max_wait` if sooner.
+    pub(crate) fn set_deadline(
+        &mut self,
+        now: Instant,
+        timeout: Option<Duration>,
+        config: &Config,
+    ) {
+        let timeout = timeout.filter(|&timeout| timeout <= config.max_wait);
+        self.times.deadline = now + timeout.unwrap_or(config.max_wait);
+        self.times.deadline_is_callers = timeout.is_some();
+    }
+
+    /// What a timer that fires at `now` means. It matters only while an answer is awaited.
+    pub(crate) fn expiry(&self, now: Instant) -> Expiry {
+        match (now >= self.times.deadline, self.times.deadline_is_callers) {
+            (false, _) => Expiry::Interval,
+            (true, true) => Expiry::Deadline,
+            (true, false) => Expiry::MaxWait,
+        }
+    }
+
+    /// When to repeat the message that is sent `now`. `random` is drawn only for a backoff.
+    pub(crate) fn repeat_at(
+        &self,
+        now: Instant,
+        config: &Config,
+        counters: &mut Counters,
+        random: impl FnOnce() -> u8,
+    ) -> Instant {
+        let patience = self.times.our_patience.duration();
+        let mut interval = match self.machine.role() {
+            Role::Passive => capped(patience, config, counters),
+            Role::Active => patience + self.times.packet_life.doubled().duration(),
+            Role::Resolver | Role::Answerer => patience,
+        };
+        if let Some(ceiling) = config.backoff {
+            interval = (interval * (1 << self.machine.retries())).min(ceiling).max(interval);
+            interval += interval / 1024 * random().into();
+        }
+        (now + interval.max(MIN_WAIT)).min(self.times.deadline)
+    }
+
+    /// Until when to wait, given an MRA that asks for `service_timeout`.
+    pub(crate) fn extended_until(
+        &self,
+        now: Instant,
+        service_timeout: TimeExponent,
+        config: &Config,
+        counters: &mut Counters,
+    ) -> Instant {
+        let asked = service_timeout.duration() + self.times.ack_timeout.duration();
+        (now + capped(asked, config, counters)).min(self.times.deadline)
+    }
+
+    pub(crate) fn timewait(&self, config: &Config, counters: &mut Counters) -> Duration {
+        capped(self.times.ack_timeout.duration(), config, counters)
+    }
+
+    /// How long the peer may go on repeating a message whose answer it never gets.
+    pub(crate) fn peers_retries(&self, config: &Config, counters: &mut Counters) -> Duration {
+        // After an MRA, Linux repeats at the MRA's interval, which outlasts any sane `max_wait`.
+        if self.machine.has_sent_mra() {
+            return config.max_wait;
+        }
+        // The ACK timeout covers the two packet lives that Linux adds to each interval.
+        let interval = self.times.peers_patience.duration() + self.times.ack_timeout.duration();
+        let transmissions = u32::from(self.machine.max_retries()) + 1;
+        (capped(interval, config, counters) * transmissions).min(config.max_wait)
+    }
+}

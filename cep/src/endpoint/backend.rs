@@ -1,0 +1,103 @@
+//! The protocol behind an endpoint: the MAD manager, or the socket CM.
+
+pub(super) mod mad;
+pub(super) mod socket;
+
+use std::net::SocketAddr;
+use std::string::String;
+use std::vec::Vec;
+use std::{io, time};
+
+use rdma_mad::{Datagram, Kind, Mad, Path, QKey, Qpn, Route};
+
+use super::error::Error;
+use crate::{
+    AcceptParams, AnswerParams, CallError, Cid, ConnectParams, Counters, Event, PrivateData,
+    QpAttrs, QpStage, RejectParams, ResolveParams,
+};
+
+/// A peer's datagram QP, as a look-up found it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DatagramPeer {
+    /// The QP to send to.
+    pub qpn: Qpn,
+    /// Its key.
+    pub qkey: QKey,
+    /// The path for an address handle.
+    pub path: Path,
+    /// What the peer said with it.
+    pub pdata: PrivateData,
+}
+
+/// What a connect or a look-up is for.
+#[derive(Clone, Copy)]
+pub(super) struct Destination {
+    pub(super) peer: SocketAddr,
+    /// The transport's route to it, if there is a transport.
+    pub(super) route: Option<Route>,
+}
+
+/// One read of the transport.
+pub(super) struct Input {
+    pub(super) began: time::Instant,
+    /// How many packets it took, dropped ones included.
+    pub(super) packets: usize,
+    pub(super) mads: Vec<Datagram>,
+}
+
+/// Its calls and events mean what the [`Manager`](crate::Manager)'s do, with IP addresses in place
+/// of routes and services. It runs under the endpoint's lock, so none of them may block.
+pub(super) trait Backend: Send {
+    /// Gives the address with its port filled in.
+    fn listen(&mut self, address: SocketAddr, lookups: bool) -> Result<(Cid, SocketAddr), Error>;
+    /// Gives our own address.
+    fn connect(
+        &mut self,
+        to: Destination,
+        params: &ConnectParams<'_>,
+    ) -> Result<(Cid, SocketAddr), Error>;
+    fn resolve(
+        &mut self,
+        to: Destination,
+        params: &ResolveParams<'_>,
+    ) -> Result<(Cid, SocketAddr), Error>;
+    fn accept(&mut self, cid: Cid, params: &AcceptParams<'_>) -> Result<(), CallError>;
+    fn confirm(&mut self, cid: Cid) -> Result<(), CallError>;
+    fn reject(&mut self, cid: Cid, params: &RejectParams<'_>) -> Result<(), CallError>;
+    fn answer(&mut self, cid: Cid, params: &AnswerParams<'_>) -> Result<(), CallError>;
+    fn notify_established(&mut self, cid: Cid) -> Result<(), CallError>;
+    fn disconnect(&mut self, cid: Cid) -> Result<(), CallError>;
+    /// It does nothing to a cid that is gone already.
+    fn destroy(&mut self, cid: Cid);
+
+    /// The data of one kind of message, or with `None` the newest that `get_pdata` reports.
+    fn pdata(&self, cid: Cid, message: Option<Kind>) -> Result<Option<PrivateData>, CallError>;
+    fn received(&self, cid: Cid, message: Kind) -> Result<Option<Mad>, CallError>;
+    fn qp_attrs(&self, cid: Cid, stage: QpStage) -> Result<QpAttrs, CallError>;
+    /// Our address and the peer's, for a request that came in.
+    fn addresses(&self, cid: Cid) -> Option<[SocketAddr; 2]>;
+    fn datagram_peer(&self, cid: Cid) -> Option<DatagramPeer>;
+    /// What went wrong, where the outcome alone does not say.
+    fn cause(&self, cid: Cid) -> Option<String>;
+    fn counters(&self) -> Counters;
+
+    /// Serves a bounded amount of input and timers, and says whether more may be waiting.
+    fn process(&mut self, input: &Input) -> io::Result<bool>;
+    /// When [`process`](Self::process) has timers to serve.
+    fn deadline(&self) -> Option<time::Instant>;
+    fn poll_event(&mut self) -> Option<Event>;
+    /// Whether there are MADs for the transport.
+    fn has_outgoing(&self) -> bool;
+    fn take_outgoing(&mut self) -> &[Datagram];
+
+    /// Prepares to end everything, so that every peer has been told within `time`. Called again,
+    /// it starts over with the new time.
+    fn begin_shutdown(&mut self, time: time::Duration);
+    /// Ends a bounded number of connections and look-ups, and says whether any are left.
+    fn continue_shutdown(&mut self) -> bool;
+    /// How many disconnects still wait for their peer to acknowledge them.
+    fn unanswered_disconnects(&self) -> usize;
+    /// Counts those as never answered.
+    fn abandon_disconnects(&mut self);
+}

@@ -1,0 +1,210 @@
+//! The backend that speaks CM MADs, as rdma_cm does.
+
+use std::net::SocketAddr;
+use std::string::String;
+use std::{io, time};
+
+use rdma_mad::{AprStatus, Datagram, Kind, Mad, ServiceId, SidrRep};
+use umad_io::Transport;
+
+use super::{Backend, DatagramPeer, Destination, Input};
+use crate::driver::catch_up::CatchUp;
+use crate::driver::clock::Clock;
+use crate::endpoint::error::Error;
+use crate::manager::shutdown::Shutdown;
+use crate::rdma_cm::{self, EphemeralPorts};
+use crate::{
+    AcceptParams, AnswerParams, CallError, Cid, Config, ConnectParams, Counters, Event, EventKind,
+    ListenParams, Manager, PrivateData, QpAttrs, QpStage, RejectParams, ResolveParams, Target,
+    driver,
+};
+
+pub(in crate::endpoint) struct MadBackend {
+    manager: Manager,
+    clock: Clock,
+    catch_up: CatchUp,
+    ports: EphemeralPorts,
+    shutdown: Option<Shutdown>,
+}
+
+impl MadBackend {
+    pub(in crate::endpoint) fn new(transport: &impl Transport, config: Config) -> io::Result<Self> {
+        Ok(Self {
+            manager: driver::manager_for(transport, config)?,
+            clock: Clock::new(),
+            catch_up: CatchUp::default(),
+            ports: EphemeralPorts::new(getrandom::u32()? as u16),
+            shutdown: None,
+        })
+    }
+
+    /// Our address towards a peer. Its port only labels the connection, so it need not be unique.
+    fn source_for(&mut self, to: Destination) -> Result<SocketAddr, Error> {
+        let route = to.route.ok_or(Error::Closed)?;
+        let mut source = SocketAddr::new(route.local_gid.ip(), self.ports.next());
+        if let SocketAddr::V6(source) = &mut source {
+            source.set_scope_id(route.scope_id);
+        }
+        Ok(source)
+    }
+}
+
+impl Backend for MadBackend {
+    fn listen(
+        &mut self,
+        mut address: SocketAddr,
+        lookups: bool,
+    ) -> Result<(Cid, SocketAddr), Error> {
+        let in_port_space = if lookups { ServiceId::udp } else { ServiceId::tcp };
+        let ip = address.ip();
+        let mut listen = |port| {
+            self.manager
+                .listen(&ListenParams::new(in_port_space(port)).address(ip).lookups(lookups))
+        };
+        if address.port() != 0 {
+            return Ok((listen(address.port())?, address));
+        }
+        for _ in 0..EphemeralPorts::COUNT {
+            address.set_port(self.ports.next());
+            if let Ok(cid) = listen(address.port()) {
+                return Ok((cid, address));
+            }
+        }
+        Err(CallError::ServiceInUse(in_port_space(address.port())).into())
+    }
+
+    fn connect(
+        &mut self,
+        to: Destination,
+        params: &ConnectParams<'_>,
+    ) -> Result<(Cid, SocketAddr), Error> {
+        let source = self.source_for(to)?;
+        Ok((self.manager.connect(self.clock.now(), &Target::ip(source, to.peer), params)?, source))
+    }
+
+    fn resolve(
+        &mut self,
+        to: Destination,
+        params: &ResolveParams<'_>,
+    ) -> Result<(Cid, SocketAddr), Error> {
+        let source = self.source_for(to)?;
+        Ok((self.manager.resolve(self.clock.now(), &Target::ip(source, to.peer), params)?, source))
+    }
+
+    fn accept(&mut self, cid: Cid, params: &AcceptParams<'_>) -> Result<(), CallError> {
+        self.manager.accept(self.clock.now(), cid, params)
+    }
+
+    fn confirm(&mut self, cid: Cid) -> Result<(), CallError> {
+        self.manager.confirm(self.clock.now(), cid, &[])
+    }
+
+    fn reject(&mut self, cid: Cid, params: &RejectParams<'_>) -> Result<(), CallError> {
+        self.manager.reject(self.clock.now(), cid, params)
+    }
+
+    fn answer(&mut self, cid: Cid, params: &AnswerParams<'_>) -> Result<(), CallError> {
+        self.manager.answer(self.clock.now(), cid, params)
+    }
+
+    fn notify_established(&mut self, cid: Cid) -> Result<(), CallError> {
+        self.manager.notify_established(self.clock.now(), cid)
+    }
+
+    fn disconnect(&mut self, cid: Cid) -> Result<(), CallError> {
+        self.manager.disconnect(self.clock.now(), cid, &[])
+    }
+
+    fn destroy(&mut self, cid: Cid) {
+        let _ = self.manager.destroy(self.clock.now(), cid);
+    }
+
+    fn pdata(&self, cid: Cid, message: Option<Kind>) -> Result<Option<PrivateData>, CallError> {
+        match message {
+            Some(kind) => self.manager.get_pdata_of(cid, kind),
+            None => self.manager.get_pdata(cid),
+        }
+    }
+
+    fn received(&self, cid: Cid, message: Kind) -> Result<Option<Mad>, CallError> {
+        Ok(self.manager.received(cid, message)?.copied())
+    }
+
+    fn qp_attrs(&self, cid: Cid, stage: QpStage) -> Result<QpAttrs, CallError> {
+        self.manager.qp_attrs(cid, stage)
+    }
+
+    fn addresses(&self, cid: Cid) -> Option<[SocketAddr; 2]> {
+        let received = |kind| self.manager.received(cid, kind).ok()?;
+        let request = received(Kind::Req).or_else(|| received(Kind::SidrReq))?;
+        rdma_cm::ends_of(&self.manager.route(cid).ok()?, request)
+    }
+
+    fn datagram_peer(&self, cid: Cid) -> Option<DatagramPeer> {
+        let rep = self.manager.received(cid, Kind::SidrRep).ok()??.get::<SidrRep>()?;
+        Some(DatagramPeer {
+            qpn: rep.qpn(),
+            qkey: rep.qkey(),
+            path: Target::roce(self.manager.route(cid).ok()?, rep.service_id()).path,
+            pdata: self.manager.get_pdata(cid).ok()??,
+        })
+    }
+
+    fn cause(&self, _: Cid) -> Option<String> {
+        None
+    }
+
+    fn counters(&self) -> Counters {
+        self.manager.counters().clone()
+    }
+
+    fn process(&mut self, input: &Input) -> io::Result<bool> {
+        let now = self.clock.now();
+        for datagram in &input.mads {
+            self.manager.handle_mad(now, datagram.route(), datagram.mad());
+        }
+        self.catch_up.note_read(self.clock.at(input.began), input.packets);
+        self.manager.handle_timeout(self.catch_up.read_until());
+        Ok(input.packets > 0)
+    }
+
+    fn deadline(&self) -> Option<time::Instant> {
+        self.clock.to_system(self.manager.poll_timeout()?)
+    }
+
+    fn poll_event(&mut self) -> Option<Event> {
+        let event = self.manager.poll_event()?;
+        if event.kind == EventKind::PathProposed {
+            // This API has no alternate paths. The answer is refused only if the connection has
+            // ended meanwhile.
+            let _ =
+                self.manager.answer_path(self.clock.now(), event.cid, AprStatus::UNSUPPORTED, &[]);
+        }
+        Some(event)
+    }
+
+    fn has_outgoing(&self) -> bool {
+        self.manager.has_outgoing()
+    }
+
+    fn take_outgoing(&mut self) -> &[Datagram] {
+        self.manager.poll_transmit_all()
+    }
+
+    fn begin_shutdown(&mut self, time: time::Duration) {
+        self.shutdown = Some(Shutdown::begin(&mut self.manager, self.clock.now(), time));
+    }
+
+    fn continue_shutdown(&mut self) -> bool {
+        let now = self.clock.now();
+        self.shutdown.as_mut().is_some_and(|shutdown| shutdown.step(&mut self.manager, now))
+    }
+
+    fn unanswered_disconnects(&self) -> usize {
+        self.manager.unanswered_dreqs()
+    }
+
+    fn abandon_disconnects(&mut self) {
+        self.manager.abandon_dreqs();
+    }
+}

@@ -1,0 +1,119 @@
+//! What the handles and the worker share.
+//!
+//! There are two locks. The state's is held only for work in memory. The [`Wire`]'s is held for
+//! I/O, and may be taken first, but never second. Wakers and end actions run under neither.
+
+use std::boxed::Box;
+use std::sync::Arc;
+use std::task::Waker;
+
+use umad_io::Transport;
+
+use super::backend::Backend;
+use super::end_actions::EndAction;
+use super::state::{EndpointState, Life};
+use super::sync::{self, Mutex, mpsc, thread};
+use super::wire::{Sender, Wire};
+use crate::{Cid, Outcome};
+
+pub(super) struct Core {
+    state: Mutex<EndpointState>,
+    pub(super) wire: Wire,
+}
+
+impl Core {
+    /// `worker` makes the worker take a turn.
+    pub(super) fn new(
+        backend: Box<dyn Backend>,
+        transport: Option<Box<dyn Transport>>,
+        worker: Waker,
+    ) -> Arc<Self> {
+        let state = Mutex::new(EndpointState::new(backend, worker));
+        Arc::new(Self { state, wire: Wire::new(transport) })
+    }
+
+    /// Runs `work` under the state's lock, then wakes whoever it concerns.
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut EndpointState) -> T) -> T {
+        let mut state = sync::lock(&self.state);
+        let result = work(&mut state);
+        let wakeups = state.waiters.take_wakeups();
+        drop(state);
+        wakeups.deliver();
+        result
+    }
+
+    /// Runs `work` that may call the backend, and sends its messages. If the transport is in use,
+    /// the worker sends them.
+    pub(super) fn command<T>(&self, work: impl FnOnce(&mut EndpointState) -> T) -> T {
+        let (result, has_outgoing) = self.with(|state| {
+            let result = work(state);
+            state.take_events();
+            state.wake_worker_if_needed();
+            (result, state.backend.has_outgoing())
+        });
+        if has_outgoing {
+            match self.wire.try_sender() {
+                Some(sender) => self.send(sender),
+                None => self.with(EndpointState::wake_worker),
+            }
+        }
+        result
+    }
+
+    /// Sends all that the backend has queued.
+    pub(super) fn send(&self, mut sender: Sender<'_>) {
+        sender.load(sync::lock(&self.state).backend.take_outgoing());
+        if let Err(error) = sender.send() {
+            self.with(|state| state.fail(&error));
+        }
+    }
+
+    /// Runs a command that ends the connection `cid`, or with `None` all of them. The end actions
+    /// run first, on this thread.
+    pub(super) fn ending_command(&self, cid: Option<Cid>, work: impl Fn(&mut EndpointState)) {
+        let work_unless_unfinished = |state: &mut EndpointState| {
+            let unfinished = state.end_actions.unfinished(cid);
+            if unfinished.is_none() {
+                work(state);
+            }
+            unfinished
+        };
+        while let Some((cid, action)) = self.command(work_unless_unfinished) {
+            action.run();
+            self.with(|state| state.end_actions.note_finished(cid, &action));
+        }
+    }
+
+    /// Gives `cid` an end action in place of any other, or runs it now if that is too late.
+    #[cfg_attr(not(any(feature = "verbs", test)), allow(dead_code, reason = "only a QP has one"))]
+    pub(super) fn on_end(self: &Arc<Self>, cid: Cid, action: impl FnOnce() + Send + 'static) {
+        let action = EndAction::new(action);
+        let replaced = self.with(|state| {
+            let is_up = state.progress(cid).is_some_and(|progress| progress.outcome.is_none());
+            (is_up && matches!(state.life, Life::Open)).then(|| {
+                if state.end_actions.helper.is_none() {
+                    state.end_actions.helper = self.start_helper();
+                }
+                state.end_actions.set(cid, Arc::clone(&action))
+            })
+        });
+        match replaced {
+            Some(replaced) => replaced.iter().for_each(|replaced| replaced.discard()),
+            None => action.run(),
+        }
+    }
+
+    /// The thread ends when the endpoint stops, and drops the sender.
+    fn start_helper(self: &Arc<Self>) -> Option<mpsc::Sender<(Cid, Outcome)>> {
+        let ((sender, ended), core) = (mpsc::channel(), Arc::clone(self));
+        let started = thread::Builder::new().name("rdma-cep-qp".into()).spawn(move || {
+            while let Ok((cid, outcome)) = ended.recv() {
+                core.ending_command(Some(cid), |state| state.end(cid, outcome));
+            }
+        });
+        if let Err(error) = &started {
+            tracing::warn!(%error, "no thread to stop QPs: each stops when its connection is dropped");
+        }
+        started.ok().map(|_| sender)
+    }
+}

@@ -1,0 +1,188 @@
+//! Where listens and connects begin.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+use std::{format, io};
+
+use rdma_mad::{Kind, Mad};
+
+use super::backend::{Backend, DatagramPeer, Destination};
+use super::connection::{Connection, Reply};
+use super::core::Core;
+use super::error::{self, Error};
+use super::listener::{Listener, LookupListener};
+use super::notifier::Notifier;
+use super::ownership::{KeepOpen, OwnedCid};
+use super::provider::{Provider, Started};
+use super::state::Life;
+use super::wait::{Probe, Wait};
+use super::worker::{self, Worker};
+use crate::{Cid, Config, ConnectParams, Counters, Outcome, PrivateData, ResolveParams, driver};
+
+/// A connection manager on one provider, which runs in the background.
+///
+/// Clones, and every handle made from it, share it. When the last of them is dropped it closes as
+/// [`shutdown`](Self::shutdown) does, with a limit of a quarter of a second.
+#[derive(Debug, Clone)]
+pub struct Endpoint(pub(super) Arc<KeepOpen>);
+
+impl Endpoint {
+    /// Opens an endpoint with the default [`Config`], on a thread of its own.
+    pub fn open(provider: impl Into<Provider>) -> io::Result<Self> {
+        Self::with_config(provider, Config::default())
+    }
+
+    /// Opens an endpoint on a thread of its own.
+    pub fn with_config(provider: impl Into<Provider>, config: Config) -> io::Result<Self> {
+        Self::start(provider.into(), config, |worker, input, woken| {
+            worker::on_thread(worker, input, woken).map(Some)
+        })
+    }
+
+    /// Opens an endpoint that runs as a task of the current tokio runtime.
+    ///
+    /// # Panics
+    ///
+    /// As tokio's own sockets do, if the runtime was built without I/O or without time.
+    #[cfg(feature = "tokio")]
+    pub fn on_tokio(provider: impl Into<Provider>, config: Config) -> io::Result<Self> {
+        Self::start(provider.into(), config, |worker, input, woken| {
+            worker::on_tokio(worker, input, woken).map(|()| None)
+        })
+    }
+
+    fn start(
+        provider: Provider,
+        config: Config,
+        run: impl FnOnce(Worker, OwnedFd, Notifier) -> io::Result<Option<JoinHandle<()>>>,
+    ) -> io::Result<Self> {
+        let (Started { backend, transport, input }, woken) =
+            (provider.start(config)?, Notifier::new()?);
+        let core = Core::new(backend, transport, woken.waker());
+        let thread = run(Worker::new(Arc::clone(&core)), input, woken)?;
+        Ok(Self(Arc::new(KeepOpen { core, thread })))
+    }
+
+    /// Listens for connections. The address may be a wildcard, and port 0 takes a free port.
+    pub fn listen(&self, address: SocketAddr) -> Result<Listener, Error> {
+        self.open_listener(address, false).map(|owned| Listener { owned })
+    }
+
+    /// Listens for look-ups of a datagram service.
+    pub fn listen_for_lookups(&self, address: SocketAddr) -> Result<LookupListener, Error> {
+        self.open_listener(address, true).map(|owned| LookupListener { owned })
+    }
+
+    fn open_listener(&self, address: SocketAddr, lookups: bool) -> Result<OwnedCid, Error> {
+        let is_foreign = self.0.core.wire.lacks(address.ip());
+        self.0.core.command(|state| {
+            state.check_open()?;
+            if is_foreign {
+                return Err(error::not_local(address));
+            }
+            let (cid, address) = state.backend.listen(address, lookups)?;
+            state.add_listener(cid);
+            Ok(OwnedCid::new(&self.0, cid, [address; 2]))
+        })
+    }
+
+    /// Connects, and confirms the peer's reply as soon as it comes. If a real QP has to be ready
+    /// before the peer may send, use [`start_connect`](Self::start_connect).
+    pub fn connect(&self, peer: SocketAddr, params: &ConnectParams<'_>) -> Wait<Connection> {
+        self.begin(peer, true, Connection::when_established, |backend, to| {
+            backend.connect(to, params)
+        })
+    }
+
+    /// Connects as far as the peer's reply, which the caller then confirms or rejects.
+    pub fn start_connect(&self, peer: SocketAddr, params: &ConnectParams<'_>) -> Wait<Reply> {
+        self.begin(peer, false, Reply::when_received, |backend, to| backend.connect(to, params))
+    }
+
+    /// Looks up the QP behind a datagram service.
+    pub fn resolve(&self, peer: SocketAddr, params: &ResolveParams<'_>) -> Wait<DatagramPeer> {
+        let probe: Probe<_> = |state, subject| {
+            let owned = subject.owned.as_ref().ok_or(Error::Closed)?;
+            match state.progress(owned.cid).and_then(|progress| progress.outcome) {
+                Some(Outcome::Resolved) => Ok(state.backend.datagram_peer(owned.cid)),
+                _ => owned.check_alive(state).map(|_| None),
+            }
+        };
+        self.begin(peer, false, probe, |backend, to| backend.resolve(to, params))
+    }
+
+    fn begin<T>(
+        &self,
+        peer: SocketAddr,
+        confirms_by_itself: bool,
+        probe: Probe<T>,
+        start: impl FnOnce(&mut dyn Backend, Destination) -> Result<(Cid, SocketAddr), Error>,
+    ) -> Wait<T> {
+        let route = self.0.core.wire.route(peer.ip());
+        let started = self.0.core.command(|state| {
+            state.check_open()?;
+            let (cid, local) = start(&mut *state.backend, Destination { peer, route: route? })?;
+            state.add_connection(cid, confirms_by_itself);
+            Ok(OwnedCid::new(&self.0, cid, [local, peer]))
+        });
+        match started {
+            Ok(owned) => Wait::owning(owned, probe),
+            Err(error) => Wait::on(&self.0, None, probe).unless(Some(error)),
+        }
+    }
+
+    /// The private data of the peer's newest message on `cid`, as
+    /// [`Manager::get_pdata`](crate::Manager::get_pdata) gives it.
+    pub fn get_pdata(&self, cid: Cid) -> Result<Option<PrivateData>, Error> {
+        Ok(self.0.core.with(|state| state.backend.pdata(cid, None))?)
+    }
+
+    /// The private data of the peer's last message of one kind.
+    pub fn get_pdata_of(&self, cid: Cid, message: Kind) -> Result<Option<PrivateData>, Error> {
+        Ok(self.0.core.with(|state| state.backend.pdata(cid, Some(message)))?)
+    }
+
+    /// The whole of the peer's last message of one kind, for its ECE options or its ARI.
+    /// The socket CM has no MADs, and gives `None`.
+    pub fn received(&self, cid: Cid, message: Kind) -> Result<Option<Mad>, Error> {
+        Ok(self.0.core.with(|state| state.backend.received(cid, message))?)
+    }
+
+    /// Completes an accept whose RTU is late, because data has arrived on its QP.
+    pub fn notify_established(&self, cid: Cid) -> Result<(), Error> {
+        Ok(self.0.core.command(|state| state.backend.notify_established(cid))?)
+    }
+
+    /// What has been sent, received and refused so far.
+    pub fn counters(&self) -> Counters {
+        driver::with_drops(
+            self.0.core.with(|state| state.backend.counters()),
+            self.0.core.wire.stats(),
+        )
+    }
+
+    /// Stops listening, rejects what is not yet connected, disconnects the rest and frees the port.
+    ///
+    /// It completes when each DREQ is answered or out of retries, or fails with `TimedOut` after
+    /// `limit`. Either way every peer has been sent its message, and the counter `timeout.dreq`
+    /// has those that never answered. If the last handle is dropped meanwhile, only a quarter of a
+    /// second is left.
+    pub fn shutdown(&self, limit: Duration) -> Wait<()> {
+        self.0.core.ending_command(None, |state| state.close(limit));
+        Wait::on(&self.0, None, |state, _| match state.life {
+            Life::Open | Life::Closing(_) | Life::Failing(_) => Ok(None),
+            Life::Closed(0) => Ok(Some(())),
+            Life::Closed(unanswered) => {
+                let why = format!(
+                    "{unanswered} of the disconnects were sent, but not acknowledged in time: \
+                     their peers may be gone, or still hold the connections"
+                );
+                Err(io::Error::new(io::ErrorKind::TimedOut, why).into())
+            }
+            Life::Failed(_) => state.check_open().map(Some),
+        })
+    }
+}

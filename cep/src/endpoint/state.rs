@@ -1,0 +1,284 @@
+//! What is known of the endpoint and of each cid.
+//!
+//! The backend's events are turned into facts that stay true, so a wait that begins late misses
+//! nothing.
+
+use std::boxed::Box;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::string::{String, ToString};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+use std::{io, mem};
+
+use rdma_mad::Kind;
+
+use super::backend::Backend;
+use super::end_actions::EndActions;
+use super::error::{Ending, Error};
+use super::waiters::Waiters;
+use crate::values::cid::BySlot;
+use crate::{Cid, Event, EventKind, Outcome};
+
+/// How far one connection or look-up has come.
+#[derive(Clone, Copy)]
+pub(super) struct Progress {
+    cid: Cid,
+    confirms_by_itself: bool,
+    pub(super) replied: bool,
+    pub(super) established: bool,
+    pub(super) outcome: Option<Outcome>,
+}
+
+/// Why an endpoint stopped without being asked to. Each waiter gets a copy.
+#[derive(Clone)]
+pub(super) struct Failure {
+    kind: io::ErrorKind,
+    words: String,
+}
+
+impl From<&io::Error> for Failure {
+    fn from(error: &io::Error) -> Self {
+        Self { kind: error.kind(), words: error.to_string() }
+    }
+}
+
+#[derive(Clone)]
+pub(super) enum Life {
+    Open,
+    /// Peers have until then to acknowledge their disconnects.
+    Closing(Option<Instant>),
+    /// The transport has failed, and the worker has yet to tell the waiters.
+    Failing(Failure),
+    /// This many disconnects were never acknowledged.
+    Closed(usize),
+    Failed(Failure),
+}
+
+pub(super) struct EndpointState {
+    pub(super) backend: Box<dyn Backend>,
+    pub(super) life: Life,
+    progress: BySlot<Option<Progress>>,
+    /// Each listener's requests that nobody has taken, oldest first.
+    backlogs: BTreeMap<Cid, BTreeSet<Cid>>,
+    pub(super) waiters: Waiters,
+    pub(super) end_actions: EndActions,
+    worker: Waker,
+    /// Whether the worker has been woken for a turn that it has yet to begin.
+    worker_is_woken: bool,
+    /// When it takes its next turn by itself.
+    worker_due: Option<Instant>,
+}
+
+impl EndpointState {
+    pub(super) fn new(backend: Box<dyn Backend>, worker: Waker) -> Self {
+        Self {
+            backend,
+            life: Life::Open,
+            progress: BySlot::default(),
+            backlogs: BTreeMap::new(),
+            waiters: Waiters::default(),
+            end_actions: EndActions::default(),
+            worker,
+            worker_is_woken: false,
+            worker_due: None,
+        }
+    }
+
+    /// Fails once the endpoint takes no new work.
+    pub(super) fn check_open(&self) -> Result<(), Error> {
+        match &self.life {
+            Life::Open => Ok(()),
+            Life::Closing(_) | Life::Closed(_) => Err(Error::Closed),
+            Life::Failing(failure) | Life::Failed(failure) => {
+                Err(io::Error::new(failure.kind, failure.words.clone()).into())
+            }
+        }
+    }
+
+    pub(super) fn add_listener(&mut self, cid: Cid) {
+        self.backlogs.insert(cid, BTreeSet::new());
+    }
+
+    pub(super) fn add_connection(&mut self, cid: Cid, confirms_by_itself: bool) {
+        self.progress.cover(cid.slot);
+        self.progress[cid.slot] = Some(Progress {
+            cid,
+            confirms_by_itself,
+            replied: false,
+            established: false,
+            outcome: None,
+        });
+    }
+
+    /// `None` once `cid` is destroyed.
+    pub(super) fn progress(&self, cid: Cid) -> Option<Progress> {
+        let mut progress =
+            self.progress.values().get(cid.slot.index())?.filter(|own| own.cid == cid)?;
+        // What was still under way when the endpoint stopped has ended with it.
+        progress.outcome = progress.outcome.or(match self.life {
+            Life::Closed(_) if progress.established => Some(Outcome::Disconnected),
+            Life::Closed(_) => Some(Outcome::Cancelled),
+            Life::Failed(_) => Some(Outcome::Broken),
+            Life::Open | Life::Closing(_) | Life::Failing(_) => None,
+        });
+        Some(progress)
+    }
+
+    /// Fails with the way that `cid` ended, if it has.
+    pub(super) fn check_alive(
+        &self,
+        cid: Cid,
+        [local, peer]: [SocketAddr; 2],
+    ) -> Result<Progress, Error> {
+        let progress = self.progress(cid).ok_or(Error::Closed)?;
+        let Some(outcome) = progress.outcome else { return Ok(progress) };
+        let newest = self.backend.pdata(cid, None).ok().flatten();
+        let pdata = newest.filter(|pdata| matches!(pdata.kind(), Kind::Rej | Kind::SidrRep));
+        let cause = match (&self.life, outcome) {
+            (Life::Failed(failure), Outcome::Broken) => Some(failure.words.clone()),
+            _ => self.backend.cause(cid),
+        };
+        Err(Error::Ended(Box::new(Ending { outcome, local, peer, pdata, cause })))
+    }
+
+    /// The listener's oldest request, and its addresses.
+    pub(super) fn take_request(
+        &mut self,
+        listener: Cid,
+    ) -> Result<Option<(Cid, [SocketAddr; 2])>, Error> {
+        self.check_open()?;
+        let oldest = self.backlogs.get_mut(&listener).ok_or(Error::Closed)?.pop_first();
+        let expectation = "a listener on an address takes only requests that name theirs";
+        Ok(oldest.map(|cid| (cid, self.backend.addresses(cid).expect(expectation))))
+    }
+
+    pub(super) fn disconnect(&mut self, cid: Cid) {
+        // It is refused only in the handshake, and then there is nothing to disconnect.
+        let _ = self.backend.disconnect(cid);
+    }
+
+    pub(super) fn destroy(&mut self, cid: Cid) {
+        self.waiters.wake(Some(cid));
+        if self.progress(cid).is_some() {
+            self.progress[cid.slot] = None;
+        }
+        self.backend.destroy(cid);
+        for request in self.backlogs.remove(&cid).unwrap_or_default() {
+            self.destroy(request);
+        }
+    }
+
+    /// Turns the backend's events into facts, and wakes whoever waits for them.
+    pub(super) fn take_events(&mut self) {
+        while let Some(event) = self.backend.poll_event() {
+            // Once the endpoint stops, that alone says how the rest ended.
+            if matches!(self.life, Life::Open | Life::Closing(_)) {
+                self.on_event(event);
+            }
+        }
+    }
+
+    fn on_event(&mut self, Event { cid, kind, listener }: Event) {
+        let backlog = listener.and_then(|listener| self.backlogs.get_mut(&listener));
+        match (kind, backlog) {
+            (EventKind::Request | EventKind::Lookup, Some(backlog)) => {
+                backlog.insert(cid);
+                self.add_connection(cid, false);
+                self.waiters.wake(listener);
+            }
+            (EventKind::Reply, _) => {
+                if self.note(cid, |progress| progress.replied = true).confirms_by_itself {
+                    // It is refused only if the final event is next in the queue.
+                    let _ = self.backend.confirm(cid);
+                }
+            }
+            (EventKind::Established, _) => {
+                _ = self.note(cid, |progress| progress.established = true)
+            }
+            (EventKind::Ended(outcome), backlog) => {
+                if backlog.is_some_and(|backlog| backlog.remove(&cid)) {
+                    // It was withdrawn before anybody saw it.
+                    self.destroy(cid);
+                } else if !self.end_actions.defers(cid, outcome) {
+                    self.end(cid, outcome);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Records a fact of a cid that is held, and wakes its waiters.
+    fn note(&mut self, cid: Cid, fact: impl FnOnce(&mut Progress)) -> Progress {
+        self.waiters.wake(Some(cid));
+        let progress = self.progress[cid.slot].as_mut().expect("no event follows destroy");
+        fact(progress);
+        *progress
+    }
+
+    /// Announces the end of a connection whose end action, if it had one, has run.
+    pub(super) fn end(&mut self, cid: Cid, outcome: Outcome) {
+        if self.progress(cid).is_some_and(|progress| progress.outcome.is_none()) {
+            self.note(cid, |progress| progress.outcome = Some(outcome));
+            // This releases the DREP, so that a peer never waits for our application.
+            self.disconnect(cid);
+        }
+    }
+
+    /// Stops listening, and has the worker end everything else within `limit`.
+    pub(super) fn close(&mut self, limit: Duration) {
+        let deadline = Instant::now().checked_add(limit);
+        match self.life {
+            Life::Open => {}
+            Life::Closing(set) if deadline.is_some_and(|new| set.is_none_or(|set| new < set)) => {}
+            _ => return,
+        }
+        self.life = Life::Closing(deadline);
+        self.stop_listening();
+        // The second half of the time is for the answers.
+        self.backend.begin_shutdown(limit / 2);
+        self.backend.continue_shutdown();
+        self.wake_worker();
+    }
+
+    /// The requests that nobody has taken stay, to be rejected with all the others.
+    pub(super) fn stop_listening(&mut self) {
+        for &listener in self.backlogs.keys() {
+            self.backend.destroy(listener);
+            self.waiters.wake(Some(listener));
+        }
+    }
+
+    pub(super) fn fail(&mut self, error: &io::Error) {
+        if matches!(self.life, Life::Open | Life::Closing(_)) {
+            tracing::warn!(%error, "the endpoint has stopped");
+            self.life = Life::Failing(error.into());
+            self.wake_worker();
+        }
+    }
+
+    pub(super) fn wake_worker(&mut self) {
+        if !mem::replace(&mut self.worker_is_woken, true) {
+            self.waiters.wake_also(&self.worker);
+        }
+    }
+
+    /// Wakes the worker if a command has given it something to do before its next turn.
+    pub(super) fn wake_worker_if_needed(&mut self) {
+        let is_sooner = |due| self.worker_due.is_none_or(|known| due < known);
+        if self.backend.deadline().is_some_and(is_sooner) {
+            self.wake_worker();
+        }
+    }
+
+    /// The worker has taken a turn, at `now`. Gives the time of its next.
+    pub(super) fn plan_next_turn(&mut self, now: Instant) -> Option<Instant> {
+        let closing = if let Life::Closing(deadline) = self.life { deadline } else { None };
+        // Keeping an earlier plan costs one idle turn. Dropping it would cost a wake-up for every
+        // later command that starts a timer.
+        let planned = self.worker_due.filter(|&due| due > now);
+        self.worker_due = [self.backend.deadline(), closing, planned].into_iter().flatten().min();
+        self.worker_is_woken = false;
+        self.worker_due
+    }
+}

@@ -1,0 +1,40 @@
+//! Checking every table against the CEPs, in debug builds.
+
+use super::Manager;
+use crate::State;
+
+impl Manager {
+    /// An audit reads everything, so after each step of a large simulation it would take too long.
+    #[cfg(feature = "sim")]
+    pub(crate) fn audit_if_small(&self) {
+        if self.ceps.capacity() <= 64 {
+            self.audit();
+        }
+    }
+
+    /// Panics unless each table's invariant holds.
+    pub(super) fn audit(&self) {
+        let entries = || self.ceps.iter().map(|(_, entry)| entry);
+        self.ceps.audit();
+        self.messages.audit(entries().map(|entry| &entry.cep.history));
+        self.peers.audit(entries().map(|entry| (entry.peer, entry.cep.machine)));
+        self.listeners.audit(|listener| {
+            let taken = entries().filter(|entry| entry.listener == Some(listener));
+            taken.filter(|entry| entry.cep.machine.is_unanswered()).count()
+        });
+        self.events.audit(&self.ceps);
+
+        let awaiting = self.ceps.iter().filter(|(_, entry)| entry.cep.machine.awaited().is_some());
+        self.windows.audit(awaiting.map(|(slot, entry)| (slot, entry.peer)));
+        let mut running = 0;
+        for (slot, entry) in self.ceps.iter() {
+            let machine = entry.cep.machine;
+            let lingers = machine.is_over() && machine.takes_messages();
+            let needs_timer = machine.awaited().is_some() || lingers;
+            assert_eq!(self.timers.get(slot).is_some(), needs_timer, "{machine:?}");
+            assert!(!machine.is_destroyed() || lingers || machine.state() == State::DreqSent);
+            running += usize::from(needs_timer);
+        }
+        self.timers.audit(running);
+    }
+}

@@ -1,0 +1,18 @@
+//! The manager's containers. Each keeps its fields to itself, and states its invariant.
+//!
+//! What a table holds of a CEP follows from that CEP's machine alone. So after each step the
+//! manager hands each table the machine from before and after, in `update`, and nothing else has to
+//! remember to add or remove an entry. `None` stands for a CEP that does not exist.
+//!
+//! Debug builds assert what each operation relies on. On the simulated network they also `audit`
+//! every table after every step, which is how the random tests check the invariants.
+
+pub(crate) mod ceps;
+mod comm_ids;
+pub(crate) mod events;
+mod index;
+pub(crate) mod listeners;
+pub(crate) mod outbox;
+pub(crate) mod peers;
+pub(crate) mod timers;
+pub(crate) mod windows;

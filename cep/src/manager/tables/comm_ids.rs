@@ -1,0 +1,26 @@
+//! Our comm IDs.
+
+use rdma_mad::CommId;
+use speck_cipher::Speck32_64;
+use speck_cipher::cipher::{BlockCipherEncrypt, KeyInit};
+
+/// A counter behind a 32-bit block cipher, so that IDs cannot be predicted and none comes twice
+/// within 2^32. One that was merely random would now and then be taken for a duplicate of one in
+/// the peer's timewait.
+pub(crate) struct CommIds {
+    cipher: Speck32_64,
+    counter: u32,
+}
+
+impl CommIds {
+    pub(crate) fn new(key: u64) -> Self {
+        Self { cipher: Speck32_64::new(&key.to_be_bytes().into()), counter: 0 }
+    }
+
+    pub(crate) fn next(&mut self) -> CommId {
+        self.counter = self.counter.wrapping_add(1);
+        let mut block = self.counter.to_be_bytes().into();
+        self.cipher.encrypt_block(&mut block);
+        CommId::new(u32::from_be_bytes(block.into()))
+    }
+}

@@ -1,0 +1,143 @@
+//! Which listener takes a request.
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+use core::net::IpAddr;
+
+use rdma_mad::{Kind, ServiceId};
+use slab::Slab;
+
+use crate::connection::machine::Machine;
+use crate::values::cid::Serial;
+use crate::{CallError, Cid, ListenParams, rdma_cm};
+
+/// The service IDs that are assigned on request, as in Linux.
+const ASSIGNED: u64 = 0x02 << 56;
+
+pub(crate) struct Listener {
+    pub(crate) cid: Cid,
+    pub(crate) service: ServiceId,
+    request: Kind,
+    pub(crate) address: Option<IpAddr>,
+    pattern_offset: usize,
+    pattern: Box<[u8]>,
+    pub(crate) backlog: usize,
+    /// How many of its requests the application has yet to answer.
+    pub(crate) unanswered: usize,
+}
+
+impl Listener {
+    fn covers(&self, ip: IpAddr) -> bool {
+        self.address.is_none_or(|own| rdma_cm::covers(own, ip))
+    }
+
+    fn pattern_at(&self, offset: usize) -> Option<&u8> {
+        self.pattern.get(offset.checked_sub(self.pattern_offset)?)
+    }
+
+    /// Whether some request would match both.
+    fn clashes_with(&self, other: &Self) -> bool {
+        let covers_other = |a: &Self, b: &Self| b.address.is_none_or(|ip| a.covers(ip));
+        let differ_at = |offset| {
+            self.pattern_at(offset).zip(other.pattern_at(offset)).is_some_and(|(a, b)| a != b)
+        };
+        self.request == other.request
+            && (covers_other(self, other) || covers_other(other, self))
+            && !(0..self.request.pdata_len()).any(differ_at)
+    }
+}
+
+/// Invariant: no request matches two listeners, and each is listed once, under its own service.
+#[derive(Default)]
+pub(crate) struct Listeners {
+    all: Slab<Listener>,
+    by_service: BTreeMap<u64, Vec<usize>>,
+}
+
+impl Listeners {
+    pub(crate) fn add(
+        &mut self,
+        serial: Serial,
+        params: &ListenParams<'_>,
+        default_backlog: usize,
+    ) -> Result<Cid, CallError> {
+        let request = if params.lookups { Kind::SidrReq } else { Kind::Req };
+        let (pattern_offset, pattern) = params.pattern;
+        if pattern_offset.saturating_add(pattern.len()) > request.pdata_len() {
+            return Err(CallError::Invalid("the pattern must end within the private data field"));
+        }
+        let cid = Cid::listener(serial, self.all.vacant_key());
+        let listener = Listener {
+            cid,
+            service: params.service.unwrap_or(ServiceId::new(ASSIGNED | serial.get())),
+            request,
+            address: params.address.map(|ip| ip.to_canonical()),
+            pattern_offset,
+            pattern: pattern.into(),
+            backlog: params.backlog.unwrap_or(default_backlog).max(1),
+            unanswered: 0,
+        };
+        if self.of_service(listener.service).any(|other| listener.clashes_with(other)) {
+            return Err(CallError::ServiceInUse(listener.service));
+        }
+        self.by_service.entry(listener.service.get()).or_default().push(self.all.insert(listener));
+        Ok(cid)
+    }
+
+    /// Whether `cid` was a listener.
+    pub(crate) fn remove(&mut self, cid: Cid) -> bool {
+        let Some(index) = self.get(cid).and(cid.listener_index()) else { return false };
+        let service = self.all.remove(index).service.get();
+        let others = self.by_service.entry(service).or_default();
+        others.retain(|&other| other != index);
+        if others.is_empty() {
+            self.by_service.remove(&service);
+        }
+        true
+    }
+
+    pub(crate) fn get(&self, cid: Cid) -> Option<&Listener> {
+        self.all.get(cid.listener_index()?).filter(|listener| listener.cid == cid)
+    }
+
+    /// Counts a change in one of the requests that the listener `cid` took. It may be gone by now.
+    pub(crate) fn update(&mut self, cid: Cid, before: Option<Machine>, after: Option<Machine>) {
+        let listener = cid.listener_index().and_then(|index| self.all.get_mut(index));
+        if let Some(listener) = listener.filter(|listener| listener.cid == cid) {
+            listener.unanswered += usize::from(after.is_some_and(|after| after.is_unanswered()));
+            listener.unanswered -= usize::from(before.is_some_and(|before| before.is_unanswered()));
+        }
+    }
+
+    pub(crate) fn find(
+        &self,
+        service: ServiceId,
+        request: Kind,
+        local: IpAddr,
+        pdata: &[u8],
+    ) -> Option<&Listener> {
+        self.of_service(service).find(|listener| {
+            listener.request == request
+                && listener.covers(local)
+                && pdata[listener.pattern_offset..].starts_with(&listener.pattern)
+        })
+    }
+
+    fn of_service(&self, service: ServiceId) -> impl Iterator<Item = &Listener> {
+        let indexes = self.by_service.get(&service.get()).map_or(&[][..], Vec::as_slice);
+        indexes.iter().map(|&index| &self.all[index])
+    }
+
+    /// Panics unless the invariant holds. `unanswered` counts a listener's waiting requests.
+    #[cfg(debug_assertions)]
+    pub(crate) fn audit(&self, unanswered: impl Fn(Cid) -> usize) {
+        assert_eq!(self.by_service.values().map(Vec::len).sum::<usize>(), self.all.len());
+        for (_, listener) in &self.all {
+            let clashing =
+                self.of_service(listener.service).filter(|other| listener.clashes_with(other));
+            assert!(clashing.map(|other| other.cid).eq([listener.cid]));
+            assert_eq!(listener.unanswered, unanswered(listener.cid));
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! When requests leave, and when their answers are given up on: the windows and the timers.
+
+use rdma_mad::Mra;
+
+use super::Manager;
+use super::effects::Heard;
+use super::tables::windows::Purpose;
+use crate::connection::machine::calls::Expiry;
+use crate::connection::machine::{Outgoing, Timer};
+use crate::values::cid::Slot;
+use crate::{Counter, Instant};
+
+impl Manager {
+    /// Serves the timers that are due, up to `max_timers_per_call`. If more are,
+    /// [`poll_timeout`](Self::poll_timeout) says so.
+    ///
+    /// Give the manager the MADs that arrived before `now` first. Otherwise a pause in your process
+    /// would look like silence from its peers.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        let mut budget = self.settings.config.max_timers_per_call.max(1);
+        while let Some((_, slot)) = self.timers.first().filter(|&(due, _)| due <= now) {
+            if budget == 0 {
+                return self.counters.count(Counter::TimersDeferred);
+            }
+            budget -= 1;
+            self.expire(now, slot);
+        }
+    }
+
+    fn expire(&mut self, now: Instant, slot: Slot) {
+        if self.windows.queued_for(slot) == Some(Purpose::Closing) {
+            return self.send_out_of_turn(now, slot);
+        }
+        let cep = &mut self.ceps[slot].cep;
+        let (before, expiry) = (cep.machine, cep.expiry(now));
+        let step = cep.machine.expire(expiry);
+        if let Some(unanswered) = before.awaited().filter(|_| step.timer != Timer::Retry) {
+            self.counters.count(Counter::Timeout(unanswered.kind()));
+            self.counters.add(Counter::TimeoutCapped, (expiry == Expiry::MaxWait).into());
+        }
+        self.carry_out(now, slot, Some(before), step, None);
+    }
+
+    /// Sends a DREQ whose turn has not come in time, since its peer must be told all the same.
+    pub(super) fn send_out_of_turn(&mut self, now: Instant, slot: Slot) {
+        self.leave_window(now, slot);
+        self.send_awaited(now, slot);
+    }
+
+    pub(super) fn run_timer(
+        &mut self,
+        now: Instant,
+        slot: Slot,
+        timer: Timer,
+        heard: Option<Heard<'_>>,
+    ) {
+        let (cep, config) = (&self.ceps[slot].cep, &self.settings.config);
+        let due = match timer {
+            Timer::Keep => return,
+            Timer::Stop => return self.timers.stop(slot),
+            Timer::Await => return self.take_turn(now, slot),
+            Timer::Retry => {
+                cep.repeat_at(now, config, &mut self.counters, || self.entropy.draw() as u8)
+            }
+            Timer::Extend => {
+                let mra = heard.and_then(|heard| heard.mad.get());
+                let asked = mra.map(Mra::service_timeout).unwrap_or_default();
+                let extended = cep.extended_until(now, asked, config, &mut self.counters);
+                self.timers.get(slot).map_or(extended, |due| due.max(extended))
+            }
+            Timer::Timewait => now + cep.timewait(config, &mut self.counters),
+            Timer::Outlast => now + cep.peers_retries(config, &mut self.counters),
+        };
+        self.timers.set(slot, due);
+    }
+
+    /// Sends the message that the CEP now awaits an answer to, or queues it for the peer's window.
+    fn take_turn(&mut self, now: Instant, slot: Slot) {
+        let entry = &mut self.ceps[slot];
+        let awaited = entry.cep.machine.awaited();
+        // The deadline of a CEP's first request is set where the caller's timeout is known.
+        if !matches!(awaited, Some(Outgoing::Req | Outgoing::SidrReq)) {
+            entry.cep.set_deadline(now, None, &self.settings.config);
+        }
+        let may_leave = match awaited {
+            // A REP is a reply. If it queued, two hosts with full windows would wait for each other.
+            Some(Outgoing::Rep) => true,
+            Some(Outgoing::Dreq) => self.windows.enter(entry.peer, slot, Purpose::Closing),
+            _ => self.windows.enter(entry.peer, slot, Purpose::Opening),
+        };
+        if may_leave {
+            self.send_awaited(now, slot);
+        } else {
+            self.counters.count(Counter::SendQueueWaits);
+            self.timers.set(slot, entry.cep.times.deadline);
+        }
+    }
+
+    /// Sends the awaited message for the first time, and starts the wait for its answer.
+    fn send_awaited(&mut self, now: Instant, slot: Slot) {
+        if let Some(message) = self.ceps[slot].cep.machine.awaited() {
+            self.send(slot, message, None);
+            self.run_timer(now, slot, Timer::Retry, None);
+        }
+    }
+
+    /// The CEP's request was answered, acknowledged or abandoned, so those behind it may go.
+    pub(super) fn leave_window(&mut self, now: Instant, slot: Slot) {
+        let peer = self.ceps[slot].peer;
+        let Some(purpose) = self.windows.leave(peer, slot) else { return };
+        while let Some(next) = self.windows.next_in_turn(peer, purpose) {
+            // Such a request would only be withdrawn at once. Its end brings us back here.
+            let is_doomed = self.is_shutting_down || self.ceps[next].cep.times.deadline <= now;
+            if purpose == Purpose::Opening && is_doomed {
+                return;
+            }
+            self.windows.leave(peer, next);
+            self.windows.enter(peer, next, purpose);
+            self.send_awaited(now, next);
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! What Linux's rdma_cm adds to the bare protocol of ib_cm: IP addresses and ports, in place of
+//! paths and service IDs.
+
+mod addresses;
+mod ports;
+
+#[cfg(feature = "std")]
+pub(crate) use addresses::ends_of;
+pub(crate) use addresses::{covers, requested_ip};
+#[cfg(feature = "std")]
+pub(crate) use ports::EphemeralPorts;
+pub(crate) use ports::flow_label;

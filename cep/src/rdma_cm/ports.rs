@@ -1,0 +1,31 @@
+//! Port numbers, and what follows from them.
+
+use rdma_mad::FlowLabel;
+
+/// The flow label that Linux gives a connection, so that those between two hosts spread over
+/// equal-cost paths.
+pub(crate) fn flow_label(source_port: u16, destination_port: u16) -> FlowLabel {
+    FlowLabel::masked(31 * u32::from(source_port) + u32::from(destination_port))
+}
+
+/// Goes round Linux's default range of local ports.
+#[cfg(feature = "std")]
+pub(crate) struct EphemeralPorts {
+    offset: u16,
+}
+
+#[cfg(feature = "std")]
+impl EphemeralPorts {
+    const FIRST: u16 = 32768;
+    pub(crate) const COUNT: u16 = 61000 - Self::FIRST;
+
+    /// It starts anywhere, so that a restarted process does not repeat its flow labels.
+    pub(crate) fn new(random: u16) -> Self {
+        Self { offset: random % Self::COUNT }
+    }
+
+    pub(crate) fn next(&mut self) -> u16 {
+        self.offset = (self.offset + 1) % Self::COUNT;
+        Self::FIRST + self.offset
+    }
+}

@@ -1,0 +1,107 @@
+//! The handle of a CEP, and the table position inside it.
+
+use alloc::vec::Vec;
+use core::num::{NonZeroU32, NonZeroU64};
+use core::{fmt, ops};
+
+/// Names a connection, a look-up or a listener, within one manager.
+///
+/// No number is given out twice, so a cid that outlives its CEP reaches no other.
+/// Cids order by age.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Cid {
+    pub(crate) serial: Serial,
+    pub(crate) slot: Slot,
+}
+
+/// Listeners have a table of their own. Their slots count from here, where no CEP's can reach.
+const FIRST_LISTENER: usize = 1 << 31;
+
+impl Cid {
+    pub(crate) fn listener(serial: Serial, index: usize) -> Self {
+        Self { serial, slot: Slot::new(FIRST_LISTENER + index) }
+    }
+
+    /// Its position in the table of listeners, if it names one.
+    pub(crate) fn listener_index(self) -> Option<usize> {
+        self.slot.index().checked_sub(FIRST_LISTENER)
+    }
+
+    /// Its number, counting from 1, for logs.
+    pub const fn number(self) -> u64 {
+        self.serial.get()
+    }
+}
+
+impl fmt::Display for Cid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serial.fmt(f)
+    }
+}
+
+impl fmt::Debug for Cid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Cid({self})")
+    }
+}
+
+/// The part of a cid that is never used again.
+pub(crate) type Serial = NonZeroU64;
+
+/// Gives out serials, from 1.
+#[derive(Debug, Default)]
+pub(crate) struct Serials(u64);
+
+impl Serials {
+    pub(crate) fn next(&mut self) -> Serial {
+        self.0 += 1;
+        Serial::new(self.0).unwrap_or(Serial::MAX)
+    }
+}
+
+/// A position in a table. Slots are used again, so a slot alone is never a handle.
+///
+/// It holds the index plus one, so that an `Option<Slot>` takes four bytes too.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Slot(NonZeroU32);
+
+impl Slot {
+    pub(crate) fn new(index: usize) -> Self {
+        Self(NonZeroU32::MIN.saturating_add(index as u32))
+    }
+
+    pub(crate) fn index(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
+
+/// One value for each slot of some table, kept beside that table.
+#[derive(Debug, Default)]
+pub(crate) struct BySlot<T>(Vec<T>);
+
+impl<T: Default> BySlot<T> {
+    /// Makes room for `slot`, and for all before it. New values are the default.
+    pub(crate) fn cover(&mut self, slot: Slot) {
+        if self.0.len() <= slot.index() {
+            self.0.resize_with(slot.index() + 1, T::default);
+        }
+    }
+
+    pub(crate) fn values(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T> ops::Index<Slot> for BySlot<T> {
+    type Output = T;
+
+    fn index(&self, slot: Slot) -> &T {
+        &self.0[slot.index()]
+    }
+}
+
+impl<T> ops::IndexMut<Slot> for BySlot<T> {
+    fn index_mut(&mut self, slot: Slot) -> &mut T {
+        &mut self.0[slot.index()]
+    }
+}

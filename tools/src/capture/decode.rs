@@ -1,0 +1,162 @@
+//! `cepctl decode`.
+
+use std::fmt::{self, Write as _};
+use std::io::{self, BufWriter, IsTerminal, Write};
+
+use rdma_cep::mad::{IpCmError, Rej, Value};
+
+use crate::capture::input::{self, Input};
+use crate::capture::read::{Address, Content, Icrc, Item, Seen};
+use crate::cli::InputArgs;
+use crate::output::json::Object;
+use crate::output::text;
+
+pub(crate) fn run(args: &InputArgs) -> anyhow::Result<()> {
+    let input = Input::open(args)?;
+    // On a terminal, the messages themselves show the progress.
+    let terminal = io::stdout().is_terminal();
+    let eager = input.is_live() || terminal;
+    let mut output = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    let mut text = String::new();
+    let read = input.read(!terminal, &mut |item| {
+        match &item.content {
+            Content::Message(seen) if args.json => json(&item, seen).write(&mut output)?,
+            Content::Message(seen) => {
+                text.clear();
+                plain(&item, seen, &mut text).map_err(io::Error::other)?;
+                output.write_all(text.as_bytes())?;
+            }
+            Content::Broken(why) => {
+                input::warn(format_args!("frame {} is not a valid CM message: {why}", item.number))
+            }
+            Content::Data(_) => return Ok(()),
+        }
+        if eager { output.flush() } else { Ok(()) }
+    });
+    output.flush()?;
+    read
+}
+
+fn json(item: &Item<'_>, seen: &Seen<'_>) -> Object {
+    let (mad, mut object) = (seen.mad, Object::new());
+    object.value("frame", item.number).text("message", mad.kind());
+    if let Some(time) = item.time {
+        object.value("time", time.as_secs_f64());
+    }
+    if item.source != Address::Unknown {
+        object
+            .text("source", item.source)
+            .text("destination", item.destination)
+            .text("carrier", seen.carrier.name());
+    }
+    let verdict = match seen.icrc {
+        Icrc::Good => "good",
+        Icrc::Bad { .. } => "bad",
+        Icrc::Unchecked => "unchecked",
+    };
+    object.text("icrc", verdict).field("tid", Value::LongId(mad.tid()));
+    // Every line has both IDs, with 0 for one that its message does not carry.
+    object
+        .field("local_comm_id", mad.local_comm_id().into())
+        .field("remote_comm_id", mad.remote_comm_id().into());
+    mad.message().for_each_field(|name, value| {
+        if !name.ends_with("_comm_id") {
+            object.field(name, value);
+        }
+    });
+    for_each_derived(seen, |name, value| {
+        object.field(name, value);
+    });
+    match mad.ip_pdata() {
+        Ok((header, _)) => object
+            .text("ip_source", header.source().ip())
+            .value("ip_source_port", header.source().port())
+            .text("ip_destination", header.destination()),
+        Err(IpCmError::NotIpRequest) => &mut object,
+        Err(error) => object.text("ip_header_error", error),
+    };
+    object
+}
+
+/// What a message means beyond its own fields.
+fn for_each_derived(seen: &Seen<'_>, mut visit: impl FnMut(&str, Value<'_>)) {
+    let mad = seen.mad;
+    if let Some(ece) = mad.ece() {
+        visit("ece_options", Value::Id(ece.options()));
+    }
+    if let Some(port) = mad.requested_service().and_then(|service| service.port()) {
+        visit("port", Value::Number(port.into()));
+    }
+    if let Some(redirect) = mad.get().and_then(Rej::redirect) {
+        redirect.for_each_field(|name, value| visit(&format!("redirect_{name}"), value));
+    }
+    if let (Icrc::Bad { expected }, Some(frame)) = (seen.icrc, seen.frame) {
+        visit("icrc_found", Value::Id(frame.icrc()));
+        visit("icrc_expected", Value::Id(expected));
+    }
+}
+
+fn plain(item: &Item<'_>, seen: &Seen<'_>, text: &mut String) -> fmt::Result {
+    let mad = seen.mad;
+    write!(text, "frame {}: {}", item.number, mad.kind())?;
+    if item.source != Address::Unknown {
+        write!(text, " from {} to {} over {}", item.source, item.destination, seen.carrier.name())?;
+    }
+    if let Some(time) = item.time {
+        write!(text, " at {}.{:06}", time.as_secs(), time.subsec_micros())?;
+    }
+    text.push_str(match seen.icrc {
+        Icrc::Good => ", ICRC good\n",
+        Icrc::Bad { .. } => ", ICRC BAD\n",
+        Icrc::Unchecked => ", ICRC not checked\n",
+    });
+
+    let header = mad.ip_pdata();
+    let mut show = |name: &str, value: Value<'_>| match (name, &header) {
+        ("pdata", Ok((_, users_bytes))) => field(text, 2, name, Value::Bytes(users_bytes)),
+        _ => field(text, 2, name, value),
+    };
+    show("tid", Value::LongId(mad.tid()));
+    mad.message().for_each_field(&mut show);
+    for_each_derived(seen, &mut show);
+    match header {
+        Ok((header, _)) => writeln!(
+            label(text, 2, "ip_cm_header"),
+            "{} to {}",
+            header.source(),
+            header.destination()
+        )?,
+        Err(IpCmError::NotIpRequest) => {}
+        Err(error) => writeln!(label(text, 2, "ip_cm_header"), "{error}")?,
+    }
+    writeln!(text)
+}
+
+fn label<'a>(text: &'a mut String, indent: usize, name: &str) -> &'a mut String {
+    const COLUMN: &str = "                            ";
+    text.extend([&COLUMN[..indent], name, COLUMN.get(indent + name.len()..).unwrap_or(" ")]);
+    text
+}
+
+/// The commonest values go past the formatting machinery, which would take most of the time.
+fn field(text: &mut String, indent: usize, name: &str, value: Value<'_>) {
+    if let Value::Path(path) = value {
+        text.extend(["  ", name, "\n"]);
+        return path.for_each_field(|name, value| field(text, indent + 2, name, value));
+    }
+    let text = label(text, indent, name);
+    match value {
+        Value::Number(number) => text.push_str(itoa::Buffer::new().format(number)),
+        Value::Id(0) => text.push_str("0x0"),
+        Value::Id(id) => {
+            let mut digits = const_hex::Buffer::<4>::new();
+            text.extend(["0x", digits.format(&id.to_be_bytes()).trim_start_matches('0')]);
+        }
+        Value::LongId(id) => {
+            text.push_str(const_hex::Buffer::<8, true>::new().format(&id.to_be_bytes()))
+        }
+        Value::Bytes(bytes) => text.push_str(&text::bytes(bytes)),
+        value => write!(text, "{value}").expect("a String takes any write"),
+    }
+    text.push('\n');
+}

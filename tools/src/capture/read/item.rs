@@ -1,0 +1,107 @@
+//! What reading a capture gives.
+
+use std::net::IpAddr;
+use std::time::Duration;
+use std::{fmt, io};
+
+use rdma_cep::mad::roce::Frame;
+use rdma_cep::mad::{Lid, Mad, Qpn};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Address {
+    /// An IP address or a GID.
+    Ip(IpAddr),
+    Lid(Lid),
+    /// The MAD came without a packet.
+    Unknown,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(ip) => ip.fmt(f),
+            Self::Lid(lid) => write!(f, "LID {lid}"),
+            Self::Unknown => f.write_str("unknown"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Carrier {
+    RoceV2,
+    RoceV1,
+    InfiniBand,
+    None,
+}
+
+impl Carrier {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::RoceV2 => "RoCEv2",
+            Self::RoceV1 => "RoCEv1",
+            Self::InfiniBand => "InfiniBand",
+            Self::None => "none",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Icrc {
+    Good,
+    Bad {
+        expected: u32,
+    },
+    /// The headers that it covers are not there.
+    Unchecked,
+}
+
+/// A CM message, and the packet that it came in.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Seen<'a> {
+    pub(crate) mad: &'a Mad,
+    pub(crate) frame: Option<&'a Frame>,
+    pub(crate) carrier: Carrier,
+    pub(crate) icrc: Icrc,
+}
+
+#[derive(Debug)]
+pub(crate) enum Content<'a> {
+    Message(Seen<'a>),
+    /// It was meant for a CM, which would drop it for this reason.
+    Broken(String),
+    /// A packet of a connected QP, for this QP.
+    Data(Qpn),
+}
+
+#[derive(Debug)]
+pub(crate) struct Item<'a> {
+    /// From 1, as Wireshark counts.
+    pub(crate) number: u64,
+    /// Since the Unix epoch. Hex has none.
+    pub(crate) time: Option<Duration>,
+    pub(crate) source: Address,
+    pub(crate) destination: Address,
+    pub(crate) content: Content<'a>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Summary {
+    pub(crate) frames: u64,
+    /// Broken ones included.
+    pub(crate) messages: u64,
+    pub(crate) cut_short: bool,
+    /// The frames that may have been CM messages before the snap length cut them.
+    pub(crate) snapped: u64,
+    pub(crate) snap_len: Option<usize>,
+    pub(crate) unknown_link_type: Option<u32>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum CaptureError {
+    #[error("cannot be read")]
+    Read(#[source] io::Error),
+    #[error("{0}")]
+    Invalid(String),
+    #[error(transparent)]
+    Sink(io::Error),
+}

@@ -1,0 +1,11 @@
+//! The commands that make connections.
+
+pub(crate) mod bench;
+pub(crate) mod connect;
+pub(crate) mod demo;
+pub(crate) mod link;
+pub(crate) mod listen;
+mod metrics;
+pub(crate) mod ports;
+mod report;
+pub(crate) mod runtime;

@@ -1,0 +1,76 @@
+//! `cepctl connect`.
+
+use anyhow::bail;
+use rdma_cep::mad::{IpCmHeader, Kind};
+use rdma_cep::{CallError, Config, ConnectParams, Endpoint, Error, Outcome};
+
+use super::link::{self, Side};
+use super::report::{Report, Subject};
+use super::runtime::{SHUTDOWN_LIMIT, Stop};
+use crate::cli::ConnectArgs;
+
+pub(crate) async fn run(args: ConnectArgs) -> anyhow::Result<()> {
+    let pdata = args.offer.pdata(Kind::Req, Kind::Req.pdata_len() - IpCmHeader::LEN)?;
+    let provider =
+        link::open_provider(&args.offer, Side::Connecting { peer: args.address, from: args.from })?;
+    let mut config = Config::default();
+    config.max_wait = config.max_wait.max(args.timeout.unwrap_or_default());
+    let endpoint = Endpoint::on_tokio(provider, config)?;
+    let report = Report { json: args.offer.json };
+    let result = converse(&endpoint, &args, &pdata, report).await;
+    if report.json {
+        report.counters(&endpoint.counters())?;
+    }
+    result
+}
+
+async fn converse(
+    endpoint: &Endpoint,
+    args: &ConnectArgs,
+    pdata: &[u8],
+    report: Report,
+) -> anyhow::Result<()> {
+    let (mut stop, qpn) = (Stop::new()?, args.offer.qpn());
+    let params = ConnectParams::new(qpn).pdata(pdata);
+    let mut connecting =
+        endpoint.connect(args.address, &args.timeout.map_or(params, |time| params.timeout(time)));
+    let Some(result) = stop.unless_signalled(&mut connecting).await else {
+        bail!("interrupted before {} answered", args.address);
+    };
+    let connection = match (result, connecting.cid()) {
+        (Ok(connection), _) => connection,
+        (Err(Error::Ended(ending)), Some(cid)) => {
+            // As text, the error line says it all, unless the peer had something to add.
+            let has_words =
+                ending.pdata.is_some_and(|pdata| pdata.data().iter().any(|&byte| byte != 0));
+            if report.json || has_words {
+                report.ended(endpoint, Subject { cid, peer: args.address }, ending.outcome)?;
+            }
+            return Err(Error::Ended(ending).into());
+        }
+        (Err(Error::Call(CallError::Invalid(why))), _) => {
+            return Err(crate::cli::Misuse(why.into()).into());
+        }
+        (Err(error), _) => return Err(error.into()),
+    };
+    let subject = Subject { cid: connection.cid(), peer: args.address };
+    report.offer(subject, connection.pdata())?;
+    report.established(&connection, qpn)?;
+
+    if !args.hold.is_zero() {
+        stop.unless_signalled(tokio::time::timeout(args.hold, connection.disconnected())).await;
+    }
+    // Linux sends its DREP only when its application lets go, so none coming is no failure.
+    let closing =
+        tokio::time::timeout(args.timeout.unwrap_or(SHUTDOWN_LIMIT), connection.disconnect());
+    let outcome = stop
+        .unless_signalled(closing)
+        .await
+        .and_then(Result::ok)
+        .unwrap_or(Ok(Outcome::Disconnected))?;
+    report.ended(endpoint, subject, outcome)?;
+    match outcome {
+        Outcome::Disconnected => Ok(()),
+        outcome => bail!("the connection to {} ended: {outcome}", args.address),
+    }
+}
