@@ -116,13 +116,13 @@ impl Manager {
     /// The next MAD to send.
     #[inline]
     pub fn poll_transmit(&mut self) -> Option<Datagram> {
-        self.outbox.pop()
+        self.outbox.take(1).first().copied()
     }
 
     /// All the MADs to send, in order and without a copy. They are not given again.
     #[inline]
     pub fn poll_transmit_all(&mut self) -> &[Datagram] {
-        self.outbox.take_all()
+        self.outbox.take(usize::MAX)
     }
 
     /// The next event. None ever follows [`destroy`](Self::destroy).

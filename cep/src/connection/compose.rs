@@ -54,6 +54,7 @@ impl Cep {
     }
 
     /// The message with all that the CEP knows, and no private data.
+    #[inline]
     pub(crate) fn compose(
         &self,
         message: Outgoing,
@@ -61,15 +62,22 @@ impl Cep {
         Settings { config, ca_guid }: &Settings,
     ) -> Mad {
         let tid = answered.map_or_else(|| self.own_tid(message), Mad::tid);
+        // Each message is written where it will lie, since a MAD is large to move.
+        let mut mad;
+        macro_rules! blank {
+            ($type:ident) => {{
+                mad = Mad::new(tid, &$type::default());
+                payload::<$type>(&mut mad)
+            }};
+        }
         macro_rules! addressed {
             ($type:ident) => {
-                $type::default().set_local_comm_id(self.local_id).set_remote_comm_id(self.remote_id)
+                blank!($type).set_local_comm_id(self.local_id).set_remote_comm_id(self.remote_id)
             };
         }
         match message {
-            Outgoing::Req => Mad::new(
-                tid,
-                Req::default()
+            Outgoing::Req => {
+                blank!(Req)
                     .set_local_comm_id(self.local_id)
                     .set_local_ca_guid(*ca_guid)
                     .set_local_qpn(self.local_qpn)
@@ -77,48 +85,45 @@ impl Cep {
                     .set_remote_response_timeout(config.response_timeout)
                     .set_local_response_timeout(config.response_timeout)
                     .set_max_cm_retries(config.max_cm_retries)
-                    .set_pkey(self.route.pkey),
-            ),
+                    .set_pkey(self.route.pkey);
+            }
             Outgoing::Mra(subject) => {
                 let timeout = config.service_timeout.unwrap_or(config.response_timeout);
-                Mad::new(tid, addressed!(Mra).set_subject(subject).set_service_timeout(timeout))
+                addressed!(Mra).set_subject(subject).set_service_timeout(timeout);
             }
             Outgoing::Rej(subject, reason) => {
-                let mut rej = *addressed!(Rej).set_subject(subject).set_reason(reason);
+                let rej = addressed!(Rej).set_subject(subject).set_reason(reason);
                 if reason == RejectReason::TIMEOUT {
                     rej.set_ari(&ca_guid.get().to_be_bytes()).expect("a GUID fits the ARI");
                 }
-                Mad::new(tid, &rej)
             }
             Outgoing::StaleRej => {
-                rej_of_req(tid, self.remote_id, RejectReason::STALE_CONNECTION, &[])
+                mad = rej_of_req(tid, self.remote_id, RejectReason::STALE_CONNECTION, &[]);
             }
-            Outgoing::Rep => Mad::new(
-                tid,
+            Outgoing::Rep => {
                 addressed!(Rep)
                     .set_local_ca_guid(*ca_guid)
                     .set_starting_psn(self.local_psn)
-                    .set_target_ack_delay(config.ca_ack_delay),
-            ),
-            Outgoing::Rtu => Mad::new(tid, addressed!(Rtu)),
-            Outgoing::Dreq => Mad::new(tid, addressed!(Dreq).set_remote_qpn(self.remote_qpn)),
-            Outgoing::Drep => Mad::new(tid, addressed!(Drep)),
-            Outgoing::SidrReq => Mad::new(
-                tid,
-                SidrReq::default().set_request_id(self.local_id).set_pkey(self.route.pkey),
-            ),
+                    .set_target_ack_delay(config.ca_ack_delay);
+            }
+            Outgoing::Rtu => _ = addressed!(Rtu),
+            Outgoing::Dreq => _ = addressed!(Dreq).set_remote_qpn(self.remote_qpn),
+            Outgoing::Drep => _ = addressed!(Drep),
+            Outgoing::SidrReq => {
+                _ = blank!(SidrReq).set_request_id(self.local_id).set_pkey(self.route.pkey)
+            }
             Outgoing::SidrRep => {
                 let service = answered.and_then(Mad::requested_service).unwrap_or_default();
-                sidr_rep(tid, self.remote_id, service, SidrStatus::REJECTED)
+                mad = sidr_rep(tid, self.remote_id, service, SidrStatus::REJECTED);
             }
-            Outgoing::Lap => Mad::new(
-                tid,
+            Outgoing::Lap => {
                 addressed!(Lap)
                     .set_remote_qpn(self.remote_qpn)
-                    .set_remote_response_timeout(config.response_timeout),
-            ),
-            Outgoing::Apr => Mad::new(tid, addressed!(Apr)),
+                    .set_remote_response_timeout(config.response_timeout);
+            }
+            Outgoing::Apr => _ = addressed!(Apr),
         }
+        mad
     }
 
     /// Each transaction of a connection has a TID of its own: the comm ID, with some bits flipped.

@@ -3,10 +3,10 @@
 //! A CEP keeps the last message of each kind that it received. Of those that it sent it keeps only
 //! what the application wrote into, since it can compose the others again.
 
-use core::iter;
+use alloc::vec::Vec;
 
 use rdma_mad::{Kind, Mad, Payload};
-use slab::Slab;
+use smallvec::SmallVec;
 
 use crate::values::cid::Slot;
 
@@ -16,37 +16,55 @@ pub(crate) enum Direction {
     Received,
 }
 
-/// One CEP's messages in the [`MessageStore`], as a list from the newest to the oldest.
-#[derive(Debug, Default)]
-pub(crate) struct History {
-    newest: Option<Slot>,
-}
-
+#[derive(Debug, Clone, Copy)]
 struct Kept {
-    mad: Mad,
     direction: Direction,
-    older: Option<Slot>,
+    kind: Kind,
+    slot: Slot,
 }
 
-/// The memory of all histories. It is one pool, so that a connection allocates nothing of its own,
+/// Where one CEP's messages are in the [`MessageStore`], oldest first. The five of an ordinary
+/// connection fit without an allocation.
+#[derive(Debug, Default)]
+pub(crate) struct History(SmallVec<[Kept; 5]>);
+
+/// The MADs of all histories. It is one pool, so that a connection allocates nothing of its own,
 /// and pays only for the messages that it has.
 ///
-/// Invariant: each message is in exactly one history, which has no other of its kind and direction.
+/// Invariant: each slot is either vacant or in exactly one history, which has no other message of
+/// its kind and direction.
 #[derive(Default)]
-pub(crate) struct MessageStore(Slab<Kept>);
+pub(crate) struct MessageStore {
+    mads: Vec<Mad>,
+    /// It has room for every slot, so that freeing a message never allocates.
+    vacant: Vec<Slot>,
+}
 
 impl MessageStore {
     /// Makes `mad` the newest message, in place of any other of its kind and direction.
+    #[inline]
     pub(crate) fn keep(&mut self, history: &mut History, direction: Direction, mad: &Mad) {
-        self.forget(history, direction, mad.kind());
-        let kept = Kept { mad: *mad, direction, older: history.newest };
-        history.newest = Some(Slot::new(self.0.insert(kept)));
+        let kind = mad.kind();
+        // A connection has only one of each other kind.
+        if matches!(kind, Kind::Mra | Kind::Lap | Kind::Apr) {
+            self.forget(history, direction, kind);
+        }
+        let slot = self.vacant.pop().unwrap_or(Slot::new(self.mads.len()));
+        if let Some(vacant) = self.mads.get_mut(slot.index()) {
+            *vacant = *mad;
+        } else {
+            self.mads.push(*mad);
+            self.vacant.reserve(self.mads.len());
+        }
+        history.0.push(Kept { direction, kind, slot });
     }
 
     pub(crate) fn forget(&mut self, history: &mut History, direction: Direction, kind: Kind) {
-        self.retain(history, |own_direction, own_kind| {
-            (own_direction, own_kind) != (direction, kind)
-        });
+        if let Some(at) =
+            history.0.iter().position(|kept| (kept.direction, kept.kind) == (direction, kind))
+        {
+            self.vacant.push(history.0.remove(at).slot);
+        }
     }
 
     /// Frees each message for which `keeps` is false.
@@ -55,54 +73,54 @@ impl MessageStore {
         history: &mut History,
         keeps: impl Fn(Direction, Kind) -> bool,
     ) {
-        let (mut newer, mut next) = (None::<Slot>, history.newest);
-        while let Some(slot) = next {
-            let kept = &self.0[slot.index()];
-            next = kept.older;
-            if keeps(kept.direction, kept.mad.kind()) {
-                newer = Some(slot);
-                continue;
+        history.0.retain(|kept| {
+            let stays = keeps(kept.direction, kept.kind);
+            if !stays {
+                self.vacant.push(kept.slot);
             }
-            self.0.remove(slot.index());
-            match newer {
-                Some(newer) => self.0[newer.index()].older = next,
-                None => history.newest = next,
-            }
-        }
+            stays
+        });
     }
 
     /// The newest message that went in `direction`, and is of one of the `kinds`.
+    #[inline]
     pub(crate) fn newest(
         &self,
         history: &History,
         direction: Direction,
         kinds: &[Kind],
     ) -> Option<&Mad> {
-        let wanted = |kept: &&Kept| kept.direction == direction && kinds.contains(&kept.mad.kind());
-        self.messages(history).find(wanted).map(|kept| &kept.mad)
+        let kept = history
+            .0
+            .iter()
+            .rfind(|kept| kept.direction == direction && kinds.contains(&kept.kind))?;
+        Some(&self.mads[kept.slot.index()])
     }
 
     /// The message of a kind that only one side of a connection sends, whichever side that was.
     pub(crate) fn either_way<P: Payload>(&self, history: &History) -> Option<&P> {
-        self.messages(history).find_map(|kept| kept.mad.get())
-    }
-
-    fn messages(&self, history: &History) -> impl Iterator<Item = &Kept> {
-        let at = |slot: Slot| &self.0[slot.index()];
-        iter::successors(history.newest.map(at), move |kept| kept.older.map(at))
+        self.mads[history.0.iter().find(|kept| kept.kind == P::KIND)?.slot.index()].get()
     }
 
     /// Panics unless the invariant holds, given all the histories.
     #[cfg(debug_assertions)]
     pub(crate) fn audit<'a>(&self, histories: impl Iterator<Item = &'a History>) {
-        let mut reached = 0;
+        let mut slots = self.vacant.clone();
         for history in histories {
-            for kept in self.messages(history) {
-                let first = self.newest(history, kept.direction, &[kept.mad.kind()]);
-                assert!(first.is_some_and(|first| core::ptr::eq(first, &kept.mad)));
-                reached += 1;
+            for kept in &history.0 {
+                let newest = self.newest(history, kept.direction, &[kept.kind]);
+                let own = &self.mads[kept.slot.index()];
+                assert!(
+                    own.kind() == kept.kind
+                        && newest.is_some_and(|newest| core::ptr::eq(newest, own))
+                );
+                slots.push(kept.slot);
             }
         }
-        assert_eq!(reached, self.0.len(), "a kept message belongs to no CEP");
+        slots.sort_unstable();
+        assert!(
+            slots.into_iter().map(Slot::index).eq(0..self.mads.len()),
+            "a slot is lost or shared"
+        );
     }
 }

@@ -227,12 +227,8 @@ impl Machine {
         }
     }
 
-    /// Whether it is a request that the application has yet to answer.
-    pub(crate) fn is_unanswered(&self) -> bool {
-        matches!(self.state, State::ReqReceived | State::SidrReqReceived)
-    }
-
     /// Whether all that is left to do is to answer repeats.
+    #[cfg(any(debug_assertions, test))]
     pub(crate) fn is_over(&self) -> bool {
         matches!(self.state, State::Timewait | State::Closed)
     }

@@ -41,6 +41,7 @@ impl Cep {
     }
 
     /// When to repeat the message that is sent `now`. `random` is drawn only for a backoff.
+    #[inline]
     pub(crate) fn repeat_at(
         &self,
         now: Instant,

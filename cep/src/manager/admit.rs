@@ -12,7 +12,7 @@ use crate::connection::machine::Role;
 use crate::connection::machine::receive::Received;
 use crate::connection::peer_address::PeerAddress;
 use crate::connection::{compose, negotiate};
-use crate::{Counter, Instant, rdma_cm};
+use crate::{Counter, Instant, State, rdma_cm};
 
 impl Manager {
     pub(super) fn on_request(&mut self, now: Instant, heard: Heard<'_>, message: Received) {
@@ -55,7 +55,7 @@ impl Manager {
         cep.note_request(mad);
         self.messages.keep(&mut cep.history, Direction::Received, mad);
         let cid = self.insert(cep, peer, Some(listener));
-        self.carry_out(now, cid.slot, None, step, Some(heard));
+        self.carry_out(now, cid.slot, State::Closed, step, Some(heard));
     }
 
     fn listener_for(&self, route: &Route, mad: &Mad) -> Result<&Listener, RejectReason> {
@@ -79,12 +79,14 @@ impl Manager {
     /// The counter of the first limit that keeps out a request, from a peer that has `held`.
     fn lack_of_room(&self, held: Tally, listener: &Listener) -> Option<Counter> {
         let (config, total) = (&self.settings.config, self.peers.total());
-        let is_full = |held: u32, used, limit| !fair_share::has_room(held as usize, used, limit);
+        let is_full = |held: u32, used: u32, limit| {
+            !fair_share::has_room(held as usize, used as usize, limit)
+        };
         if is_full(held.unanswered, listener.unanswered, listener.backlog) {
             Some(Counter::BacklogFull)
-        } else if is_full(held.half_open, total.half_open as usize, config.max_half_open) {
+        } else if is_full(held.half_open, total.half_open, config.max_half_open) {
             Some(Counter::HalfOpenFull)
-        } else if is_full(held.ceps, total.ceps as usize, config.max_connections) {
+        } else if is_full(held.ceps, total.ceps, config.max_connections) {
             Some(Counter::ConnectionsFull)
         } else {
             self.full_queue()

@@ -17,10 +17,14 @@ impl Manager {
         let entries = || self.ceps.iter().map(|(_, entry)| entry);
         self.ceps.audit();
         self.messages.audit(entries().map(|entry| &entry.cep.history));
-        self.peers.audit(entries().map(|entry| (entry.peer, entry.cep.machine)));
+        self.peers.audit(entries().map(|entry| (entry.peer, entry.footprint)));
         self.listeners.audit(|listener| {
             let taken = entries().filter(|entry| entry.listener == Some(listener));
-            taken.filter(|entry| entry.cep.machine.is_unanswered()).count()
+            taken
+                .filter(|entry| {
+                    matches!(entry.cep.machine.state(), State::ReqReceived | State::SidrReqReceived)
+                })
+                .count()
         });
         self.events.audit(&self.ceps);
 

@@ -71,7 +71,7 @@ impl Manager {
         self.messages.keep(&mut cep.history, Direction::Sent, request);
         let peer = self.peers.find(PeerAddress::of(&cep.route));
         let cid = self.insert(cep, peer, None);
-        self.carry_out(now, cid.slot, None, step, None);
+        self.carry_out(now, cid.slot, State::Closed, step, None);
         Ok(cid)
     }
 
@@ -244,9 +244,9 @@ impl Manager {
         call: Call,
     ) -> Result<(), CallError> {
         let machine = &mut self.ceps[slot].cep.machine;
-        let before = *machine;
+        let before = machine.state();
         let step = machine.call(call)?;
-        self.carry_out(now, slot, Some(before), step, None);
+        self.carry_out(now, slot, before, step, None);
         Ok(())
     }
 
@@ -274,7 +274,7 @@ impl Manager {
     ) -> Result<(), CallError> {
         let slot = self.slot_for(cid, call)?;
         let cep = &mut self.ceps[slot].cep;
-        let (before, mut after) = (cep.machine, cep.machine);
+        let (before, mut after) = (cep.machine.state(), cep.machine);
         let step = after.call(call)?;
         if let Some(message) = step.send {
             let mut mad =
@@ -283,7 +283,7 @@ impl Manager {
             self.messages.keep(&mut cep.history, Direction::Sent, &mad);
         }
         cep.machine = after;
-        self.carry_out(now, slot, Some(before), step, None);
+        self.carry_out(now, slot, before, step, None);
         Ok(())
     }
 }

@@ -1,16 +1,19 @@
 //! Carrying out a machine's step: its message, its timer, its event, and the change in the tables.
 
-use rdma_mad::{CmRetries, Datagram, Kind, Mad, Psn, Rej, Route};
+use core::mem;
+
+use rdma_mad::{CmRetries, Kind, Mad, Psn, Rej, Route};
 
 use super::Manager;
 use super::tables::ceps::Entry;
+use super::tables::footprint::{Change, Footprint};
 use super::tables::peers::PeerId;
 use crate::connection::history::Direction;
 use crate::connection::machine::{Machine, Outgoing, Role, Step, Timer, Verdict};
 use crate::connection::peer_address::PeerAddress;
 use crate::connection::record::Cep;
 use crate::values::cid::Slot;
-use crate::{Cid, Counter, Counters, EventKind, Instant, State};
+use crate::{Cid, Counter, Counters, Instant, State};
 
 /// A received message, and the route that it came by.
 #[derive(Clone, Copy)]
@@ -21,6 +24,7 @@ pub(super) struct Heard<'a> {
 
 impl Manager {
     /// A CEP that is in no table yet, and its first step.
+    #[inline]
     pub(super) fn new_cep(&mut self, role: Role, retries: CmRetries, route: &Route) -> (Cep, Step) {
         let config = &self.settings.config;
         let (machine, step) = Machine::start(role, retries, config.service_timeout.is_some());
@@ -29,33 +33,40 @@ impl Manager {
     }
 
     /// Gives a new CEP its slot and its cid. `peer` is `None` for the first with its address.
+    #[inline]
     pub(super) fn insert(&mut self, cep: Cep, peer: Option<PeerId>, listener: Option<Cid>) -> Cid {
         let peer = peer.unwrap_or_else(|| self.peers.add(PeerAddress::of(&cep.route)));
         let serial = self.serials.next();
-        let slot = self.ceps.insert(Entry { serial, peer, listener, queued_events: 0, cep });
+        let slot = self.ceps.insert(Entry {
+            serial,
+            peer,
+            listener,
+            queued_events: 0,
+            footprint: Footprint::empty(),
+            cep,
+        });
         self.timers.reserve(slot);
         self.windows.reserve(peer, slot);
         Cid { serial, slot }
     }
 
-    /// Carries out the step that took the CEP's machine from `before`, which is `None` for its
-    /// first. `heard` is the message that caused the step, if one did.
+    /// Carries out the step that took the CEP's machine from the state `before`, which for a new CEP
+    /// is `Closed`. `heard` is the message that caused the step, if one did.
     pub(super) fn carry_out(
         &mut self,
         now: Instant,
         slot: Slot,
-        before: Option<Machine>,
+        before: State,
         step: Step,
         heard: Option<Heard<'_>>,
     ) {
-        let from = before.map(|before| before.state());
         // A REQ that is still queued for the window needs no withdrawal.
         let is_unknown_to_peer =
-            from == Some(State::ReqSent) && self.windows.queued_for(slot).is_some();
+            before == State::ReqSent && self.windows.queued_for(slot).is_some();
         // Linux may never answer a DREQ, so one that is repeated no longer holds others back.
-        let still_awaits = step.timer == Timer::Keep
-            || (step.timer == Timer::Retry && from != Some(State::DreqSent));
-        if !still_awaits {
+        let still_awaits =
+            step.timer == Timer::Keep || (step.timer == Timer::Retry && before != State::DreqSent);
+        if !still_awaits && self.windows.has(slot) {
             self.leave_window(now, slot);
         }
         // A message that awaits an answer leaves when its turn comes, and that starts its timer.
@@ -70,17 +81,16 @@ impl Manager {
         }
         self.run_timer(now, slot, step.timer, heard);
 
-        let entry = &self.ceps[slot];
-        let cid = Cid { serial: entry.serial, slot };
         #[cfg(feature = "std")]
-        if from != Some(entry.cep.machine.state()) {
-            let (peer, to) = (entry.cep.route.remote_gid, entry.cep.machine.state());
-            tracing::debug!(%cid, %peer, ?from, ?to, "transition");
+        if tracing::level_filters::LevelFilter::current() >= tracing::Level::DEBUG {
+            self.trace(slot, before, step.event);
         }
         if let Some(kind) = step.event {
-            self.raise(cid, kind);
+            let entry = &mut self.ceps[slot];
+            self.counters.count_event(kind, entry.listener.is_none());
+            self.events.push(slot, entry, kind);
         }
-        self.update_tables(slot, before);
+        self.update_tables(slot);
     }
 
     /// Sends a message for the first time, by the CEP's own route unless it answers one that came
@@ -97,7 +107,7 @@ impl Manager {
             }
         };
         count_sent(&mut self.counters, mad);
-        self.outbox.push(Datagram::new(*route.unwrap_or(&cep.route), mad.as_bytes()));
+        self.outbox.push(route.unwrap_or(&cep.route), mad);
     }
 
     /// Sends what the timer asks for, or what the repeat that was `heard` does.
@@ -125,40 +135,53 @@ impl Manager {
         }
         count_sent(&mut self.counters, mad);
         self.counters.add(Counter::Retry(mad.kind()), is_repeat.into());
-        let datagram = Datagram::new(*route, mad.as_bytes());
-        self.outbox.push(if is_repeat { datagram.repeated() } else { datagram });
+        let datagram = self.outbox.push(route, mad);
+        if is_repeat {
+            *datagram = datagram.repeated();
+        }
     }
 
-    fn raise(&mut self, cid: Cid, kind: EventKind) {
-        #[cfg(feature = "std")]
-        tracing::debug!(%cid, ?kind, "event");
-        self.counters.count_event(kind, self.ceps[cid.slot].listener.is_none());
-        self.events.push(cid, kind, &mut self.ceps);
+    #[cfg(feature = "std")]
+    #[cold]
+    fn trace(&self, slot: Slot, from: State, event: Option<crate::EventKind>) {
+        let Entry { serial, cep, .. } = &self.ceps[slot];
+        if from != cep.machine.state() {
+            let (peer, to) = (cep.route.remote_gid, cep.machine.state());
+            tracing::debug!(cid = %serial, %peer, ?from, ?to, "transition");
+        }
+        if let Some(kind) = event {
+            tracing::debug!(cid = %serial, ?kind, "event");
+        }
     }
 
-    /// Tells each table how the CEP's machine has changed, and frees a CEP that has no more use.
-    fn update_tables(&mut self, slot: Slot, before: Option<Machine>) {
-        let Entry { peer, listener, cep: Cep { machine, .. }, .. } = self.ceps[slot];
-        let is_finished = machine.is_destroyed() && machine.is_over();
-        let after = (!is_finished || self.linger(slot, before)).then_some(machine);
-        if after.is_none() {
+    /// Tells each table how the CEP's footprint has changed, and frees a CEP that has no more use.
+    fn update_tables(&mut self, slot: Slot) {
+        let mut after = Footprint::of(self.ceps[slot].cep.machine);
+        if after.contains(Footprint::LINGERING) && !self.linger(slot) {
             self.messages.retain(&mut self.ceps[slot].cep.history, |_, _| false);
             self.timers.stop(slot);
+            after = Footprint::empty();
         }
-        if let Some(listener) = listener {
-            self.listeners.update(listener, before, after);
+        let entry = &mut self.ceps[slot];
+        let change = Change::between(mem::replace(&mut entry.footprint, after), after);
+        if let Some(listener) = entry.listener.filter(|_| change.touches(Footprint::UNANSWERED)) {
+            self.listeners.update(listener, change);
         }
-        self.peers.update(peer, before, after);
-        self.ceps.update(slot, before, after);
+        if change.touches(!Footprint::INDEXES) {
+            self.peers.update(entry.peer, change);
+        }
+        if change.touches(Footprint::INDEXES | Footprint::EXISTS) {
+            self.ceps.update(slot, change);
+        }
     }
 
     /// Whether a CEP that is destroyed and over stays. If so, it keeps only what it may repeat.
-    fn linger(&mut self, slot: Slot, before: Option<Machine>) -> bool {
-        let cep = &mut self.ceps[slot].cep;
+    fn linger(&mut self, slot: Slot) -> bool {
+        let Entry { cep, footprint, .. } = &mut self.ceps[slot];
         if !cep.machine.has_reason_to_linger() {
             return false;
         }
-        let has_place = before.is_some_and(|before| before.is_destroyed() && before.is_over());
+        let has_place = footprint.contains(Footprint::LINGERING);
         if !has_place && self.peers.total().lingering as usize >= self.settings.config.max_timewait
         {
             self.counters.count(Counter::TimewaitFull);

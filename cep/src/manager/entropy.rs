@@ -7,34 +7,47 @@ use siphasher::sip::SipHasher13;
 /// A stream of numbers that cannot be predicted without the seed.
 #[derive(Debug, Clone)]
 pub(crate) struct Entropy {
-    hash: KeyedHash,
+    secret: [u64; 2],
     draws: u64,
 }
 
 impl Entropy {
     pub(crate) fn new(seed: u128) -> Self {
-        Self { hash: KeyedHash([seed as u64, (seed >> 64) as u64]), draws: 0 }
+        Self { secret: [seed as u64, (seed >> 64) as u64], draws: 0 }
     }
 
     pub(crate) fn draw(&mut self) -> u64 {
         self.draws += 1;
-        self.hash.of([self.draws])
+        siphash(self.secret, [self.draws])
     }
 
-    /// A hash function with a new secret key.
+    /// A hash function with a new secret.
     pub(crate) fn keyed_hash(&mut self) -> KeyedHash {
-        KeyedHash([self.draw(), self.draw()])
+        KeyedHash { secret: [self.draw(), self.draw()], last: None }
     }
 }
 
 /// Hashes keys that a peer chose, so that the peer cannot aim them at one bucket.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct KeyedHash([u64; 2]);
+#[derive(Clone)]
+pub(crate) struct KeyedHash {
+    secret: [u64; 2],
+    /// Traffic comes in runs, and a key that is looked up is often inserted next. So remembering the
+    /// last key and its hash spares most of the hashing.
+    last: Option<((u64, u64), u32)>,
+}
 
 impl KeyedHash {
-    pub(crate) fn of<const N: usize>(self, words: [u64; N]) -> u64 {
-        let mut hasher = SipHasher13::new_with_keys(self.0[0], self.0[1]);
-        words.into_iter().for_each(|word| hasher.write_u64(word));
-        hasher.finish()
+    #[inline]
+    pub(crate) fn of(&mut self, key: (u64, u64)) -> u32 {
+        match self.last {
+            Some((last, hash)) if last == key => hash,
+            _ => self.last.insert((key, siphash(self.secret, [key.0, key.1]) as u32)).1,
+        }
     }
+}
+
+fn siphash<const N: usize>(secret: [u64; 2], words: [u64; N]) -> u64 {
+    let mut hasher = SipHasher13::new_with_keys(secret[0], secret[1]);
+    words.into_iter().for_each(|word| hasher.write_u64(word));
+    hasher.finish()
 }

@@ -26,6 +26,7 @@ impl Manager {
         self.newest_pdata(cid, &[message])
     }
 
+    #[inline]
     fn newest_pdata(&self, cid: Cid, kinds: &[Kind]) -> Result<Option<PrivateData>, CallError> {
         let Some(cep) = self.cep_or_listener(cid)? else { return Ok(None) };
         let mad = self.messages.newest(&cep.history, Direction::Received, kinds);

@@ -58,7 +58,7 @@ impl Manager {
     }
 
     /// A peer that gives up before it has our comm ID names the connection by its own, and its GUID.
-    fn match_withdrawal(&self, Heard { route, mad }: Heard<'_>) -> Option<Slot> {
+    fn match_withdrawal(&mut self, Heard { route, mad }: Heard<'_>) -> Option<Slot> {
         let guid = mad.get::<Rej>()?.timed_out_guid()?;
         let peer = self.peers.find(PeerAddress::of(route))?;
         self.ceps.with_remote_id(Adapter { peer, guid }, mad.local_comm_id())
@@ -94,11 +94,11 @@ impl Manager {
     pub(super) fn disconnect_stale(&mut self, now: Instant, slot: Slot) {
         self.counters.count(Counter::Stale);
         let machine = &mut self.ceps[slot].cep.machine;
-        let before = *machine;
-        if before.state() == State::Established
+        let before = machine.state();
+        if before == State::Established
             && let Ok(step) = machine.call(Call::Disconnect)
         {
-            self.carry_out(now, slot, Some(before), step, None);
+            self.carry_out(now, slot, before, step, None);
         }
     }
 
@@ -111,7 +111,7 @@ impl Manager {
         message: Received,
     ) {
         let machine = &mut self.ceps[slot].cep.machine;
-        let before = *machine;
+        let before = machine.state();
         let step = machine.receive(message);
         match step.verdict {
             // This comes before the step's event is queued.
@@ -119,7 +119,7 @@ impl Manager {
             Verdict::Duplicate => self.counters.count(Counter::Dup(heard.mad.kind())),
             Verdict::Ignored => self.counters.count(Counter::Unexpected),
         }
-        self.carry_out(now, slot, Some(before), step, Some(heard));
+        self.carry_out(now, slot, before, step, Some(heard));
     }
 
     /// Keeps a message that the machine accepted. After a CEP's request, nothing else writes the
@@ -133,7 +133,8 @@ impl Manager {
             {
                 return;
             }
-            // The REP will never be repeated again, so the RTU can have its memory.
+            // What has been answered is never repeated again, so its answer can have its memory.
+            Received::Drep => self.messages.forget(&mut cep.history, Direction::Sent, Kind::Dreq),
             Received::Rtu => self.messages.forget(&mut cep.history, Direction::Sent, Kind::Rep),
             Received::Lap => cep.note_peers_proposal(&self.messages),
             Received::Apr(AprStatus::SUCCESS) => {

@@ -1,8 +1,8 @@
 //! The manager's containers. Each keeps its fields to itself, and states its invariant.
 //!
-//! What a table holds of a CEP follows from that CEP's machine alone. So after each step the
-//! manager hands each table the machine from before and after, in `update`, and nothing else has to
-//! remember to add or remove an entry. `None` stands for a CEP that does not exist.
+//! What the tables hold of a CEP, its [`footprint`], follows from its machine alone. So after each
+//! step the manager hands each table the change in that, in `update`, and nothing else has to
+//! remember to add or remove an entry.
 //!
 //! Debug builds assert what each operation relies on. On the simulated network they also `audit`
 //! every table after every step, which is how the random tests check the invariants.
@@ -10,6 +10,7 @@
 pub(crate) mod ceps;
 mod comm_ids;
 pub(crate) mod events;
+pub(crate) mod footprint;
 mod index;
 pub(crate) mod listeners;
 pub(crate) mod outbox;

@@ -38,7 +38,7 @@ impl Manager {
             self.counters.count(Counter::Timeout(unanswered.kind()));
             self.counters.add(Counter::TimeoutCapped, (expiry == Expiry::MaxWait).into());
         }
-        self.carry_out(now, slot, Some(before), step, None);
+        self.carry_out(now, slot, before.state(), step, None);
     }
 
     /// Sends a DREQ whose turn has not come in time, since its peer must be told all the same.

@@ -191,8 +191,9 @@ fn no_address_and_no_listener_can_take_every_connection() {
             request.map(|request| (connecting, request))
         };
         // One address floods a lone listener, and many addresses flood one of two.
-        let flood =
-            |count: u8| request_from(if listeners.len() == 1 { 9 } else { 10 + count }, &listeners[0]);
+        let flood = |count: u8| {
+            request_from(if listeners.len() == 1 { 9 } else { 10 + count }, &listeners[0])
+        };
         let admitted: Vec<_> = (0..18).filter_map(flood).collect();
         assert_eq!(admitted.len(), 16);
         assert!(request_from(2, listeners.last().unwrap()).is_some());

@@ -13,6 +13,9 @@ use crate::{Deliver, Stats};
 /// The largest UDP payload, which GRO may fill.
 const BUFFER_LEN: usize = 1 << 16;
 const MIN_BUFFERS: usize = 2;
+/// About how many packets to take in one call. With more, two hosts in a storm take turns: each
+/// sits idle while the other works through its whole window.
+const PACKETS_AT_ONCE: usize = 256;
 
 pub(super) struct Receiver {
     local: SocketAddr,
@@ -66,7 +69,10 @@ impl Receiver {
             }
         });
         match filled {
-            Ok(filled) => self.buffers = (filled * 2).clamp(MIN_BUFFERS, sys::BATCH),
+            Ok(filled) => {
+                let for_one_batch = PACKETS_AT_ONCE * filled / packets.max(1);
+                self.buffers = (filled * 2).min(for_one_batch).clamp(MIN_BUFFERS, sys::BATCH);
+            }
             Err(error)
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
             Err(error) => return Err(error),

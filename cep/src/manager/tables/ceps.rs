@@ -6,13 +6,13 @@ use rdma_mad::{CommId, Guid, Qpn};
 use slab::Slab;
 
 use super::comm_ids::CommIds;
+use super::footprint::{Change, Footprint};
 use super::index::Index;
 use super::peers::PeerId;
-use crate::connection::machine::{Machine, Role};
+use crate::Cid;
 use crate::connection::record::Cep;
 use crate::manager::entropy::{Entropy, KeyedHash};
 use crate::values::cid::{Serial, Slot};
-use crate::{Cid, State};
 
 /// A CEP, and what ties it to the other tables.
 pub(crate) struct Entry {
@@ -21,6 +21,8 @@ pub(crate) struct Entry {
     /// The listener that took its request, if the peer began it.
     pub(crate) listener: Option<Cid>,
     pub(crate) queued_events: u32,
+    /// As of the last update of the tables.
+    pub(crate) footprint: Footprint,
     pub(crate) cep: Cep,
 }
 
@@ -38,40 +40,18 @@ impl Entry {
     }
 }
 
-/// Which indexes list a CEP.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Listed {
-    by_local_id: bool,
-    by_remote_id: bool,
-    by_remote_qp: bool,
-}
-
-impl Listed {
-    fn of(machine: Option<Machine>) -> Self {
-        let Some(machine) = machine else { return Self::default() };
-        let role = machine.role();
-        Self {
-            by_local_id: machine.takes_messages(),
-            // The ID of a request outlasts it, so that a late repeat is not taken for a new one.
-            by_remote_id: machine.takes_messages()
-                && matches!(role, Role::Passive | Role::Answerer),
-            // Its QPN does not, since a Linux peer may use that again at once.
-            by_remote_qp: matches!(role, Role::Active | Role::Passive)
-                && machine.state() != State::ReqSent
-                && !machine.is_over(),
-        }
-    }
-}
-
-/// Invariant: each index lists exactly the CEPs that [`Listed`] says, no two under one key.
+/// Invariant: each index lists exactly the CEPs whose footprint says so, no two under one key.
 pub(crate) struct Ceps {
     entries: Slab<Entry>,
+    /// No peer chooses these keys, so an ID's hash is just its count, which no other has. Connections that are made
+    /// together then share cache lines.
     by_local_id: Index,
     /// Reveals a repeated request.
     by_remote_id: Index,
     /// Reveals a stale connection.
     by_remote_qp: Index,
-    hash: KeyedHash,
+    id_hash: KeyedHash,
+    qp_hash: KeyedHash,
     comm_ids: CommIds,
 }
 
@@ -82,7 +62,8 @@ impl Ceps {
             by_local_id: Index::default(),
             by_remote_id: Index::default(),
             by_remote_qp: Index::default(),
-            hash: entropy.keyed_hash(),
+            id_hash: entropy.keyed_hash(),
+            qp_hash: entropy.keyed_hash(),
             comm_ids: CommIds::new(entropy.draw()),
         }
     }
@@ -91,45 +72,54 @@ impl Ceps {
         self.entries.len()
     }
 
-    /// A comm ID that no CEP has. One can be in use only after the IDs have gone round.
+    /// The comm ID of the next CEP to be inserted. One can be in use only after they have gone round.
     pub(crate) fn draw_comm_id(&mut self) -> CommId {
         loop {
             let id = self.comm_ids.next();
-            if id != CommId::UNKNOWN && self.with_local_id(id).is_none() {
+            if id != CommId::UNKNOWN
+                && self.by_local_id.find(self.comm_ids.count(), |_| true).is_none()
+            {
                 return id;
             }
         }
     }
 
     /// No index lists it until its first [`update`](Self::update).
+    #[inline]
     pub(crate) fn insert(&mut self, entry: Entry) -> Slot {
         Slot::new(self.entries.insert(entry))
     }
 
-    /// Lists and unlists the CEP as its machine now demands, and removes it if there is none.
-    pub(crate) fn update(&mut self, slot: Slot, before: Option<Machine>, after: Option<Machine>) {
-        let (was, is) = (Listed::of(before), Listed::of(after));
+    /// Lists, unlists or removes the CEP.
+    #[inline]
+    pub(crate) fn update(&mut self, slot: Slot, Change { gained, lost }: Change) {
         let entry = &self.entries[slot.index()];
-        let remote_hash = |number| hash_of(self.hash, entry.adapter(), number);
-        // Our own IDs are random, and no peer chooses them, so each is its own hash.
-        match (was.by_local_id, is.by_local_id) {
-            (false, true) => self.by_local_id.insert(entry.cep.local_id.get(), slot),
-            (true, false) => self.by_local_id.remove(slot),
-            _ => {}
+        if gained.contains(Footprint::BY_LOCAL_ID) {
+            debug_assert_eq!(self.comm_ids.count_of(entry.cep.local_id), self.comm_ids.count());
+            self.by_local_id.insert(self.comm_ids.count(), slot);
         }
-        match (was.by_remote_id, is.by_remote_id) {
-            (false, true) => self.by_remote_id.insert(remote_hash(entry.cep.remote_id.get()), slot),
-            (true, false) => self.by_remote_id.remove(slot),
-            _ => {}
+        if gained.contains(Footprint::BY_REMOTE_ID) {
+            self.by_remote_id.insert(
+                hash_of(&mut self.id_hash, entry.adapter(), entry.cep.remote_id.get()),
+                slot,
+            );
         }
-        match (was.by_remote_qp, is.by_remote_qp) {
-            (false, true) => {
-                self.by_remote_qp.insert(remote_hash(entry.cep.remote_qpn.get()), slot)
-            }
-            (true, false) => self.by_remote_qp.remove(slot),
-            _ => {}
+        if gained.contains(Footprint::BY_REMOTE_QP) {
+            self.by_remote_qp.insert(
+                hash_of(&mut self.qp_hash, entry.adapter(), entry.cep.remote_qpn.get()),
+                slot,
+            );
         }
-        if after.is_none() {
+        if lost.contains(Footprint::BY_LOCAL_ID) {
+            self.by_local_id.remove(slot);
+        }
+        if lost.contains(Footprint::BY_REMOTE_ID) {
+            self.by_remote_id.remove(slot);
+        }
+        if lost.contains(Footprint::BY_REMOTE_QP) {
+            self.by_remote_qp.remove(slot);
+        }
+        if lost.contains(Footprint::EXISTS) {
             self.entries.remove(slot.index());
         }
     }
@@ -145,19 +135,21 @@ impl Ceps {
     }
 
     pub(crate) fn with_local_id(&self, id: CommId) -> Option<Slot> {
-        self.by_local_id.find(id.get(), |slot| self[slot].cep.local_id == id)
+        self.by_local_id.find(self.comm_ids.count_of(id), |_| true)
     }
 
     /// The CEP that began with the request `id` of `adapter`.
-    pub(crate) fn with_remote_id(&self, adapter: Adapter, id: CommId) -> Option<Slot> {
-        let has_key = |slot| self[slot].adapter() == adapter && self[slot].cep.remote_id == id;
-        self.by_remote_id.find(hash_of(self.hash, adapter, id.get()), has_key)
+    pub(crate) fn with_remote_id(&mut self, adapter: Adapter, id: CommId) -> Option<Slot> {
+        let hash = hash_of(&mut self.id_hash, adapter, id.get());
+        self.by_remote_id
+            .find(hash, |slot| self[slot].adapter() == adapter && self[slot].cep.remote_id == id)
     }
 
     /// The CEP that is connected, or connecting, to the QP `qpn` of `adapter`.
-    pub(crate) fn with_remote_qp(&self, adapter: Adapter, qpn: Qpn) -> Option<Slot> {
-        let has_key = |slot| self[slot].adapter() == adapter && self[slot].cep.remote_qpn == qpn;
-        self.by_remote_qp.find(hash_of(self.hash, adapter, qpn.get()), has_key)
+    pub(crate) fn with_remote_qp(&mut self, adapter: Adapter, qpn: Qpn) -> Option<Slot> {
+        let hash = hash_of(&mut self.qp_hash, adapter, qpn.get());
+        self.by_remote_qp
+            .find(hash, |slot| self[slot].adapter() == adapter && self[slot].cep.remote_qpn == qpn)
     }
 
     /// A number that every occupied slot's index is below.
@@ -176,13 +168,26 @@ impl Ceps {
     pub(crate) fn audit(&self) {
         let mut counts = [0; 3];
         for (slot, entry @ Entry { cep, .. }) in self.iter() {
-            let listed = Listed::of(Some(cep.machine));
+            assert_eq!(entry.footprint, Footprint::of(cep.machine));
+            let hash =
+                |hash: &KeyedHash, number| hash_of(&mut hash.clone(), entry.adapter(), number);
+            let has = |same: fn(&Cep, &Cep) -> bool| {
+                move |other| self[other].adapter() == entry.adapter() && same(&self[other].cep, cep)
+            };
             let found = [
                 self.with_local_id(cep.local_id),
-                self.with_remote_id(entry.adapter(), cep.remote_id),
-                self.with_remote_qp(entry.adapter(), cep.remote_qpn),
+                self.by_remote_id.find(
+                    hash(&self.id_hash, cep.remote_id.get()),
+                    has(|a, b| a.remote_id == b.remote_id),
+                ),
+                self.by_remote_qp.find(
+                    hash(&self.qp_hash, cep.remote_qpn.get()),
+                    has(|a, b| a.remote_qpn == b.remote_qpn),
+                ),
             ];
-            let expected = [listed.by_local_id, listed.by_remote_id, listed.by_remote_qp];
+            let expected =
+                [Footprint::BY_LOCAL_ID, Footprint::BY_REMOTE_ID, Footprint::BY_REMOTE_QP]
+                    .map(|flag| entry.footprint.contains(flag));
             assert_eq!(found.map(|found| found == Some(slot)), expected, "{:?}", cep.machine);
             (0..3).for_each(|index| counts[index] += usize::from(expected[index]));
         }
@@ -191,8 +196,13 @@ impl Ceps {
     }
 }
 
-fn hash_of(hash: KeyedHash, Adapter { peer, guid }: Adapter, number: u32) -> u32 {
-    hash.of([guid.get(), (peer.slot().index() as u64) << 32 | u64::from(number)]) as u32
+/// Adapters count their QPNs, and Linux its comm IDs. So each run of numbers shares one keyed hash,
+/// and lies in order in the index, where the CPU fetches ahead.
+#[inline]
+fn hash_of(hash: &mut KeyedHash, Adapter { peer, guid }: Adapter, number: u32) -> u32 {
+    const RUN: u32 = 128;
+    let run = (peer.slot().index() as u64) << 32 | u64::from(number / RUN);
+    hash.of((guid.get(), run)).wrapping_add(number % RUN)
 }
 
 /// Slots come from the tables, which hold only occupied ones.

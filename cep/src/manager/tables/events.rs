@@ -2,7 +2,8 @@
 
 use alloc::collections::VecDeque;
 
-use super::ceps::Ceps;
+use super::ceps::{Ceps, Entry};
+use crate::values::cid::Slot;
 use crate::{Cid, Event, EventKind};
 
 /// An event is dead once its CEP is destroyed. Dead ones are skipped when they reach the front, and
@@ -16,12 +17,13 @@ pub(crate) struct Events {
 }
 
 impl Events {
-    pub(crate) fn push(&mut self, cid: Cid, kind: EventKind, ceps: &mut Ceps) {
-        debug_assert!(ceps.held(cid).is_some(), "{kind:?} follows destroy");
-        ceps[cid.slot].queued_events += 1;
-        self.queue.push_back((cid, kind));
+    pub(crate) fn push(&mut self, slot: Slot, entry: &mut Entry, kind: EventKind) {
+        debug_assert!(!entry.cep.machine.is_destroyed(), "{kind:?} follows destroy");
+        entry.queued_events += 1;
+        self.queue.push_back((Cid { serial: entry.serial, slot }, kind));
     }
 
+    #[inline]
     pub(crate) fn pop(&mut self, ceps: &mut Ceps) -> Option<Event> {
         loop {
             let (cid, kind) = self.queue.pop_front()?;

@@ -8,7 +8,7 @@ use core::net::IpAddr;
 use rdma_mad::{Kind, ServiceId};
 use slab::Slab;
 
-use crate::connection::machine::Machine;
+use super::footprint::{Change, Footprint};
 use crate::values::cid::Serial;
 use crate::{CallError, Cid, ListenParams, rdma_cm};
 
@@ -24,7 +24,7 @@ pub(crate) struct Listener {
     pattern: Box<[u8]>,
     pub(crate) backlog: usize,
     /// How many of its requests the application has yet to answer.
-    pub(crate) unanswered: usize,
+    pub(crate) unanswered: u32,
 }
 
 impl Listener {
@@ -102,11 +102,10 @@ impl Listeners {
     }
 
     /// Counts a change in one of the requests that the listener `cid` took. It may be gone by now.
-    pub(crate) fn update(&mut self, cid: Cid, before: Option<Machine>, after: Option<Machine>) {
+    pub(crate) fn update(&mut self, cid: Cid, change: Change) {
         let listener = cid.listener_index().and_then(|index| self.all.get_mut(index));
         if let Some(listener) = listener.filter(|listener| listener.cid == cid) {
-            listener.unanswered += usize::from(after.is_some_and(|after| after.is_unanswered()));
-            listener.unanswered -= usize::from(before.is_some_and(|before| before.is_unanswered()));
+            change.apply(Footprint::UNANSWERED, &mut listener.unanswered);
         }
     }
 
@@ -137,7 +136,7 @@ impl Listeners {
             let clashing =
                 self.of_service(listener.service).filter(|other| listener.clashes_with(other));
             assert!(clashing.map(|other| other.cid).eq([listener.cid]));
-            assert_eq!(listener.unanswered, unanswered(listener.cid));
+            assert_eq!(listener.unanswered as usize, unanswered(listener.cid));
         }
     }
 }

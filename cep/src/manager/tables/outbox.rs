@@ -1,37 +1,65 @@
 //! The MADs that wait to be sent.
 
-use alloc::collections::VecDeque;
-use core::mem;
+use alloc::vec::Vec;
 
-use rdma_mad::Datagram;
+use rdma_mad::{Datagram, Mad, Route};
 
-/// Invariant: each MAD is given out once, in the order in which they came.
+/// A queue whose places are written over and never cleared, so that a MAD is copied into it once,
+/// and given out as a slice. With a `VecDeque` it would be copied twice.
+///
+/// Invariant: those from `start` to `end` are waiting, in the order in which they came.
 #[derive(Default)]
 pub(crate) struct Outbox {
-    waiting: VecDeque<Datagram>,
-    /// What [`take_all`](Self::take_all) last gave, which its caller borrows.
-    taken: VecDeque<Datagram>,
+    places: Vec<Datagram>,
+    start: usize,
+    end: usize,
 }
 
 impl Outbox {
-    pub(crate) fn push(&mut self, datagram: Datagram) {
-        self.waiting.push_back(datagram);
-    }
-
-    pub(crate) fn pop(&mut self) -> Option<Datagram> {
-        self.waiting.pop_front()
-    }
-
-    pub(crate) fn take_all(&mut self) -> &[Datagram] {
-        if self.waiting.is_empty() {
-            return &[];
+    pub(crate) fn push(&mut self, route: &Route, mad: &Mad) -> &mut Datagram {
+        // A caller that never takes the last one would otherwise make it grow for ever.
+        if self.start > self.len() {
+            self.places.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.len());
         }
-        mem::swap(&mut self.waiting, &mut self.taken);
-        self.waiting.clear();
-        self.taken.make_contiguous()
+        match self.places.get_mut(self.end) {
+            Some(place) => place.set(*route, mad.as_bytes()),
+            None => self.places.push(Datagram::new(*route, mad.as_bytes())),
+        }
+        self.end += 1;
+        &mut self.places[self.end - 1]
+    }
+
+    /// Removes up to `count` of the oldest.
+    pub(crate) fn take(&mut self, count: usize) -> &[Datagram] {
+        let taken = self.start..self.start + count.min(self.len());
+        self.start = taken.end;
+        &self.places[taken]
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.waiting.len()
+        self.end - self.start
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use core::net::Ipv4Addr;
+
+    use rdma_mad::Rtu;
+
+    use super::*;
+
+    #[test]
+    fn a_queue_that_never_drains_keeps_its_order_and_its_size() {
+        let route = Route::ip(Ipv4Addr::LOCALHOST.into(), Ipv4Addr::LOCALHOST.into());
+        let mut outbox = Outbox::default();
+        for tid in 0..1000 {
+            outbox.push(&route, &Mad::new(tid, &Rtu::default()));
+            if tid >= 5 {
+                assert_eq!(Mad::parse(outbox.take(1)[0].mad()).map(Mad::tid), Ok(tid - 5));
+            }
+        }
+        assert!(outbox.places.len() <= 12);
     }
 }

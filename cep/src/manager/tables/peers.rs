@@ -4,9 +4,8 @@ use core::ops;
 
 use slab::Slab;
 
+use super::footprint::{Change, Footprint};
 use super::index::Index;
-use crate::State;
-use crate::connection::machine::Machine;
 use crate::connection::peer_address::PeerAddress;
 use crate::manager::entropy::KeyedHash;
 use crate::values::cid::Slot;
@@ -21,39 +20,24 @@ impl PeerId {
     }
 }
 
-/// A count of CEPs.
+/// A count of CEPs: of all, and of those with each of these flags in their footprint.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Tally {
     pub(crate) ceps: u32,
-    /// Requests that the application has yet to answer.
     pub(crate) unanswered: u32,
-    /// Those, and the accepted ones that the peer has yet to confirm.
     pub(crate) half_open: u32,
-    /// Those whose DREQ has had no answer.
     pub(crate) disconnecting: u32,
-    /// Those that are destroyed and over.
     pub(crate) lingering: u32,
 }
 
 impl Tally {
-    /// What one CEP counts as.
-    pub(crate) fn of(machine: Option<Machine>) -> Self {
-        let Some(machine) = machine else { return Self::default() };
-        Self {
-            ceps: 1,
-            unanswered: machine.is_unanswered().into(),
-            half_open: (machine.is_unanswered() || machine.state() == State::RepSent).into(),
-            disconnecting: (machine.state() == State::DreqSent).into(),
-            lingering: (machine.is_destroyed() && machine.is_over()).into(),
-        }
-    }
-
-    fn exchange(&mut self, old: Self, new: Self) {
-        self.ceps = self.ceps + new.ceps - old.ceps;
-        self.unanswered = self.unanswered + new.unanswered - old.unanswered;
-        self.half_open = self.half_open + new.half_open - old.half_open;
-        self.disconnecting = self.disconnecting + new.disconnecting - old.disconnecting;
-        self.lingering = self.lingering + new.lingering - old.lingering;
+    #[inline]
+    fn update(&mut self, change: Change) {
+        change.apply(Footprint::EXISTS, &mut self.ceps);
+        change.apply(Footprint::UNANSWERED, &mut self.unanswered);
+        change.apply(Footprint::HALF_OPEN, &mut self.half_open);
+        change.apply(Footprint::DISCONNECTING, &mut self.disconnecting);
+        change.apply(Footprint::LINGERING, &mut self.lingering);
     }
 }
 
@@ -80,29 +64,25 @@ impl Peers {
         self.total
     }
 
-    fn hash_of(&self, address: PeerAddress) -> u32 {
-        self.hash.of(address.0) as u32
-    }
-
-    pub(crate) fn find(&self, address: PeerAddress) -> Option<PeerId> {
+    pub(crate) fn find(&mut self, address: PeerAddress) -> Option<PeerId> {
         let has_key = |slot: Slot| self.peers[slot.index()].address == address;
-        self.by_address.find(self.hash_of(address), has_key).map(PeerId)
+        self.by_address.find(self.hash.of(address.0), has_key).map(PeerId)
     }
 
     /// Adds a peer that is not here yet. Its first CEP must follow.
     pub(crate) fn add(&mut self, address: PeerAddress) -> PeerId {
         debug_assert_eq!(self.find(address), None);
         let slot = Slot::new(self.peers.insert(Peer { address, tally: Tally::default() }));
-        self.by_address.insert(self.hash_of(address), slot);
+        self.by_address.insert(self.hash.of(address.0), slot);
         PeerId(slot)
     }
 
     /// Counts a change in one of the peer's CEPs, and forgets the peer with its last.
-    pub(crate) fn update(&mut self, id: PeerId, before: Option<Machine>, after: Option<Machine>) {
-        let (old, new) = (Tally::of(before), Tally::of(after));
+    #[inline]
+    pub(crate) fn update(&mut self, id: PeerId, change: Change) {
         let tally = &mut self.peers[id.0.index()].tally;
-        tally.exchange(old, new);
-        self.total.exchange(old, new);
+        tally.update(change);
+        self.total.update(change);
         if tally.ceps == 0 {
             self.peers.remove(id.0.index());
             self.by_address.remove(id.0);
@@ -111,16 +91,21 @@ impl Peers {
 
     /// Panics unless the invariant holds, given every CEP.
     #[cfg(debug_assertions)]
-    pub(crate) fn audit(&self, ceps: impl Iterator<Item = (PeerId, Machine)> + Clone) {
+    pub(crate) fn audit(&self, ceps: impl Iterator<Item = (PeerId, Footprint)> + Clone) {
         let sum = |of: Option<PeerId>| {
             let mut sum = Tally::default();
             let own = ceps.clone().filter(|&(peer, _)| of.is_none_or(|of| of == peer));
-            own.for_each(|(_, machine)| sum.exchange(Tally::default(), Tally::of(Some(machine))));
+            own.for_each(|(_, footprint)| {
+                sum.update(Change::between(Footprint::empty(), footprint))
+            });
             sum
         };
         for (index, peer) in &self.peers {
             let id = Some(PeerId(Slot::new(index)));
-            assert_eq!((self.find(peer.address), peer.tally), (id, sum(id)));
+            let found = self
+                .by_address
+                .find(self.hash.clone().of(peer.address.0), |slot| slot.index() == index);
+            assert_eq!((found.map(PeerId), peer.tally), (id, sum(id)));
             assert_ne!(peer.tally.ceps, 0);
         }
         assert_eq!(self.total, sum(None));

@@ -35,14 +35,17 @@ impl Timers {
         self.positions[slot].map(|at| self.heap[at.index()].0)
     }
 
+    #[inline]
     pub(crate) fn set(&mut self, slot: Slot, due: Instant) {
-        let at = self.positions[slot].map_or(self.heap.len(), Slot::index);
-        if at == self.heap.len() {
-            self.heap.push((due, slot));
+        if let Some(at) = self.positions[slot] {
+            return self.replace(at.index(), (due, slot));
         }
-        self.replace(at, (due, slot));
+        self.heap.push((due, slot));
+        let at = self.rise(self.heap.len() - 1, due);
+        self.put(at, (due, slot));
     }
 
+    #[inline]
     pub(crate) fn stop(&mut self, slot: Slot) {
         let Some(at) = self.positions[slot].take().map(Slot::index) else { return };
         if let Some(last) = self.heap.pop().filter(|_| at < self.heap.len()) {

@@ -97,6 +97,11 @@ impl Windows {
         window.first.filter(|_| window.inside < self.size)
     }
 
+    /// Whether the CEP is in a window, or in its queue.
+    pub(crate) fn has(&self, slot: Slot) -> bool {
+        self.tickets[slot].standing != Standing::Outside
+    }
+
     /// The window that the CEP is queued for, if its request has yet to leave.
     pub(crate) fn queued_for(&self, slot: Slot) -> Option<Purpose> {
         match self.tickets[slot].standing {

@@ -1,0 +1,74 @@
+//! What the tables hold of one CEP.
+
+use crate::State;
+use crate::connection::machine::{Machine, Role};
+
+bitflags::bitflags! {
+    /// The indexes that list a CEP, and the counts that it is part of. It follows from the machine.
+    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    pub(crate) struct Footprint: u8 {
+        const EXISTS = 1 << 0;
+        const BY_LOCAL_ID = 1 << 1;
+        const BY_REMOTE_ID = 1 << 2;
+        const BY_REMOTE_QP = 1 << 3;
+        /// It is a request that the application has yet to answer.
+        const UNANSWERED = 1 << 4;
+        /// It is that, or accepted and not yet confirmed.
+        const HALF_OPEN = 1 << 5;
+        /// Its DREQ has had no answer.
+        const DISCONNECTING = 1 << 6;
+        /// It is destroyed and over.
+        const LINGERING = 1 << 7;
+    }
+}
+
+impl Footprint {
+    /// The flags that are indexes. The others are counts.
+    pub(crate) const INDEXES: Self =
+        Self::BY_LOCAL_ID.union(Self::BY_REMOTE_ID).union(Self::BY_REMOTE_QP);
+
+    #[inline]
+    pub(crate) fn of(machine: Machine) -> Self {
+        let own = match machine.state() {
+            State::ReqReceived => Self::BY_REMOTE_QP | Self::UNANSWERED | Self::HALF_OPEN,
+            State::SidrReqReceived => Self::UNANSWERED | Self::HALF_OPEN,
+            State::RepSent => Self::BY_REMOTE_QP | Self::HALF_OPEN,
+            State::RepReceived | State::Established | State::DreqReceived => Self::BY_REMOTE_QP,
+            State::DreqSent => Self::BY_REMOTE_QP | Self::DISCONNECTING,
+            // The peer's QPN is free from here on, since Linux may use it again at once.
+            State::Timewait | State::Closed if machine.is_destroyed() => Self::LINGERING,
+            _ => Self::empty(),
+        };
+        let ids = match machine.role() {
+            _ if !machine.takes_messages() => Self::empty(),
+            Role::Active | Role::Resolver => Self::BY_LOCAL_ID,
+            // The ID of a request outlasts it, so that a late repeat is not taken for a new one.
+            Role::Passive | Role::Answerer => Self::BY_LOCAL_ID | Self::BY_REMOTE_ID,
+        };
+        Self::EXISTS | own | ids
+    }
+}
+
+/// How one step changed a CEP's footprint.
+#[derive(Clone, Copy)]
+pub(crate) struct Change {
+    pub(crate) gained: Footprint,
+    pub(crate) lost: Footprint,
+}
+
+impl Change {
+    pub(crate) fn between(before: Footprint, after: Footprint) -> Self {
+        Self { gained: after - before, lost: before - after }
+    }
+
+    pub(crate) fn touches(self, flags: Footprint) -> bool {
+        (self.gained | self.lost).intersects(flags)
+    }
+
+    /// Brings up to date a count of the CEPs that have `flag`.
+    #[inline]
+    pub(crate) fn apply(self, flag: Footprint, count: &mut u32) {
+        *count =
+            *count + u32::from(self.gained.contains(flag)) - u32::from(self.lost.contains(flag));
+    }
+}
