@@ -188,7 +188,8 @@ impl EndpointState {
                 self.waiters.wake(listener);
             }
             (EventKind::Reply, _) => {
-                if self.note(cid, |progress| progress.replied = true).confirms_by_itself {
+                let progress = self.note(cid, |progress| progress.replied = true);
+                if progress.confirms_by_itself {
                     // It is refused only if the final event is next in the queue.
                     let _ = self.backend.confirm(cid);
                 }

@@ -27,16 +27,19 @@ pub(super) struct Worker {
     input: Input,
     /// Whether it was asked to close, and has waited for the peers as long as it should.
     has_closed: bool,
+    /// Still set after a turn that panicked.
+    is_in_turn: bool,
 }
 
 impl Worker {
     pub(super) fn new(core: Arc<Core>) -> Self {
         let input = Input { began: Instant::now(), packets: 0, mads: Vec::new() };
-        Self { core, input, has_closed: false }
+        Self { core, input, has_closed: false, is_in_turn: false }
     }
 
     /// Receives a batch, serves it and the timers, and sends what is queued.
     pub(super) fn turn(&mut self) -> Next {
+        self.is_in_turn = true;
         let received = self.core.wire.receive(&mut self.input);
         let (next, has_outgoing) = self.core.with(|state| {
             let processed = received.and_then(|()| state.backend.process(&self.input));
@@ -61,6 +64,7 @@ impl Worker {
         if has_outgoing {
             self.core.send(self.core.wire.sender());
         }
+        self.is_in_turn = false;
         next
     }
 
@@ -87,7 +91,7 @@ impl Drop for Worker {
         if !self.has_closed {
             self.fail(&io::Error::other("the endpoint's task was stopped: keep its runtime alive"));
         }
-        if thread::panicking() {
+        if self.is_in_turn {
             // The transport may be what panicked, and a second panic would abort.
             self.core.wire.close();
         }
@@ -143,7 +147,7 @@ pub(super) fn on_thread(
 
 /// The same, as a task of the current tokio runtime.
 #[cfg(feature = "tokio")]
-pub(super) fn on_tokio(mut worker: Worker, input: OwnedFd, woken: Notifier) -> io::Result<()> {
+pub(super) fn on_tokio(worker: Worker, input: OwnedFd, woken: Notifier) -> io::Result<()> {
     use std::boxed::Box;
     use std::future::poll_fn;
     use std::pin::pin;
@@ -160,7 +164,11 @@ pub(super) fn on_tokio(mut worker: Worker, input: OwnedFd, woken: Notifier) -> i
         [input, woken.as_fd().try_clone_to_owned()?].map(|fd| AsyncFd::with_interest(fd, interest));
     let (input, woken_fd) = (input?, woken_fd?);
     let mut timer = Box::pin(tokio::time::sleep_until(tokio::time::Instant::now()));
+    // `input` holds the port too, so it is dropped first, wherever the task ends.
+    let in_drop_order = (input, worker);
     runtime.spawn(async move {
+        let mut owned = in_drop_order;
+        let (input, worker) = &mut owned;
         loop {
             let deadline = match worker.turn() {
                 Next::Stop => break,
@@ -196,9 +204,6 @@ pub(super) fn on_tokio(mut worker: Worker, input: OwnedFd, woken: Notifier) -> i
             })
             .await;
         }
-        // This copy of the socket holds its port too.
-        drop(input);
-        drop(worker);
     });
     Ok(())
 }

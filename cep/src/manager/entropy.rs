@@ -51,3 +51,16 @@ fn siphash<const N: usize>(secret: [u64; 2], words: [u64; N]) -> u64 {
     words.into_iter().for_each(|word| hasher.write_u64(word));
     hasher.finish()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hash_depends_on_its_key_and_not_on_the_key_before() {
+        let mut hash = Entropy::new(1).keyed_hash();
+        let [a, a_again, b, a_later] = [(1, 2), (1, 2), (1, 3), (1, 2)].map(|key| hash.of(key));
+        assert_eq!([a_again, a_later], [a; 2]);
+        assert_ne!(a, b);
+    }
+}

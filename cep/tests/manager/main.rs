@@ -1,6 +1,8 @@
 //! The manager, message by message, on a virtual clock.
 
+mod addresses;
 mod alternate_paths;
+mod bookkeeping;
 mod field_faults;
 mod limits;
 mod pair;

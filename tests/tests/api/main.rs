@@ -2,6 +2,8 @@
 
 mod behaviour;
 mod closing;
+mod driver;
+mod handles;
 mod scene;
 mod socket;
 mod stalls;
@@ -45,6 +47,14 @@ over_both_providers! {
         a_drop_a_cancel_or_a_shutdown_wakes_the_waits_that_it_ends
         a_cancel_withdraws_at_once_though_nobody_waits
         a_cancel_that_comes_too_late_does_nothing
+    }
+    handles {
+        a_reply_is_rejected_with_the_data_given
+        received_gives_the_mad_where_there_is_one
+        the_first_data_packet_establishes_without_an_rtu
+        a_look_up_ends_at_our_own_deadline
+        a_refused_look_up_says_who_refused
+        a_panic_that_takes_the_runtime_with_it_still_tells_the_peers
     }
     closing {
         after_shutdown_the_port_is_free_though_the_handles_live

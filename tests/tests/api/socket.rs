@@ -199,3 +199,44 @@ fn no_address_and_no_listener_can_take_every_connection() {
         assert!(request_from(2, listeners.last().unwrap()).is_some());
     }
 }
+
+#[test]
+fn only_a_whole_rtu_establishes() {
+    let scene = Scene::new(Via::Socket);
+    for bytes in [&RTU[..3], &[0, 9, 0, 1]] {
+        let mut peer = dial(&scene);
+        peer.write_all(&message(1, &[])).unwrap();
+        let accepting = scene.request().accept(&grant());
+        one_piece(&mut peer);
+        peer.write_all(bytes).unwrap();
+        drop(peer);
+        ending(accepting);
+    }
+}
+
+#[test]
+fn a_link_gives_back_its_place_in_the_backlog_and_among_the_connections() {
+    let mut config = Config::default();
+    (config.backlog, config.max_half_open) = (1, 2);
+    let scene = Scene::on(Via::Socket.providers(), &config);
+    let _connections = [(); 4].map(|()| scene.connect());
+    let _waiting = (scene.client.connect(scene.address, &offer()), scene.request());
+    let _refused = scene.client.connect(scene.address, &offer());
+    await_count(&scene, Counter::BacklogFull, 1);
+}
+
+#[test]
+fn a_listener_needs_our_own_address_and_a_tcp_port() {
+    let scene = Scene::new(Via::Socket);
+    for (address, cause) in [((CLIENT, 0), "127.0.0.2"), ((SERVER, 64536), "TCP port 0")] {
+        let error = scene.server.listen(address.into()).unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn without_a_lid_the_path_is_global() {
+    let [ours, _theirs] = Scene::new(Via::Socket).connect();
+    let path = ours.qp_attrs(QpStage::ReadyToReceive).unwrap().path.unwrap();
+    assert!(path.hop_limit() > 1 && !path.subnet_local());
+}
