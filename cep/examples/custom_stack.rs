@@ -32,10 +32,13 @@ impl Stack {
     /// The next packet for the NIC.
     fn transmit(&mut self) -> Option<PacketBuf> {
         let datagram = self.manager.poll_transmit()?;
-        let [from, to] = [datagram.route().local_gid, datagram.route().remote_gid]
-            .map(|gid| (gid.ip(), roce::PORT));
+        let route = datagram.route();
+        let [from, to] = [route.local_gid, route.remote_gid].map(|gid| (gid.ip(), roce::PORT));
         self.ip_id = self.ip_id.wrapping_add(1);
-        Some(Flow::new(from.into(), to.into()).ok()?.packet(datagram.mad(), self.ip_id))
+        let flow = Flow::new(from.into(), to.into()).ok()?;
+        Some(
+            flow.in_class(route.traffic_class, route.flow_label).packet(datagram.mad(), self.ip_id),
+        )
     }
 
     /// Call this after each packet, and at `manager.poll_timeout()`.

@@ -111,6 +111,9 @@ impl<T: Transport> Driver<T> {
         let now = self.now();
         let packets =
             self.transport.receive(&mut |route, mad| self.manager.handle_mad(now, route, mad))?;
+        while let Some((route, why)) = self.transport.poll_unreachable() {
+            self.manager.handle_unreachable(&route, why);
+        }
         self.catch_up.note_read(now, packets);
         Ok(packets)
     }
@@ -147,5 +150,7 @@ pub(crate) fn with_drops(mut counters: Counters, stats: Stats) -> Counters {
     counters.add(Counter::Malformed, stats.malformed);
     counters.add(Counter::BadIcrc, stats.bad_icrc);
     counters.add(Counter::Errors, stats.send_errors);
+    counters.add(Counter::DataPackets, stats.data_packets);
+    counters.add(Counter::IcmpUnreachable, stats.icmp_unreachable);
     counters
 }

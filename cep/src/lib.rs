@@ -60,7 +60,7 @@ pub use values::config::Config;
 pub use values::counters::{Counter, Counters};
 pub use values::error::CallError;
 pub use values::event::{Event, EventKind, State};
-pub use values::outcome::Outcome;
+pub use values::outcome::{DisconnectReason, Outcome};
 pub use values::params::{
     AcceptParams, AnswerParams, ConnectParams, ListenParams, RejectParams, ResolveParams,
 };

@@ -7,6 +7,7 @@
 //! | [`admit`] | A request that has no CEP yet |
 //! | [`effects`] | Carrying out a step, and bringing the tables up to date |
 //! | [`waiting`] | The timers, and the turns in the send windows |
+//! | [`keepalive`] | Probing the peers, and ending the connections of one that is gone |
 //! | [`shutdown`] | Closing everything, a batch at a time |
 //! | [`tables`] | The containers, each with its invariant |
 
@@ -17,6 +18,7 @@ mod commands;
 mod effects;
 mod entropy;
 pub(crate) mod fair_share;
+mod keepalive;
 mod queries;
 mod receive;
 #[cfg(feature = "std")]
@@ -35,6 +37,7 @@ use self::tables::listeners::Listeners;
 use self::tables::outbox::Outbox;
 use self::tables::peers::Peers;
 use self::tables::timers::Timers;
+use self::tables::watches::Watches;
 use self::tables::windows::Windows;
 use crate::connection::history::MessageStore;
 use crate::connection::record::Settings;
@@ -46,7 +49,7 @@ use crate::{Config, Counters, Event, Instant};
 ///
 /// | | |
 /// |---|---|
-/// | Inputs | [`handle_mad`](Self::handle_mad), [`handle_timeout`](Self::handle_timeout) |
+/// | Inputs | [`handle_mad`](Self::handle_mad), [`handle_timeout`](Self::handle_timeout), [`handle_unreachable`](Self::handle_unreachable) |
 /// | Outputs | [`poll_transmit`](Self::poll_transmit) or [`poll_transmit_all`](Self::poll_transmit_all), [`poll_event`](Self::poll_event), [`poll_timeout`](Self::poll_timeout) |
 /// | Commands | [`listen`](Self::listen), [`connect`](Self::connect), [`accept`](Self::accept), [`confirm`](Self::confirm), [`disconnect`](Self::disconnect), [`destroy`](Self::destroy) and more |
 /// | Queries | [`get_pdata`](Self::get_pdata), [`qp_attrs`](Self::qp_attrs), [`state`](Self::state) and more |
@@ -83,6 +86,7 @@ pub struct Manager {
     peers: Peers,
     windows: Windows,
     timers: Timers,
+    watches: Watches,
     outbox: Outbox,
     events: Events,
 }
@@ -103,6 +107,7 @@ impl Manager {
             peers: Peers::new(entropy.keyed_hash()),
             windows: Windows::new(config.window),
             timers: Timers::default(),
+            watches: Watches::default(),
             outbox: Outbox::default(),
             events: Events::default(),
             settings: Settings { config, ca_guid },
@@ -131,10 +136,11 @@ impl Manager {
         self.events.pop(&mut self.ceps)
     }
 
-    /// When to call [`handle_timeout`](Self::handle_timeout). Established connections need no timer.
+    /// When to call [`handle_timeout`](Self::handle_timeout). Established connections need no timer,
+    /// unless there is a keepalive.
     #[inline]
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.timers.first().map(|(due, _)| due)
+        [self.timers.first(), self.watches.first()].into_iter().flatten().map(|(due, _)| due).min()
     }
 }
 

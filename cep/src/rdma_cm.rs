@@ -9,4 +9,4 @@ pub(crate) use addresses::ends_of;
 pub(crate) use addresses::{covers, requested_ip};
 #[cfg(feature = "std")]
 pub(crate) use ports::EphemeralPorts;
-pub(crate) use ports::flow_label;
+pub(crate) use ports::{flow_label, port_space, tcp_twin};

@@ -16,6 +16,8 @@ use rdma_mummy_sys::{
 
 use crate::{Connection, Error, QpAttrs, QpStage};
 
+const FULL_MEMBER: u16 = 0x8000;
+
 /// A borrowed `ibv_qp`, and the port that it is to use.
 #[derive(Debug, Clone, Copy)]
 pub struct QueuePair {
@@ -23,6 +25,8 @@ pub struct QueuePair {
     context: *mut ibv_context,
     qpn: Qpn,
     port: u8,
+    roce_v1: bool,
+    interface: Option<u32>,
 }
 
 // SAFETY: the pointers are only passed to libibverbs, whose calls are thread-safe.
@@ -41,7 +45,21 @@ impl QueuePair {
         let qp = qp.cast::<ibv_qp>();
         // SAFETY: the caller vouches for the pointer, and libibverbs never changes these fields.
         let (context, number) = unsafe { ((*qp.as_ptr()).context, (*qp.as_ptr()).qp_num) };
-        Self { qp, context, qpn: Qpn::masked(number), port }
+        Self { qp, context, qpn: Qpn::masked(number), port, roce_v1: false, interface: None }
+    }
+
+    /// Whether to use the RoCE v1 entry of our GID, in place of v2's. Both QPs must agree. uDAPL's
+    /// socket CM takes the port's first GID, which on most adapters is of v1.
+    #[must_use]
+    pub fn roce_v1(self, roce_v1: bool) -> Self {
+        Self { roce_v1, ..self }
+    }
+
+    /// The index of the network interface to use, where our GID is on several VLANs. It is the
+    /// `scope_id` of the connection's route, and 0 takes the first.
+    #[must_use]
+    pub fn interface(self, index: u32) -> Self {
+        Self { interface: Some(index).filter(|&index| index != 0), ..self }
     }
 
     /// The number to offer the peer.
@@ -92,6 +110,7 @@ impl QueuePair {
         let writes = Access::IBV_ACCESS_REMOTE_WRITE;
         let reads = writes | Access::IBV_ACCESS_REMOTE_READ | Access::IBV_ACCESS_REMOTE_ATOMIC;
         let alternate = attrs.alt_path;
+        let other = alternate.map_or(*self, |path| self.on_port_of(&path));
         set! {
             IBV_QP_PORT: port_num = attrs.pkey.map(|_| self.port);
             IBV_QP_PKEY_INDEX: pkey_index = attrs.pkey.map(|pkey| self.pkey_index(pkey)).transpose()?;
@@ -102,10 +121,10 @@ impl QueuePair {
             IBV_QP_RQ_PSN: rq_psn = attrs.rq_psn.map(|psn| psn.get());
             IBV_QP_MAX_DEST_RD_ATOMIC: max_dest_rd_atomic = attrs.max_dest_rd_atomic;
             IBV_QP_MIN_RNR_TIMER: min_rnr_timer = attrs.min_rnr_timer.map(|timer| timer.get());
-            IBV_QP_ALT_PATH: alt_ah_attr = alternate.map(|path| self.address_vector(&path)).transpose()?;
+            IBV_QP_ALT_PATH: alt_ah_attr = alternate.map(|path| other.address_vector(&path)).transpose()?;
             IBV_QP_ALT_PATH: alt_timeout = alternate.map(|path| path.ack_timeout().get());
-            IBV_QP_ALT_PATH: alt_port_num = alternate.map(|_| self.port);
-            IBV_QP_ALT_PATH: alt_pkey_index = attrs.alt_pkey.map(|pkey| self.pkey_index(pkey)).transpose()?;
+            IBV_QP_ALT_PATH: alt_port_num = alternate.map(|_| other.port);
+            IBV_QP_ALT_PATH: alt_pkey_index = attrs.alt_pkey.map(|pkey| other.pkey_index(pkey)).transpose()?;
             IBV_QP_SQ_PSN: sq_psn = attrs.sq_psn.map(|psn| psn.get());
             IBV_QP_MAX_QP_RD_ATOMIC: max_rd_atomic = attrs.max_rd_atomic;
             IBV_QP_RETRY_CNT: retry_cnt = attrs.retry_cnt.map(|count| count.get());
@@ -137,8 +156,8 @@ impl QueuePair {
         vector.dlid = path.remote_lid().get();
         vector.sl = path.service_level().get();
         vector.static_rate = path.packet_rate().get();
-        vector.src_path_bits = path.local_lid().get() as u8 & self.path_bits_mask()?;
-        if path.hop_limit() > 1 {
+        vector.src_path_bits = path.local_lid().get() as u8 & path_bits_mask(&self.query_port()?);
+        if path.hop_limit() > 0 {
             vector.is_global = 1;
             vector.grh.dgid.raw = path.remote_gid().octets();
             vector.grh.sgid_index = self.gid_index(path.local_gid())?;
@@ -149,8 +168,18 @@ impl QueuePair {
         Ok(vector)
     }
 
-    /// The bits of our LID that choose among the port's paths.
-    fn path_bits_mask(&self) -> io::Result<u8> {
+    /// The same QP on the port at which `path` begins, since an alternate path may use another.
+    fn on_port_of(&self, path: &Path) -> Self {
+        let ports = (1..=u8::MAX).map(|port| Self { port, ..*self });
+        let mut ports = ports.map_while(|qp| Some((qp, qp.query_port().ok()?)));
+        let begins_path = |(qp, port): &(Self, ibv_port_attr)| match port.lid {
+            0 => qp.gid_index(path.local_gid()).is_ok(),
+            lid => path.local_lid().get() & !u16::from(path_bits_mask(port)) == lid,
+        };
+        ports.find(begins_path).map_or(*self, |(qp, _)| qp)
+    }
+
+    fn query_port(&self) -> io::Result<ibv_port_attr> {
         // SAFETY: the attributes are plain integers, and the context lives as long as its QP.
         let (status, port) = unsafe {
             let mut port: ibv_port_attr = mem::zeroed();
@@ -161,7 +190,7 @@ impl QueuePair {
                 format!("cannot query port {} of the QP's device: ports count from 1", self.port);
             return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
         }
-        Ok((1 << port.lmc.min(7)) - 1)
+        Ok(port)
     }
 
     fn gid_index(&self, gid: Gid) -> io::Result<u8> {
@@ -171,7 +200,8 @@ impl QueuePair {
                 let mut entry: ibv_gid_entry = mem::zeroed();
                 ibv_query_gid_ex(self.context, self.port.into(), index.into(), &mut entry, 0) == 0
                     && entry.gid.raw == gid.octets()
-                    && entry.gid_type != IBV_GID_TYPE_ROCE_V1
+                    && (entry.gid_type == IBV_GID_TYPE_ROCE_V1) == self.roce_v1
+                    && self.interface.is_none_or(|index| index == entry.ndev_ifindex)
             }
         };
         (0..=u8::MAX).find(holds_gid).ok_or_else(|| self.lacks(format_args!("the GID {gid}")))
@@ -185,10 +215,15 @@ impl QueuePair {
                 unsafe { ibv_query_pkey(self.context, self.port, index.into(), &mut entry) };
             (status == 0).then(|| (index, PKey::new(u16::from_be(entry))))
         });
-        let full_member_first = |(_, entry): &(u16, PKey)| !entry.get();
-        let found =
-            table.filter(|(_, entry)| entry.same_partition(pkey)).min_by_key(full_member_first);
-        found.map(|(index, _)| index).ok_or_else(|| self.lacks(format_args!("the P_Key {pkey}")))
+        // An entry can cost a command to the firmware, so stop at the first full member.
+        let mut limited = None;
+        for (index, entry) in table.filter(|(_, entry)| entry.same_partition(pkey)) {
+            if entry.get() & FULL_MEMBER != 0 {
+                return Ok(index);
+            }
+            limited.get_or_insert(index);
+        }
+        limited.ok_or_else(|| self.lacks(format_args!("the P_Key {pkey}")))
     }
 
     fn lacks(&self, what: std::fmt::Arguments<'_>) -> io::Error {
@@ -198,6 +233,11 @@ impl QueuePair {
         );
         io::Error::new(io::ErrorKind::AddrNotAvailable, why)
     }
+}
+
+/// The bits of our LID that choose among the port's paths.
+fn path_bits_mask(port: &ibv_port_attr) -> u8 {
+    (1 << port.lmc.min(7)) - 1
 }
 
 fn attr_for(qp_state: ibv_qp_state::Type) -> ibv_qp_attr {

@@ -164,4 +164,45 @@ codes! {
         BYTES_2048 = 4, "2048 bytes";
         BYTES_4096 = 5, "4096 bytes";
     }
+
+    /// What a packet is. Those that are named here are of the reliable connection service.
+    Opcode(u8, 8) {
+        SEND_FIRST = 0x00, "send first";
+        SEND_MIDDLE = 0x01, "send middle";
+        SEND_LAST = 0x02, "send last";
+        SEND_LAST_IMMEDIATE = 0x03, "send last immediate";
+        SEND_ONLY = 0x04, "send only";
+        SEND_ONLY_IMMEDIATE = 0x05, "send only immediate";
+        WRITE_FIRST = 0x06, "write first";
+        WRITE_MIDDLE = 0x07, "write middle";
+        WRITE_LAST = 0x08, "write last";
+        WRITE_LAST_IMMEDIATE = 0x09, "write last immediate";
+        WRITE_ONLY = 0x0a, "write only";
+        WRITE_ONLY_IMMEDIATE = 0x0b, "write only immediate";
+        READ_REQUEST = 0x0c, "read request";
+        READ_RESPONSE_FIRST = 0x0d, "read response first";
+        READ_RESPONSE_MIDDLE = 0x0e, "read response middle";
+        READ_RESPONSE_LAST = 0x0f, "read response last";
+        READ_RESPONSE_ONLY = 0x10, "read response only";
+        ACKNOWLEDGE = 0x11, "acknowledge";
+        ATOMIC_ACKNOWLEDGE = 0x12, "atomic acknowledge";
+        COMPARE_SWAP = 0x13, "compare swap";
+        FETCH_ADD = 0x14, "fetch add";
+        SEND_LAST_INVALIDATE = 0x16, "send last invalidate";
+        SEND_ONLY_INVALIDATE = 0x17, "send only invalidate";
+    }
+}
+
+impl Mtu {
+    /// Its size, if it is a known one.
+    pub const fn bytes(self) -> Option<usize> {
+        if self.name().is_some() { Some(128 << self.0) } else { None }
+    }
+
+    /// The largest that a RoCEv2 interface carries, by its IP MTU. As in Linux, 96 bytes are left
+    /// for the headers. It is never below the smallest.
+    pub fn for_ip_mtu(ip_mtu: usize) -> Self {
+        let fits = |mtu: &Self| mtu.bytes() <= ip_mtu.checked_sub(96);
+        (1..=5).map(Self).rfind(fits).unwrap_or(Self::BYTES_256)
+    }
 }

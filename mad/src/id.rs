@@ -90,6 +90,7 @@ impl QKey {
 impl ServiceId {
     const TCP: u64 = 0x0106;
     const UDP: u64 = 0x0111;
+    const IB: u64 = 0x013f;
 
     /// The service of an rdma_cm port in the TCP port space, which holds connections.
     #[inline]
@@ -101,6 +102,12 @@ impl ServiceId {
     #[inline]
     pub const fn udp(port: u16) -> Self {
         Self::new(Self::UDP << 16 | port as u64)
+    }
+
+    /// The service of an rdma_cm port in the IB port space, where librdmacm puts UC and XRC.
+    #[inline]
+    pub const fn ib(port: u16) -> Self {
+        Self::new(Self::IB << 16 | port as u64)
     }
 
     /// The port, if this is a service of the IP CM, whose requests begin with an

@@ -34,6 +34,7 @@ mod message;
 mod path;
 pub mod roce;
 mod route;
+mod unreachable;
 
 pub use bounded::{
     CmRetries, FlowLabel, PacketRate, Psn, Qpn, RangeError, RetryCount, RnrTimer, ServiceLevel,
@@ -51,3 +52,4 @@ pub use message::{
 };
 pub use path::Path;
 pub use route::{Datagram, Route};
+pub use unreachable::Unreachable;

@@ -1,4 +1,5 @@
-//! RoCEv2 framing: a MAD in a UDP datagram, or in a whole IP packet.
+//! RoCEv2 framing: a MAD in a UDP datagram, or in a whole IP packet. For a data path, the headers
+//! and the ICRC of any other packet: see [`DataPacket`].
 //!
 //! ```
 //! use rdma_mad::roce::{Flow, Packet};
@@ -14,14 +15,17 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod data;
 mod flow;
 mod frame;
 mod icrc;
 mod ip;
 
+pub use crate::code::Opcode;
+pub use data::{Aeth, Bth, DataPacket, Reth};
 pub use flow::Flow;
 pub use frame::{FRAME_LEN, Frame, FrameError};
-pub use ip::{Packet, PacketBuf};
+pub use ip::{Packet, PacketBuf, seal_icrc, verify_icrc};
 
 /// The UDP destination port of RoCEv2, in both directions.
 pub const PORT: u16 = 4791;

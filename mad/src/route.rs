@@ -2,7 +2,9 @@
 
 use core::net::IpAddr;
 
-use crate::{Gid, Lid, MAD_LEN, PKey, Path, ServiceLevel};
+use crate::{FlowLabel, Gid, Lid, MAD_LEN, Mtu, PKey, Path, ServiceLevel};
+
+const IP_HOP_LIMIT: u8 = 64;
 
 /// The addresses of the packet round a MAD, seen from the local end in both directions, so that
 /// the route of a request is the route of its answer.
@@ -21,8 +23,18 @@ pub struct Route {
     pub pkey: PKey,
     /// The packet's service level.
     pub service_level: ServiceLevel,
-    /// The index of the interface that a link-local IPv6 peer is on, or 0.
+    /// The index of the interface, where the addresses alone do not tell it, as for a link-local
+    /// IPv6 peer. Otherwise 0.
     pub scope_id: u32,
+    /// The packet's traffic class, which on IPv4 is its TOS byte.
+    pub traffic_class: u8,
+    /// The packet's flow label, if it has a place for one.
+    pub flow_label: FlowLabel,
+    /// The hop limit of the global route header, on InfiniBand.
+    pub hop_limit: u8,
+    /// The largest path MTU that our interface carries, if it is known to be below 4,096 bytes.
+    /// A transport gives it where it matters: for a REQ, and for a route that it is asked for.
+    pub max_mtu: Option<Mtu>,
 }
 
 impl Route {
@@ -37,19 +49,39 @@ impl Route {
             pkey: PKey::DEFAULT,
             service_level: ServiceLevel::default(),
             scope_id: 0,
+            traffic_class: 0,
+            flow_label: FlowLabel::default(),
+            hop_limit: IP_HOP_LIMIT,
+            max_mtu: None,
         }
     }
 
-    /// The route along a native InfiniBand path.
+    /// The route along a native InfiniBand path. Any hop limit but 0 takes a global route header.
     pub fn infiniband(path: &Path, pkey: PKey) -> Self {
         Self {
             local_gid: path.local_gid(),
-            remote_gid: if path.hop_limit() > 1 { path.remote_gid() } else { Gid::NONE },
+            remote_gid: if path.hop_limit() > 0 { path.remote_gid() } else { Gid::NONE },
             local_lid: path.local_lid(),
             remote_lid: path.remote_lid(),
             pkey,
             service_level: path.service_level(),
             scope_id: 0,
+            traffic_class: path.traffic_class(),
+            flow_label: path.flow_label(),
+            hop_limit: path.hop_limit(),
+            max_mtu: None,
+        }
+    }
+
+    /// The same addresses, with the traffic class, flow label and service level of `path`.
+    #[inline]
+    #[must_use]
+    pub fn in_class_of(self, path: &Path) -> Self {
+        Self {
+            traffic_class: path.traffic_class(),
+            flow_label: path.flow_label(),
+            service_level: path.service_level(),
+            ..self
         }
     }
 

@@ -20,13 +20,15 @@ pub use process::{Line, Process};
 const PATIENCE: Duration = Duration::from_secs(150);
 const INSIDE: &str = "RDMA_CEP_LAB_INSIDE";
 /// The programs of this workspace that run in the lab, under the build's folder.
-const PROGRAMS: [&str; 8] = [
+const PROGRAMS: [&str; 10] = [
     "cepctl",
     "examples/agent",
     "examples/cep-peer",
     "examples/client",
     "examples/custom_stack",
+    "examples/own_socket",
     "examples/rping",
+    "examples/soft_rping",
     "examples/tokio_server",
     "examples/udapl-peer",
 ];
@@ -99,7 +101,8 @@ impl Lab {
         let compiled = fs::read_dir(cache.join("bin")).unwrap().map(|entry| entry.unwrap().path());
         for program in PROGRAMS.iter().map(|name| build.join(name)).chain(compiled) {
             // Ours must not hide the stock rping.
-            let name = program.file_name().unwrap().to_string_lossy().replace("rping", "our-rping");
+            let name = program.file_name().filter(|name| *name != "rping");
+            let name = name.unwrap_or("our-rping".as_ref());
             let copied = fs::copy(&program, folder.join(name));
             copied.unwrap_or_else(|error| {
                 panic!("{}: {error}; tests/run builds it", program.display())

@@ -108,6 +108,9 @@ pub(crate) struct OfferArgs {
     /// The GID to offer with --via socket [default: the local IP address]
     #[arg(long)]
     pub(crate) gid: Option<Ipv6Addr>,
+    /// Probe each connected peer this often, as in 1s, and disconnect if it stops answering
+    #[arg(long, value_name = "TIME", value_parser = parse_keepalive)]
+    pub(crate) keepalive: Option<Duration>,
     /// Print one JSON object a line
     #[arg(long)]
     pub(crate) json: bool,
@@ -180,6 +183,9 @@ pub(crate) struct ConnectArgs {
     /// Give up after this long [default: when the retries run out, after 77s]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     pub(crate) timeout: Option<Duration>,
+    /// The connection's traffic class, which is the TOS byte: DSCP 26 is 104 [default: 0]
+    #[arg(long, value_name = "N")]
+    pub(crate) traffic_class: Option<u8>,
     #[command(flatten)]
     pub(crate) offer: OfferArgs,
 }
@@ -253,6 +259,15 @@ pub(crate) struct CheckArgs {
     /// Print one JSON object a line
     #[arg(long)]
     pub(crate) json: bool,
+}
+
+fn parse_keepalive(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text).map_err(|error| error.to_string())? {
+        time if time < Duration::from_millis(10) => {
+            Err("give at least 10ms, or leave it out".into())
+        }
+        time => Ok(time),
+    }
 }
 
 fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {

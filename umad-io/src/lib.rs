@@ -19,6 +19,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod mtu;
 mod source;
 mod tap;
 mod transport;
@@ -27,5 +28,5 @@ mod umad;
 
 pub use tap::{Recorder, Tap};
 pub use transport::{Deliver, Stats, Transport};
-pub use udp::{Udp, UdpOptions};
+pub use udp::{DataSender, Udp, UdpOptions};
 pub use umad::{Port, Umad};

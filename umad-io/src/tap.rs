@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use pcap_file::DataLink;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
 use rdma_mad::roce::{self, Flow};
-use rdma_mad::{Datagram, Gid, Guid, Lid, MAD_LEN, Route};
+use rdma_mad::{Datagram, Gid, Guid, Lid, MAD_LEN, Route, Unreachable};
 
 use crate::{Deliver, Stats, Transport};
 
@@ -31,7 +31,7 @@ impl<W: Write> Recorder<W> {
     /// Records a MAD that we sent.
     pub fn sent(&mut self, time: SystemTime, route: &Route, mad: &[u8; MAD_LEN]) -> io::Result<()> {
         let [local, remote] = ends(route);
-        self.between(time, local, remote, mad)
+        self.between(time, [local, remote], route, mad)
     }
 
     /// Records a MAD that we received.
@@ -42,19 +42,23 @@ impl<W: Write> Recorder<W> {
         mad: &[u8; MAD_LEN],
     ) -> io::Result<()> {
         let [local, remote] = ends(route);
-        self.between(time, remote, local, mad)
+        self.between(time, [remote, local], route, mad)
     }
 
     fn between(
         &mut self,
         time: SystemTime,
-        from: IpAddr,
-        to: IpAddr,
+        ends: [IpAddr; 2],
+        route: &Route,
         mad: &[u8; MAD_LEN],
     ) -> io::Result<()> {
-        let [from, to] = [from, to].map(|ip| SocketAddr::new(ip, roce::PORT));
+        let [from, to] = ends.map(|ip| SocketAddr::new(ip, roce::PORT));
         // A route of two IP versions cannot have been on any wire.
-        Flow::new(from, to).map_or(Ok(()), |flow| self.packet(time, flow.packet(mad, 0).as_bytes()))
+        let Ok(flow) = Flow::new(from, to) else { return Ok(()) };
+        self.packet(
+            time,
+            flow.in_class(route.traffic_class, route.flow_label).packet(mad, 0).as_bytes(),
+        )
     }
 
     /// Records an IP packet as it is.
@@ -148,6 +152,10 @@ impl<T: Transport, W: Write + Send> Transport for Tap<T, W> {
 
     fn stats(&self) -> Stats {
         self.inner.stats()
+    }
+
+    fn poll_unreachable(&mut self) -> Option<(Route, Unreachable)> {
+        self.inner.poll_unreachable()
     }
 
     fn wait(&self, timeout: Option<Duration>) -> io::Result<()> {

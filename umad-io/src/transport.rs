@@ -1,11 +1,12 @@
 //! What every transport offers.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use rdma_mad::{Datagram, Guid, MAD_LEN, Route};
+use rdma_mad::{Datagram, Guid, MAD_LEN, Route, Unreachable};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
@@ -43,6 +44,13 @@ pub trait Transport: AsFd + Send {
     /// What has been dropped so far.
     fn stats(&self) -> Stats {
         Stats::default()
+    }
+
+    /// The next report that a packet along a route was not delivered. Only the route's remote end
+    /// is sure to be right. Ask after [`receive`](Self::receive); reports that are left are few,
+    /// since the oldest are dropped.
+    fn poll_unreachable(&mut self) -> Option<(Route, Unreachable)> {
+        None
     }
 
     /// Sleeps until there may be something to receive, a signal arrives, or `timeout` passes.
@@ -84,19 +92,46 @@ impl<T: Transport + ?Sized> Transport for Box<T> {
         T::stats(self)
     }
 
+    fn poll_unreachable(&mut self) -> Option<(Route, Unreachable)> {
+        T::poll_unreachable(self)
+    }
+
     fn wait(&self, timeout: Option<Duration>) -> io::Result<()> {
         T::wait(self, timeout)
     }
 }
 
-/// The packets that a transport dropped.
+/// The packets that a transport dropped, or took for others than the CM.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Received packets that were not a MAD for QP 1.
+    /// Received packets that were neither a MAD for QP 1 nor a packet for another QP.
     pub malformed: u64,
     /// Received packets whose ICRC was wrong.
     pub bad_icrc: u64,
     /// MADs that the system would not send, as to a peer with no route.
     pub send_errors: u64,
+    /// Received packets for a QP other than 0 and 1.
+    pub data_packets: u64,
+    /// ICMP messages that said a packet was not delivered.
+    pub icmp_unreachable: u64,
+}
+
+/// The newest reports for [`Transport::poll_unreachable`].
+#[derive(Debug, Default)]
+pub(crate) struct Undelivered(VecDeque<(Route, Unreachable)>);
+
+impl Undelivered {
+    const MAX_LEN: usize = 256;
+
+    pub(crate) fn push(&mut self, route: Route, why: Unreachable) {
+        if self.0.len() == Self::MAX_LEN {
+            self.0.pop_front();
+        }
+        self.0.push_back((route, why));
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<(Route, Unreachable)> {
+        self.0.pop_front()
+    }
 }

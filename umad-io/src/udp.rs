@@ -1,5 +1,7 @@
 //! RoCEv2 from an ordinary UDP socket.
 
+mod data;
+mod icmp;
 mod options;
 mod receive;
 mod send;
@@ -9,12 +11,16 @@ mod sys;
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex};
 
-use rdma_mad::{Datagram, Route};
+use rdma_mad::roce::DataPacket;
+use rdma_mad::{Datagram, Route, Unreachable};
 
+pub use self::data::DataSender;
 pub use self::options::UdpOptions;
 use self::receive::Receiver;
 use self::send::Sender;
+use crate::transport::Undelivered;
 use crate::{Deliver, Stats, Transport, source};
 
 impl UdpOptions {
@@ -26,25 +32,29 @@ impl UdpOptions {
         let local = socket.local_addr()?;
         Ok(Udp {
             sender: Sender::new(&socket, local, self.clone()),
-            receiver: Receiver::new(local, self.verify_icrc),
+            receiver: Receiver::new(local, self),
             scope_id: self.scope_id,
-            socket,
+            socket: Arc::new(socket),
             local,
             stats: Stats::default(),
+            undelivered: Undelivered::default(),
         })
     }
 }
 
 /// The RoCEv2 transport that needs no RDMA device, no kernel module and no privilege.
-/// It carries QP 1 only.
+///
+/// It takes the whole of its port, so a data path on the same address shares it, through
+/// [`on_data`](Self::on_data) and [`data_sender`](Self::data_sender).
 #[derive(Debug)]
 pub struct Udp {
-    socket: UdpSocket,
+    socket: Arc<UdpSocket>,
     local: SocketAddr,
     scope_id: u32,
     sender: Sender,
     receiver: Receiver,
     stats: Stats,
+    undelivered: Undelivered,
 }
 
 impl Udp {
@@ -57,6 +67,25 @@ impl Udp {
     pub fn local_addr(&self) -> SocketAddr {
         self.local
     }
+
+    /// Gives `handler` each packet for a QP other than 0 and 1, where it lies in the receive buffer,
+    /// once its ICRC is checked. Without a handler they are only counted.
+    ///
+    /// It runs on the thread that receives, so the CM waits for it. It may send with a
+    /// [`DataSender`], but must not wait on an endpoint that owns this transport, or make it
+    /// listen or connect.
+    pub fn on_data(&mut self, handler: impl FnMut(&Route, &DataPacket<'_>) + Send + 'static) {
+        self.receiver.sorter.handler = Mutex::new(Some(Box::new(handler)));
+    }
+
+    /// A way to send a data path's packets from this socket. It does not keep the port open.
+    pub fn data_sender(&self) -> DataSender {
+        DataSender {
+            socket: Arc::downgrade(&self.socket),
+            local: self.local,
+            scope_id: self.scope_id,
+        }
+    }
 }
 
 impl AsFd for Udp {
@@ -67,16 +96,18 @@ impl AsFd for Udp {
 
 impl Transport for Udp {
     fn send(&mut self, batch: &[Datagram]) -> io::Result<()> {
-        self.stats.send_errors += self.sender.send(&self.socket, batch);
+        self.stats.send_errors += self.sender.send(&self.socket, batch, &mut self.undelivered);
         Ok(())
     }
 
     fn receive(&mut self, deliver: &mut Deliver<'_>) -> io::Result<usize> {
-        self.receiver.receive(&self.socket, &mut self.stats, deliver)
+        self.receiver.receive(&self.socket, &mut self.stats, &mut self.undelivered, deliver)
     }
 
     fn route(&mut self, peer: IpAddr) -> io::Result<Route> {
-        source::route(self.local.ip(), peer, self.scope_id)
+        let mut route = source::route(self.local.ip(), peer, self.scope_id)?;
+        route.max_mtu = self.receiver.sorter.mtus.along(&route);
+        Ok(route)
     }
 
     fn local_ip(&self) -> IpAddr {
@@ -91,5 +122,9 @@ impl Transport for Udp {
 
     fn stats(&self) -> Stats {
         self.stats
+    }
+
+    fn poll_unreachable(&mut self) -> Option<(Route, Unreachable)> {
+        self.undelivered.pop()
     }
 }

@@ -3,6 +3,7 @@
 mod addressing;
 mod agent;
 mod lanes;
+mod owner;
 mod port;
 mod recent;
 
@@ -11,13 +12,14 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
-use rdma_mad::{Datagram, Gid, Guid, Route};
+use rdma_mad::{Datagram, Gid, Guid, Route, Unreachable};
 
 use self::addressing::Addressing;
 use self::agent::{Agent, Duty, Reading, Record, WriteError};
 use self::lanes::Lanes;
 pub use self::port::Port;
 use self::recent::RecentPeers;
+use crate::mtu::{self, Mtus};
 use crate::{Deliver, Stats, Transport, source};
 
 /// The most MADs read in one call.
@@ -33,6 +35,7 @@ pub struct Umad {
     agent: Agent,
     addressing: Addressing,
     recent: RecentPeers,
+    mtus: Mtus,
     ip: IpAddr,
     stats: Stats,
 }
@@ -65,6 +68,7 @@ impl Umad {
             lanes: Lanes::new(port.clone()),
             addressing: Addressing::new(port.clone()),
             recent: RecentPeers::new(Instant::now()),
+            mtus: Mtus::new(None),
             ip: Ipv6Addr::UNSPECIFIED.into(),
             stats: Stats::default(),
         })
@@ -89,7 +93,7 @@ impl Transport for Umad {
         for datagram in batch {
             let route = datagram.route();
             let Some(header) = self.addressing.header(route, now) else {
-                self.stats.send_errors += 1;
+                self.lanes.note_loss(route, Unreachable::BadAddress);
                 continue;
             };
             let record = Record::new(header, datagram.mad());
@@ -100,8 +104,8 @@ impl Transport for Umad {
             }
             match self.agent.write(record) {
                 Ok(()) => {}
-                Err(WriteError::TidInUse) => self.lanes.push(route, record, true),
-                Err(WriteError::Refused) => self.stats.send_errors += 1,
+                Err(WriteError::Invalid) => self.lanes.push(route, record, true),
+                Err(WriteError::Refused) => self.lanes.note_loss(route, Unreachable::NoNeighbour),
                 Err(WriteError::Gone) => return Err(self.port().gone()),
             }
         }
@@ -121,7 +125,10 @@ impl Transport for Umad {
                 Reading::Nothing => return Ok(taken),
             };
             match self.addressing.route(&record.header, now) {
-                Some(route) => {
+                Some(mut route) => {
+                    if route.is_roce() && mtu::is_req(&record.mad) {
+                        route.max_mtu = self.mtus.along(&route);
+                    }
                     self.recent.insert(route.remote_gid);
                     deliver(&route, &record.mad);
                 }
@@ -137,12 +144,16 @@ impl Transport for Umad {
                        ask the subnet administrator, and connect by that path";
             return Err(io::Error::new(ErrorKind::Unsupported, why));
         }
-        let route = source::route(self.ip, peer, 0)?;
+        let mut route = source::route(self.ip, peer, 0)?;
         if !self.addressing.has_gid(route.local_gid) {
             let (port, local) = (self.port(), route.local_gid.ip());
-            let why = format!("{peer} is reached from {local}, which is not an address of {port}");
+            let why = format!(
+                "{peer} is reached from {local}, which is not an address of {port}: \
+                               open the transport on {local}, whose port it then takes"
+            );
             return Err(io::Error::new(ErrorKind::AddrNotAvailable, why));
         }
+        route.max_mtu = self.mtus.along(&route);
         Ok(route)
     }
 
@@ -160,6 +171,10 @@ impl Transport for Umad {
     }
 
     fn stats(&self) -> Stats {
-        Stats { send_errors: self.stats.send_errors + self.lanes.lost(), ..self.stats }
+        Stats { send_errors: self.lanes.lost(), ..self.stats }
+    }
+
+    fn poll_unreachable(&mut self) -> Option<(Route, Unreachable)> {
+        self.lanes.poll_unreachable()
     }
 }

@@ -63,7 +63,11 @@ fn open_port(ip: IpAddr) -> io::Result<(*mut ibv_context, u8)> {
             .filter(|open| !open.is_null())
         {
             let mut gid: ibv_gid = mem::zeroed();
-            let mut entries = (1..=2).flat_map(|port| (0..256).map(move |index| (port, index)));
+            // Every port has a first entry, so the first port without one is past the last.
+            let exists = |&port: &u8| ibv_query_gid(context, port, 0, &mut std::mem::zeroed()) == 0;
+            let mut entries = (1..=u8::MAX)
+                .take_while(exists)
+                .flat_map(|port| (0..256).map(move |index| (port, index)));
             let has_ip = |&(port, index): &_| {
                 ibv_query_gid(context, port, index, &mut gid) == 0
                     && gid.raw == Gid::from(ip).octets()

@@ -40,7 +40,7 @@ impl Cep {
         if !self.route.is_roce() {
             return Route::infiniband(path, self.route.pkey);
         }
-        let mut route = self.route;
+        let mut route = self.route.in_class_of(path);
         (route.local_gid, route.remote_gid) = (path.local_gid(), path.remote_gid());
         if !core::net::Ipv6Addr::from(route.remote_gid.octets()).is_unicast_link_local() {
             route.scope_id = 0;

@@ -15,7 +15,7 @@ use super::record::{Cep, Settings};
 use crate::values::pdata::Depths;
 use crate::{
     AcceptParams, AnswerParams, CallError, Config, ConnectParams, RejectParams, ResolveParams,
-    Target,
+    Target, rdma_cm,
 };
 
 impl Cep {
@@ -179,11 +179,11 @@ pub(crate) fn fill_req(
     let mut path = offered(target.path, params.packet_life, config);
     path.set_traffic_class(params.traffic_class.unwrap_or(path.traffic_class()));
     let req = payload::<Req>(mad)
-        .set_service_id(target.service_id(ServiceId::tcp))
+        .set_service_id(target.service_id(rdma_cm::port_space(params.qp_type)))
         .set_qp_type(params.qp_type)
         .set_initiator_depth(params.initiator_depth.unwrap_or(config.read_depth))
         .set_flow_control(params.flow_control)
-        .set_mtu(params.mtu)
+        .set_mtu(target.route.max_mtu.map_or(params.mtu, |max| max.min(params.mtu)))
         .set_ece_vendor(params.ece.vendor())
         .set_primary_path(path)
         .set_alternate_path(
@@ -274,6 +274,10 @@ pub(crate) fn refusal_of(request: &Mad, route: &Route, reason: RejectReason) -> 
     match (request.kind(), reason) {
         (Kind::Req, RejectReason::INVALID_GID | RejectReason::INVALID_ALT_GID) => {
             rej_of_req(tid, id, reason, &route.local_gid.octets())
+        }
+        (Kind::Req, RejectReason::INVALID_MTU) => {
+            // The ARI's first four bits are an MTU that would do.
+            rej_of_req(tid, id, reason, route.max_mtu.map(|mtu| mtu.get() << 4).as_slice())
         }
         (Kind::Req, _) => rej_of_req(tid, id, reason, &[]),
         (_, RejectReason::INVALID_SERVICE_ID) => {

@@ -1,7 +1,7 @@
 //! What a connection's REQ and REP mean for our QP.
 
 use rdma_mad::{
-    Failover, Guid, Lid, Mad, PKey, Path, QpType, RejectReason, Rep, Req, Route, TimeExponent,
+    Failover, Gid, Guid, Lid, Mad, PKey, Path, QpType, RejectReason, Rep, Req, Route, TimeExponent,
 };
 
 use super::history::MessageStore;
@@ -22,9 +22,24 @@ pub(crate) fn check_req(route: &Route, req: &Req) -> Result<(), RejectReason> {
         Err(RejectReason::INVALID_GID)
     } else if route.is_roce() && req.alternate_path().is_some() {
         Err(RejectReason::INVALID_ALT_GID)
+    } else if route.max_mtu.is_some_and(|max| req.mtu() > max) {
+        Err(RejectReason::INVALID_MTU)
     } else {
         Ok(())
     }
+}
+
+/// The route of every message of a connection whose request took `route`: as in Linux, a REQ's path
+/// gives the class. On a lossless fabric, any other would take the lossy queue.
+#[inline]
+pub(crate) fn route_of(route: &Route, request: &Mad) -> Route {
+    let Some(path) = request.get().map(Req::primary_path) else { return *route };
+    let mut own = route.in_class_of(&path);
+    if !route.is_roce() && path.local_lid() == Lid::PERMISSIVE {
+        // A service level means nothing in another subnet.
+        own.service_level = route.service_level;
+    }
+    own
 }
 
 /// The GUID of a request's sender. A SIDR_REQ has none, and its stand-in keeps the request IDs of
@@ -128,6 +143,12 @@ impl Cep {
         let (route, mut path) = (&self.route, req.primary_path());
         if self.machine.role() == Role::Passive {
             path = path.reversed();
+            // As in Linux, the packet decides whether the data has a global route header.
+            path.set_hop_limit(if route.remote_gid == Gid::NONE {
+                0
+            } else {
+                route.hop_limit.max(1)
+            });
         }
         if route.is_roce() {
             // The data goes where the REQ came from, never to an address named inside it.

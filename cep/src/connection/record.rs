@@ -8,7 +8,7 @@ use super::history::History;
 use super::machine::Machine;
 use super::peer_address::PeerAddress;
 use crate::values::pdata::Depths;
-use crate::{Config, Instant};
+use crate::{Config, DisconnectReason, Instant};
 
 /// What all the CEPs of one manager have in common.
 pub(crate) struct Settings {
@@ -33,6 +33,8 @@ pub(crate) struct Cep {
     pub(crate) depths: Depths,
     /// Whether a REP has been sent or received.
     pub(crate) has_rep: bool,
+    /// A stale connection has it before it ends, and any other from its end on.
+    pub(crate) disconnect_reason: Option<DisconnectReason>,
     pub(crate) times: Times,
     /// Most connections never have an alternate path, and so do not pay for the room.
     pub(crate) alternate: Option<Box<AlternatePaths>>,
@@ -87,6 +89,7 @@ impl Cep {
             remote_guid: Guid::default(),
             depths: Depths::default(),
             has_rep: false,
+            disconnect_reason: None,
             times: Times {
                 our_patience: config.response_timeout,
                 peers_patience: config.response_timeout,
@@ -97,6 +100,16 @@ impl Cep {
             },
             alternate: None,
         }
+    }
+
+    /// The route that answers a packet: back the way it came, in the connection's own class.
+    #[inline]
+    pub(crate) fn route_back(&self, came_by: &Route) -> Route {
+        let mut route = *came_by;
+        route.traffic_class = self.route.traffic_class;
+        route.flow_label = self.route.flow_label;
+        route.service_level = self.route.service_level;
+        route
     }
 
     /// Whether a message that names our comm ID names the peer's rightly too. While that is

@@ -8,12 +8,12 @@ use std::string::String;
 use std::vec::Vec;
 use std::{io, time};
 
-use rdma_mad::{Datagram, Kind, Mad, Path, QKey, Qpn, Route};
+use rdma_mad::{Datagram, Kind, Mad, Path, QKey, Qpn, Route, Unreachable};
 
 use super::error::Error;
 use crate::{
-    AcceptParams, AnswerParams, CallError, Cid, ConnectParams, Counters, Event, PrivateData,
-    QpAttrs, QpStage, RejectParams, ResolveParams,
+    AcceptParams, AnswerParams, CallError, Cid, ConnectParams, Counters, DisconnectReason, Event,
+    PrivateData, QpAttrs, QpStage, RejectParams, ResolveParams,
 };
 
 /// A peer's datagram QP, as a look-up found it.
@@ -44,6 +44,7 @@ pub(super) struct Input {
     /// How many packets it took, dropped ones included.
     pub(super) packets: usize,
     pub(super) mads: Vec<Datagram>,
+    pub(super) undelivered: Vec<(Route, Unreachable)>,
 }
 
 /// Its calls and events mean what the [`Manager`](crate::Manager)'s do, with IP addresses in place
@@ -80,6 +81,8 @@ pub(super) trait Backend: Send {
     fn datagram_peer(&self, cid: Cid) -> Option<DatagramPeer>;
     /// What went wrong, where the outcome alone does not say.
     fn cause(&self, cid: Cid) -> Option<String>;
+    fn disconnect_reason(&self, cid: Cid) -> Option<DisconnectReason>;
+    fn unreachable(&self, cid: Cid) -> Result<Option<Unreachable>, CallError>;
     fn counters(&self) -> Counters;
 
     /// Serves a bounded amount of input and timers, and says whether more may be waiting.

@@ -6,7 +6,9 @@ use super::error::Error;
 use super::ownership::OwnedCid;
 use super::state::EndpointState;
 use super::wait::{Subject, Wait};
-use crate::{AcceptParams, Cid, Outcome, PrivateData, QpAttrs, QpStage, RejectParams};
+use crate::{
+    AcceptParams, Cid, DisconnectReason, Outcome, PrivateData, QpAttrs, QpStage, RejectParams,
+};
 
 /// The queries that every handle with a peer has.
 macro_rules! peer_queries {
@@ -140,6 +142,16 @@ impl Connection {
             let progress = subject.cid.and_then(|cid| state.progress(cid));
             // There is none once the connection is dropped.
             Ok(progress.map_or(Some(Outcome::Disconnected), |progress| progress.outcome))
+        })
+    }
+
+    /// Why it ended, once it has ended with [`Outcome::Disconnected`].
+    pub fn disconnect_reason(&self) -> Option<DisconnectReason> {
+        self.0.core().with(|state| {
+            let has_ended = state.progress(self.cid())?.outcome == Some(Outcome::Disconnected);
+            // The backend has none if the endpoint stopped while our DREQ was unanswered.
+            let reason = state.backend.disconnect_reason(self.cid());
+            has_ended.then_some(reason.unwrap_or(DisconnectReason::NoAnswer))
         })
     }
 

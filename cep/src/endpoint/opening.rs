@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{format, io};
 
-use rdma_mad::{Kind, Mad};
+use rdma_mad::{Kind, Mad, Unreachable};
 
 use super::backend::{Backend, DatagramPeer, Destination};
 use super::connection::{Connection, Reply};
@@ -149,6 +149,11 @@ impl Endpoint {
     /// The socket CM has no MADs, and gives `None`.
     pub fn received(&self, cid: Cid, message: Kind) -> Result<Option<Mad>, Error> {
         Ok(self.0.core.with(|state| state.backend.received(cid, message))?)
+    }
+
+    /// What the network has said of packets to the peer of `cid`, while its retries go on.
+    pub fn unreachable(&self, cid: Cid) -> Result<Option<Unreachable>, Error> {
+        Ok(self.0.core.with(|state| state.backend.unreachable(cid))?)
     }
 
     /// Completes an accept whose RTU is late, because data has arrived on its QP.

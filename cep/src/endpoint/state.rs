@@ -137,6 +137,11 @@ impl EndpointState {
         let pdata = newest.filter(|pdata| matches!(pdata.kind(), Kind::Rej | Kind::SidrRep));
         let cause = match (&self.life, outcome) {
             (Life::Failed(failure), Outcome::Broken) => Some(failure.words.clone()),
+            (_, Outcome::Unreachable | Outcome::TimedOut) => self
+                .backend
+                .unreachable(cid)?
+                .map(|why| why.to_string())
+                .or(self.backend.cause(cid)),
             _ => self.backend.cause(cid),
         };
         Err(Error::Ended(Box::new(Ending { outcome, local, peer, pdata, cause })))

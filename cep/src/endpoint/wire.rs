@@ -6,10 +6,10 @@
 
 use std::boxed::Box;
 use std::collections::HashMap;
-use std::io;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 use std::vec::Vec;
+use std::{io, iter};
 
 use rdma_mad::{Datagram, Route};
 use umad_io::{Stats, Transport};
@@ -78,10 +78,12 @@ impl Wire {
     pub(super) fn receive(&self, input: &mut Input) -> io::Result<()> {
         let mut open = sync::lock(&self.open);
         input.mads.clear();
+        input.undelivered.clear();
         (input.began, input.packets) = (Instant::now(), 0);
         let Some(transport) = &mut open.transport else { return Ok(()) };
         input.packets =
             transport.receive(&mut |route, mad| input.mads.push(Datagram::new(*route, mad)))?;
+        input.undelivered.extend(iter::from_fn(|| transport.poll_unreachable()));
         self.note_stats(&open);
         Ok(())
     }

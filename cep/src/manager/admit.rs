@@ -23,6 +23,7 @@ impl Manager {
         }
         let peer = self.peers.find(PeerAddress::of(route));
         if let Some(peer) = peer {
+            self.peers.set_unreachable(peer, None);
             let adapter = Adapter { peer, guid: negotiate::requester_guid(mad) };
             if let Some(slot) = self.ceps.with_remote_id(adapter, mad.local_comm_id()) {
                 return self.deliver(now, slot, heard, message);
@@ -51,7 +52,7 @@ impl Manager {
             // A SIDR_REQ does not say how often it is repeated, so take it to be as ours are.
             None => (Role::Answerer, self.settings.config.max_cm_retries),
         };
-        let (mut cep, step) = self.new_cep(role, retries, route);
+        let (mut cep, step) = self.new_cep(role, retries, &negotiate::route_of(route, mad));
         cep.note_request(mad);
         self.messages.keep(&mut cep.history, Direction::Received, mad);
         let cid = self.insert(cep, peer, Some(listener));
@@ -60,12 +61,9 @@ impl Manager {
 
     fn listener_for(&self, route: &Route, mad: &Mad) -> Result<&Listener, RejectReason> {
         let service = mad.requested_service().unwrap_or_default();
-        let found = self.listeners.find(
-            service,
-            mad.kind(),
-            rdma_cm::requested_ip(route, mad),
-            mad.pdata(),
-        );
+        let local = rdma_cm::requested_ip(route, mad);
+        let find = |service| self.listeners.find(service, mad.kind(), local, mad.pdata());
+        let found = find(service).or_else(|| find(rdma_cm::tcp_twin(mad.get()?)?));
         let listener = found.ok_or(RejectReason::INVALID_SERVICE_ID)?;
         if let Some(req) = mad.get::<Req>() {
             negotiate::check_req(route, req)?;
@@ -94,6 +92,7 @@ impl Manager {
     }
 
     fn refuse(&mut self, Heard { route, mad }: Heard<'_>, reason: RejectReason) {
-        self.send_if_room(route, &compose::refusal_of(mad, route, reason), false);
+        let refusal = compose::refusal_of(mad, route, reason);
+        self.send_if_room(&negotiate::route_of(route, mad), &refusal, false);
     }
 }

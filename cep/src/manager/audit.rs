@@ -40,5 +40,11 @@ impl Manager {
             running += usize::from(needs_timer);
         }
         self.timers.audit(running);
+
+        let watched = self.ceps.iter().filter(|(_, entry)| {
+            self.settings.config.keepalive.is_some()
+                && entry.cep.machine.state() == State::Established
+        });
+        self.watches.audit(watched.map(|(slot, entry)| (entry.peer.slot(), slot)));
     }
 }

@@ -38,6 +38,7 @@ impl Manager {
         cep.note_connect(params);
         let mut req = cep.compose(Outgoing::Req, None, &self.settings);
         compose::fill_req(&mut req, target, params, &self.settings.config)?;
+        cep.route = negotiate::route_of(&cep.route, &req);
         self.open(now, cep, step, &req, params.timeout)
     }
 

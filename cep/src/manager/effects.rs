@@ -13,7 +13,7 @@ use crate::connection::machine::{Machine, Outgoing, Role, Step, Timer, Verdict};
 use crate::connection::peer_address::PeerAddress;
 use crate::connection::record::Cep;
 use crate::values::cid::Slot;
-use crate::{Cid, Counter, Counters, Instant, State};
+use crate::{Cid, Counter, Counters, DisconnectReason, EventKind, Instant, Outcome, State};
 
 /// A received message, and the route that it came by.
 #[derive(Clone, Copy)]
@@ -87,8 +87,18 @@ impl Manager {
         }
         if let Some(kind) = step.event {
             let entry = &mut self.ceps[slot];
+            if kind == EventKind::Ended(Outcome::Disconnected) {
+                entry.cep.disconnect_reason.get_or_insert(match (before, heard) {
+                    (State::DreqSent, Some(_)) => DisconnectReason::ByUs,
+                    (State::DreqSent, None) => DisconnectReason::NoAnswer,
+                    _ => DisconnectReason::ByPeer,
+                });
+            }
             self.counters.count_event(kind, entry.listener.is_none());
             self.events.push(slot, entry, kind);
+        }
+        if self.settings.config.keepalive.is_some() {
+            self.follow_for_keepalive(now, slot, before);
         }
         self.update_tables(slot);
     }
@@ -107,7 +117,7 @@ impl Manager {
             }
         };
         count_sent(&mut self.counters, mad);
-        self.outbox.push(route.unwrap_or(&cep.route), mad);
+        self.outbox.push(&route.map_or(cep.route, |route| cep.route_back(route)), mad);
     }
 
     /// Sends what the timer asks for, or what the repeat that was `heard` does.
@@ -123,7 +133,7 @@ impl Manager {
         let written = cep.written(&self.messages, message).filter(|_| is_repeat).copied();
         let mut mad = written.unwrap_or_else(|| cep.compose(message, answered, &self.settings));
         mad.set_tid(answered.unwrap_or(&mad).tid());
-        let route = heard.map_or(cep.route, |heard| *heard.route);
+        let route = heard.map_or(cep.route, |heard| cep.route_back(heard.route));
         self.send_if_room(&route, &mad, is_repeat);
     }
 
@@ -143,7 +153,7 @@ impl Manager {
 
     #[cfg(feature = "std")]
     #[cold]
-    fn trace(&self, slot: Slot, from: State, event: Option<crate::EventKind>) {
+    fn trace(&self, slot: Slot, from: State, event: Option<EventKind>) {
         let Entry { serial, cep, .. } = &self.ceps[slot];
         if from != cep.machine.state() {
             let (peer, to) = (cep.route.remote_gid, cep.machine.state());

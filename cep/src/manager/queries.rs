@@ -1,13 +1,15 @@
 //! What the application reads back by cid.
 
-use rdma_mad::{Guid, Kind, Mad, Req, Route, ServiceId, SidrReq};
+use rdma_mad::{Guid, Kind, Mad, Req, Route, ServiceId, SidrReq, Unreachable};
 
 use super::Manager;
 use crate::connection::history::Direction;
 use crate::connection::machine::Role;
 use crate::connection::record::Cep;
 use crate::values::{pdata, qp};
-use crate::{CallError, Cid, Config, Counters, PrivateData, QpAttrs, QpStage, State};
+use crate::{
+    CallError, Cid, Config, Counters, DisconnectReason, PrivateData, QpAttrs, QpStage, State,
+};
 
 impl Manager {
     /// The private data of the newest REQ, REP, REJ, DREQ or SIDR message that the peer sent, or
@@ -51,6 +53,19 @@ impl Manager {
     pub fn route(&self, cid: Cid) -> Result<Route, CallError> {
         let cep = self.cep_or_listener(cid)?;
         cep.map(|cep| cep.route).ok_or(CallError::Invalid("a listener has no route"))
+    }
+
+    /// Why a connection ended with [`Outcome::Disconnected`](crate::Outcome::Disconnected), if it has.
+    pub fn disconnect_reason(&self, cid: Cid) -> Result<Option<DisconnectReason>, CallError> {
+        let ended = self.cep_or_listener(cid)?.filter(|cep| cep.machine.state() != State::DreqSent);
+        Ok(ended.and_then(|cep| cep.disconnect_reason))
+    }
+
+    /// What the network last said of packets to the CEP's peer, unless a REQ or a REP has come
+    /// from there since. See [`handle_unreachable`](Self::handle_unreachable).
+    pub fn unreachable(&self, cid: Cid) -> Result<Option<Unreachable>, CallError> {
+        self.cep_or_listener(cid)?;
+        Ok(self.ceps.held(cid).and_then(|entry| self.peers.unreachable(entry.peer)))
     }
 
     /// The service that a listener listens on, or that a request asked for.

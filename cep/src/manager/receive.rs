@@ -1,6 +1,6 @@
 //! Finding the CEP that a received message is for, and giving it to that CEP's machine.
 
-use rdma_mad::{AprStatus, CommId, Kind, Mad, Message, Rej, Rep, Req, Route};
+use rdma_mad::{AprStatus, CommId, Kind, Mad, Message, Rej, Rep, Req, Route, Unreachable};
 
 use super::Manager;
 use super::effects::Heard;
@@ -12,7 +12,7 @@ use crate::connection::machine::calls::Call;
 use crate::connection::machine::receive::Received;
 use crate::connection::peer_address::PeerAddress;
 use crate::values::cid::Slot;
-use crate::{Counter, Instant, State};
+use crate::{Counter, DisconnectReason, Instant, State};
 
 impl Manager {
     /// Takes a received MAD. `route` holds the addresses of the packet that carried it, which is
@@ -28,7 +28,7 @@ impl Manager {
             _ => {}
         }
         let Some(slot) = self.match_ids(heard).or_else(|| self.match_withdrawal(heard)) else {
-            return self.on_unmatched(heard);
+            return self.on_unmatched(now, heard);
         };
         let cep = &self.ceps[slot].cep;
         match mad.message() {
@@ -44,6 +44,14 @@ impl Manager {
                 None => self.deliver(now, slot, heard, cep.classify(&self.messages, mad, message)),
             },
             _ => self.deliver(now, slot, heard, cep.classify(&self.messages, mad, message)),
+        }
+    }
+
+    /// Takes the network's word that a packet along `route` was not delivered. The retries go on,
+    /// and [`unreachable`](Self::unreachable) can tell why they fail.
+    pub fn handle_unreachable(&mut self, route: &Route, why: Unreachable) {
+        if let Some(peer) = self.peers.find(PeerAddress::of(route)) {
+            self.peers.set_unreachable(peer, Some(why));
         }
     }
 
@@ -64,7 +72,10 @@ impl Manager {
         self.ceps.with_remote_id(Adapter { peer, guid }, mad.local_comm_id())
     }
 
-    fn on_unmatched(&mut self, Heard { route, mad }: Heard<'_>) {
+    fn on_unmatched(&mut self, now: Instant, heard @ Heard { route, mad }: Heard<'_>) {
+        if self.take_probe_answer(now, heard) {
+            return;
+        }
         if mad.kind() != Kind::Dreq {
             return self.counters.count(Counter::Unexpected);
         }
@@ -80,6 +91,7 @@ impl Manager {
         let entry = &mut self.ceps[slot];
         let req = self.messages.either_way::<Req>(&entry.cep.history);
         entry.cep.note_reply(req.expect("a CEP keeps its REQ until it is destroyed"), rep);
+        self.peers.set_unreachable(entry.peer, None);
         let (adapter, qpn) = (entry.adapter(), entry.cep.remote_qpn);
         match self.ceps.with_remote_qp(adapter, qpn) {
             None => self.deliver(now, slot, heard, Received::Rep),
@@ -98,6 +110,7 @@ impl Manager {
         if before == State::Established
             && let Ok(step) = machine.call(Call::Disconnect)
         {
+            self.ceps[slot].cep.disconnect_reason = Some(DisconnectReason::Stale);
             self.carry_out(now, slot, before, step, None);
         }
     }

@@ -16,4 +16,5 @@ pub(crate) mod listeners;
 pub(crate) mod outbox;
 pub(crate) mod peers;
 pub(crate) mod timers;
+pub(crate) mod watches;
 pub(crate) mod windows;

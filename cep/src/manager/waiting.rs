@@ -17,14 +17,18 @@ impl Manager {
     /// Give the manager the MADs that arrived before `now` first. Otherwise a pause in your process
     /// would look like silence from its peers.
     pub fn handle_timeout(&mut self, now: Instant) {
-        let mut budget = self.settings.config.max_timers_per_call.max(1);
-        while let Some((_, slot)) = self.timers.first().filter(|&(due, _)| due <= now) {
-            if budget == 0 {
-                return self.counters.count(Counter::TimersDeferred);
+        let is_due = |&(due, _): &(Instant, Slot)| due <= now;
+        for _ in 0..self.settings.config.max_timers_per_call.max(1) {
+            if let Some((_, slot)) = self.timers.first().filter(is_due) {
+                self.expire(now, slot);
+            } else if let Some((_, peer)) = self.watches.first().filter(is_due) {
+                self.serve_watch(now, peer);
+            } else {
+                return;
             }
-            budget -= 1;
-            self.expire(now, slot);
         }
+        let has_more = self.poll_timeout().is_some_and(|due| due <= now);
+        self.counters.add(Counter::TimersDeferred, has_more.into());
     }
 
     fn expire(&mut self, now: Instant, slot: Slot) {

@@ -1,5 +1,19 @@
 //! Port numbers, and what follows from them.
 
+use rdma_mad::{QpType, Req, ServiceId};
+
+/// The port space in which librdmacm connects QPs of this type.
+pub(crate) fn port_space(qp_type: QpType) -> fn(u16) -> ServiceId {
+    if qp_type == QpType::Rc { ServiceId::tcp } else { ServiceId::ib }
+}
+
+/// For a REQ in the port space of UC or XRC, the same port in TCP's, whose listener takes it if no
+/// other does. So a port number means the same for every type of QP.
+pub(crate) fn tcp_twin(req: &Req) -> Option<ServiceId> {
+    let port = req.service_id().port()?;
+    (req.service_id() == port_space(req.qp_type()?)(port)).then(|| ServiceId::tcp(port))
+}
+
 use rdma_mad::FlowLabel;
 
 /// The flow label that Linux gives a connection, so that those between two hosts spread over

@@ -60,6 +60,10 @@ pub struct Config {
     pub max_wait: Duration,
     /// The most timers that one call of `handle_timeout` serves. Default 1,024.
     pub max_timers_per_call: usize,
+    /// If set, each peer with an established connection is probed this often, at least 10 ms apart.
+    /// A probe is repeated `max_cm_retries` times, after half of this or `response_timeout` if that
+    /// is less. If none is answered, the peer's connections end. Default none.
+    pub keepalive: Option<Duration>,
 }
 
 impl Default for Config {
@@ -83,6 +87,7 @@ impl Default for Config {
             max_peer_timeout: Duration::from_secs(80),
             max_wait: Duration::from_secs(300),
             max_timers_per_call: 1024,
+            keepalive: None,
         }
     }
 }

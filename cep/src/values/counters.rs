@@ -127,6 +127,14 @@ counters! {
         TimersDeferred "limit.timers",
         /// Times that the socket CM could not accept for lack of file descriptors.
         DescriptorsFull "limit.descriptors",
+        /// Packets received for the data path: those for a QP other than 0 and 1.
+        DataPackets "data_packets",
+        /// ICMP messages that said a packet was not delivered.
+        IcmpUnreachable "icmp_unreachable",
+        /// Probes that the keepalive sent, repeats included.
+        KeepaliveProbes "keepalive.probes",
+        /// Connections that the keepalive ended.
+        KeepaliveEnded "keepalive.ended",
     }
 }
 

@@ -19,7 +19,7 @@ pub enum Outcome {
     TimedOut,
     /// The transport failed, or the peer broke its framing.
     Broken,
-    /// One side disconnected.
+    /// One side disconnected. A [`DisconnectReason`] says why.
     Disconnected,
     /// We rejected or withdrew.
     Cancelled,
@@ -79,6 +79,9 @@ impl fmt::Display for Outcome {
             Self::Refused(reason @ RejectReason::STALE_CONNECTION) => {
                 write!(f, "rejected with reason {reason}: the QPN was still in use; try again")
             }
+            Self::Refused(reason @ RejectReason::INVALID_MTU) => {
+                write!(f, "rejected with reason {reason}: offer a smaller MTU, or raise the peer's")
+            }
             Self::Refused(reason) => write!(f, "rejected with reason {reason}"),
             Self::Unreachable => f.write_str("no answer to any retry: check the peer's address"),
             Self::TimedOut => f.write_str("no answer in time: check the peer, or wait longer"),
@@ -112,5 +115,33 @@ impl Outcome {
 impl From<Outcome> for std::io::Error {
     fn from(outcome: Outcome) -> Self {
         Self::new(outcome.io_kind(), outcome)
+    }
+}
+
+/// Why a connection ended with [`Outcome::Disconnected`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DisconnectReason {
+    /// The peer sent a DREQ.
+    ByPeer,
+    /// We sent a DREQ, and the peer answered it or sent its own.
+    ByUs,
+    /// We sent a DREQ, and it was not answered.
+    NoAnswer,
+    /// The peer offered the connection's QP again, so it has forgotten the connection.
+    Stale,
+    /// The peer did not answer the keepalive.
+    Keepalive,
+}
+
+impl fmt::Display for DisconnectReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::ByPeer => "by the peer",
+            Self::ByUs => "by us",
+            Self::NoAnswer => "by us, with no answer from the peer",
+            Self::Stale => "as stale: the peer used its QP again",
+            Self::Keepalive => "by the keepalive: the peer stopped answering",
+        })
     }
 }

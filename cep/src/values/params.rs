@@ -90,9 +90,9 @@ impl<'a> ConnectParams<'a> {
         flow_control: bool,
         /// Whether our QP uses a shared receive queue. Default no.
         srq: bool,
-        /// The path MTU. Default 1,024, which fits any Ethernet.
+        /// The path MTU. Default 1,024, which fits any Ethernet. It is lowered to the route's `max_mtu`.
         mtu: Mtu,
-        /// The traffic class of the data. Default the path's.
+        /// The traffic class of the data, and of both sides' CM messages. Default the path's.
         traffic_class: u8,
         /// How long a packet can live on the path. Default 16, 268 ms, as Linux has on RoCE.
         packet_life: TimeExponent,

@@ -2,7 +2,7 @@
 
 use core::net::SocketAddr;
 
-use rdma_mad::{IpCmHeader, Lid, Mad, PKey, Path, Route, ServiceId, TooLong};
+use rdma_mad::{IpCmHeader, Lid, Mad, Mtu, PKey, Path, Route, ServiceId, TooLong};
 
 use crate::rdma_cm;
 
@@ -26,8 +26,8 @@ pub struct Target {
 }
 
 impl Target {
-    /// An rdma_cm port, over RoCEv2. `source` is our address, with any port. A connect goes to the
-    /// TCP port space, and a look-up to UDP's.
+    /// An rdma_cm port, over RoCEv2. `source` is our address, with any port. As in librdmacm, an RC
+    /// connect goes to the TCP port space, UC and XRC to IB's, and a look-up to UDP's.
     #[inline]
     pub fn ip(source: SocketAddr, destination: SocketAddr) -> Self {
         let mut target = Self::roce(Route::ip(source.ip(), destination.ip()), ServiceId::default());
@@ -39,7 +39,7 @@ impl Target {
         target.ip_header(IpCmHeader::new(source, destination.ip()))
     }
 
-    /// A bare service ID, over RoCEv2.
+    /// A bare service ID, over RoCEv2, in the class of `route`.
     #[inline]
     pub fn roce(route: Route, service: ServiceId) -> Self {
         let mut path = Path::default();
@@ -47,6 +47,9 @@ impl Target {
             .set_remote_gid(route.remote_gid)
             .set_local_lid(Lid::PERMISSIVE)
             .set_remote_lid(Lid::PERMISSIVE)
+            .set_traffic_class(route.traffic_class)
+            .set_flow_label(route.flow_label)
+            .set_service_level(route.service_level)
             .set_hop_limit(ROCE_HOP_LIMIT);
         Self { service: Service::Id(service), route, path, ip_header: None }
     }
@@ -60,6 +63,12 @@ impl Target {
             path.set_local_lid(Lid::PERMISSIVE).set_remote_lid(Lid::PERMISSIVE);
         }
         Self { service: Service::Id(service), route, path, ip_header: None }
+    }
+
+    /// Offers no path MTU above `mtu`, which is the `max_mtu` of the route that a transport gives.
+    pub fn max_mtu(mut self, mtu: Option<Mtu>) -> Self {
+        self.route.max_mtu = mtu;
+        self
     }
 
     setters! {

@@ -66,3 +66,22 @@ fn migration_keeps_the_interface_only_for_a_link_local_peer() {
         assert_eq!(a.route(a.cid()).unwrap().scope_id, scope_id);
     }
 }
+
+#[test]
+fn any_hop_limit_takes_a_global_header_and_the_passive_side_follows_the_packet() {
+    for (hop_limit, has_grh) in [(0, false), (1, true), (2, true)] {
+        let (a, _, _) = on_infiniband("fe80::2", hop_limit);
+        assert_eq!(a.route(a.cid()).unwrap().remote_gid != Gid::NONE, has_grh);
+
+        for (remote_gid, arrived_with) in [(Gid::NONE, 0), (gid("fe80::1"), 255)] {
+            let (_, mut p, _) = on_infiniband("fe80::2", 0);
+            (p.route.remote_gid, p.route.hop_limit) = (remote_gid, arrived_with);
+            let mut req = a.log[0];
+            let fields = req.get_mut::<mad::Req>().unwrap();
+            fields.set_local_comm_id(mad::CommId::new(5)).set_local_qpn(Qpn::masked(5));
+            p.hears(&req).events();
+            let path = p.qp_attrs(p.cid(), QpStage::ReadyToReceive).unwrap().path.unwrap();
+            assert_eq!(path.hop_limit(), arrived_with);
+        }
+    }
+}

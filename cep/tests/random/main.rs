@@ -1,5 +1,6 @@
 //! Random calls and faults on the simulated network.
 
+mod keepalive;
 mod world;
 
 use std::time::Duration;

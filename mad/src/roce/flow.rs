@@ -3,11 +3,13 @@
 use core::net::SocketAddr;
 
 use crc32fast::Hasher;
+use zerocopy::IntoBytes;
 
+use super::data::{Bth, DataPacket};
 use super::frame::{Frame, FrameError, Headers};
 use super::icrc;
 use super::ip::{NetworkHeaders, PacketBuf};
-use crate::{MAD_LEN, PKey};
+use crate::{FlowLabel, MAD_LEN, PKey};
 
 /// Makes and checks the frames from one UDP address to another. It holds the CRC of their
 /// headers, so keep it for as long as the addresses stay the same.
@@ -27,7 +29,8 @@ impl Flow {
         let network = NetworkHeaders::new(source, destination)?;
         let after_network = icrc::over_network_headers(network.as_bytes());
         let headers = Headers::management(PKey::DEFAULT);
-        let after_transport = icrc::over_transport_headers(after_network.clone(), headers);
+        let after_transport =
+            icrc::over_transport_headers(after_network.clone(), headers.as_bytes());
         Ok(Self { network, headers, after_network, after_transport })
     }
 
@@ -35,8 +38,15 @@ impl Flow {
     #[must_use]
     pub fn in_partition(self, pkey: PKey) -> Self {
         let headers = Headers::management(pkey);
-        let after_transport = icrc::over_transport_headers(self.after_network.clone(), headers);
+        let after_transport =
+            icrc::over_transport_headers(self.after_network.clone(), headers.as_bytes());
         Self { headers, after_transport, ..self }
+    }
+
+    /// Gives whole [`packet`](Self::packet)s this traffic class and, on IPv6, this flow label.
+    #[must_use]
+    pub fn in_class(self, traffic_class: u8, flow_label: FlowLabel) -> Self {
+        Self { network: self.network.in_class(traffic_class, flow_label), ..self }
     }
 
     /// The UDP payload for `mad`. `ip_id` is the identification that its IPv4 packet will have.
@@ -75,11 +85,34 @@ impl Flow {
         let crc = if frame.headers == self.headers {
             self.after_transport.clone()
         } else {
-            icrc::over_transport_headers(self.after_network.clone(), frame.headers)
+            icrc::over_transport_headers(self.after_network.clone(), frame.headers.as_bytes())
         };
         let expected = icrc::finish(crc, frame.mad());
         let explained = self.network.is_ipv4() && icrc::some_id_explains(expected ^ frame.icrc());
         frame.admit(if explained { frame.icrc() } else { expected })
+    }
+
+    /// The four bytes that end a packet of any kind. `parts` are all that lies between `bth` and
+    /// them: extension headers, data and padding.
+    pub fn icrc(&self, bth: &Bth, parts: &[&[u8]], ip_id: u16) -> [u8; 4] {
+        let len = size_of::<Bth>() + parts.iter().map(|part| part.len()).sum::<usize>() + icrc::LEN;
+        let crc = icrc::over_network_headers(self.network.with_payload(len, ip_id).as_bytes());
+        let mut crc = icrc::over_transport_headers(crc, bth.as_bytes());
+        parts.iter().for_each(|part| crc.update(part));
+        crc.finalize().to_le_bytes()
+    }
+
+    /// Checks the ICRC of any packet that came from a socket. On IPv4 that keeps 16 of its bits,
+    /// as in [`verify`](Self::verify).
+    pub fn verify_data(&self, packet: &DataPacket<'_>) -> Result<(), FrameError> {
+        let bytes = packet.as_bytes();
+        let (body, found) =
+            bytes[size_of::<Bth>()..].split_last_chunk().ok_or(FrameError::Truncated)?;
+        let [found, expected] =
+            [*found, self.icrc(packet.bth(), &[body], 0)].map(u32::from_le_bytes);
+        let is_right = found == expected
+            || (self.network.is_ipv4() && icrc::some_id_explains_in(bytes.len(), found ^ expected));
+        if is_right { Ok(()) } else { Err(FrameError::Icrc { found, expected }) }
     }
 }
 

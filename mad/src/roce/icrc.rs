@@ -4,10 +4,13 @@
 //! the ICRC for identification `i` is the ICRC for 0, XOR a value that depends only on `i`.
 
 use crc32fast::Hasher;
-use zerocopy::IntoBytes;
 
-use super::frame::{FRAME_LEN, Headers};
+use super::frame::FRAME_LEN;
 use crate::MAD_LEN;
+
+/// The size of the ICRC.
+pub(super) const LEN: usize = 4;
+const BTH_LEN: usize = 12;
 
 /// The longest IPv4 header, and UDP's.
 const MAX_NETWORK_HEADERS: usize = 60 + 8;
@@ -33,11 +36,13 @@ pub(super) fn over_network_headers(headers: &[u8]) -> Hasher {
     crc
 }
 
-/// Continues `crc` over the transport headers, with ones for the congestion bits.
-pub(super) fn over_transport_headers(mut crc: Hasher, mut headers: Headers) -> Hasher {
-    let bytes = headers.as_mut_bytes();
-    bytes[4] = 0xff;
-    crc.update(bytes);
+/// Continues `crc` over `bytes`, which begin with a BTH, with ones for its congestion bits.
+pub(super) fn over_transport_headers(mut crc: Hasher, bytes: &[u8]) -> Hasher {
+    let (bth, rest) = bytes.split_first_chunk::<BTH_LEN>().expect("callers have parsed a BTH");
+    let mut bth = *bth;
+    bth[4] = 0xff;
+    crc.update(&bth);
+    crc.update(rest);
     crc
 }
 
@@ -50,7 +55,22 @@ pub(super) fn finish(mut crc: Hasher, mad: &[u8; MAD_LEN]) -> u32 {
 
 const POLYNOMIAL: u32 = 0xedb8_8320;
 /// The bits from the start of the identification to the end of the MAD.
-const DISTANCE: usize = (16 + 8 + FRAME_LEN - 4) * 8;
+const DISTANCE: usize = bytes_after_id(FRAME_LEN) * 8;
+
+/// The bytes from the start of the identification to the ICRC, for a UDP payload of `len`.
+const fn bytes_after_id(len: usize) -> usize {
+    16 + 8 + len - LEN
+}
+
+/// The CRC register one zero bit later, which is its polynomial times x.
+const fn step_forward(register: u32) -> u32 {
+    if register & 1 == 0 { register >> 1 } else { register >> 1 ^ POLYNOMIAL }
+}
+
+/// The register one zero bit earlier.
+const fn step_back(register: u32) -> u32 {
+    if register >> 31 == 0 { register << 1 } else { (register ^ POLYNOMIAL) << 1 | 1 }
+}
 
 /// A linear map of 32 bits, as one table for each byte.
 type Map = [[u32; 256]; 4];
@@ -63,12 +83,7 @@ const fn shift_map(forward: bool) -> Map {
         let mut image = 1u32 << bit;
         let mut step = 0;
         while step < DISTANCE {
-            image = match (forward, image & 1, image >> 31) {
-                (true, 0, _) => image >> 1,
-                (true, _, _) => image >> 1 ^ POLYNOMIAL,
-                (false, _, 0) => image << 1,
-                (false, _, _) => (image ^ POLYNOMIAL) << 1 | 1,
-            };
+            image = if forward { step_forward(image) } else { step_back(image) };
             step += 1;
         }
         let (table, span) = (bit / 8, 1 << (bit % 8));
@@ -97,8 +112,38 @@ pub(super) fn difference_of_id(id: u16) -> u32 {
     apply(&FORWARD, [high, low, 0, 0])
 }
 
-/// Whether some identification changes the ICRC by `difference`.
+/// Whether some identification changes the ICRC of a MAD's frame by `difference`.
 #[inline]
 pub(super) fn some_id_explains(difference: u32) -> bool {
     apply(&BACK, difference.to_le_bytes()) >> 16 == 0
+}
+
+/// The polynomial 1. A register holds its lowest power in its highest bit.
+const ONE: u32 = 1 << 31;
+
+const fn multiply(mut a: u32, mut b: u32) -> u32 {
+    let mut product = 0;
+    while a != 0 {
+        product ^= if a & ONE != 0 { b } else { 0 };
+        (a, b) = (a << 1, step_forward(b));
+    }
+    product
+}
+
+/// Multiplying by entry `k` moves a difference back over `2^k` bits.
+static BACK_BY_POWER: [u32; 20] = {
+    let mut powers = [step_back(ONE); 20];
+    let mut k = 1;
+    while k < powers.len() {
+        powers[k] = multiply(powers[k - 1], powers[k - 1]);
+        k += 1;
+    }
+    powers
+};
+
+/// As [`some_id_explains`], for a UDP payload of any `len`, and without its tables.
+pub(super) fn some_id_explains_in(len: usize, difference: u32) -> bool {
+    let bits = bytes_after_id(len) * 8;
+    let powers = BACK_BY_POWER.iter().enumerate().filter(|(k, _)| bits >> k & 1 == 1);
+    powers.fold(difference, |moved, (_, &power)| multiply(moved, power)) >> 16 == 0
 }

@@ -5,8 +5,10 @@ use core::net::{IpAddr, SocketAddr};
 use zerocopy::network_endian::U16;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::data::DataPacket;
 use super::frame::{FRAME_LEN, Frame, FrameError};
 use super::icrc;
+use crate::FlowLabel;
 
 const UDP: u8 = 17;
 const HOP_LIMIT: u8 = 64;
@@ -111,6 +113,31 @@ impl NetworkHeaders {
         self.len < self.bytes.len()
     }
 
+    pub(super) fn in_class(mut self, traffic_class: u8, flow_label: FlowLabel) -> Self {
+        if self.is_ipv4() {
+            self.bytes[1] = traffic_class;
+        } else {
+            let word = 6 << 28 | u32::from(traffic_class) << 20 | flow_label.get();
+            self.bytes[..4].copy_from_slice(&word.to_be_bytes());
+        }
+        self
+    }
+
+    /// The headers for a UDP payload of `len` bytes, in place of a MAD's.
+    pub(super) fn with_payload(mut self, len: usize, ip_id: u16) -> Self {
+        let (is_ipv4, end, udp_len) = (self.is_ipv4(), self.len, size_of::<Udp>() + len);
+        let mut put =
+            |at: usize, value| self.bytes[at..at + 2].copy_from_slice(&u16::to_be_bytes(value));
+        put(end - 4, udp_len as u16);
+        if is_ipv4 {
+            put(2, (size_of::<Ipv4>() + udp_len) as u16);
+            put(4, ip_id);
+        } else {
+            put(4, udp_len as u16);
+        }
+        self
+    }
+
     pub(super) fn wrap(&self, frame: &Frame, ip_id: u16) -> PacketBuf {
         let mut packet = PacketBuf { bytes: [0; PacketBuf::MAX_LEN], len: self.len + FRAME_LEN };
         let bytes = &mut packet.bytes[..packet.len];
@@ -154,19 +181,16 @@ impl PacketBuf {
     }
 }
 
-/// A borrowed IP packet that carries a MAD.
-#[derive(Debug, Clone, Copy)]
-pub struct Packet<'a> {
+/// A UDP datagram in its IP packet.
+struct UdpPacket<'a> {
     source: SocketAddr,
     destination: SocketAddr,
     network_headers: &'a [u8],
-    frame: &'a Frame,
+    payload: &'a [u8],
 }
 
-impl<'a> Packet<'a> {
-    /// Finds the frame in an IPv4 or IPv6 packet, on any UDP port. Bytes after the packet, such as
-    /// an Ethernet FCS, are ignored. Call [`verify`](Self::verify) before trusting it.
-    pub fn parse(bytes: &'a [u8]) -> Result<Self, FrameError> {
+impl<'a> UdpPacket<'a> {
+    fn parse(bytes: &'a [u8]) -> Result<Self, FrameError> {
         use FrameError::{NotUdp, Truncated};
         let (source, destination, ip_len): (IpAddr, IpAddr, _) = match bytes.first().map(|b| b >> 4)
         {
@@ -196,8 +220,55 @@ impl<'a> Packet<'a> {
             source: SocketAddr::new(source, udp.source_port.get()),
             destination: SocketAddr::new(destination, udp.destination_port.get()),
             network_headers: &bytes[..ip_len + size_of::<Udp>()],
-            frame: Frame::parse(rest.get(..payload_len).ok_or(Truncated)?)?,
+            payload: rest.get(..payload_len).ok_or(Truncated)?,
         })
+    }
+
+    /// Where in the IP packet the ICRC lies, and what it should be.
+    fn icrc(&self) -> Result<(usize, u32), FrameError> {
+        let covered =
+            &self.payload[..DataPacket::parse(self.payload)?.as_bytes().len() - icrc::LEN];
+        let crc = icrc::over_network_headers(self.network_headers);
+        let icrc = icrc::over_transport_headers(crc, covered).finalize();
+        Ok((self.network_headers.len() + covered.len(), icrc))
+    }
+}
+
+/// Writes the ICRC of a whole IP packet for any QP, over the last four bytes of its UDP payload.
+/// A UDP checksum covers those, so compute it afterwards.
+pub fn seal_icrc(packet: &mut [u8]) -> Result<(), FrameError> {
+    let (at, icrc) = UdpPacket::parse(packet)?.icrc()?;
+    packet[at..at + icrc::LEN].copy_from_slice(&icrc.to_le_bytes());
+    Ok(())
+}
+
+/// Checks all 32 bits of the ICRC of a whole IP packet for any QP, and gives its UDP payload.
+pub fn verify_icrc(packet: &[u8]) -> Result<DataPacket<'_>, FrameError> {
+    let udp = UdpPacket::parse(packet)?;
+    let (_, expected) = udp.icrc()?;
+    let found = u32::from_le_bytes(*udp.payload.last_chunk().ok_or(FrameError::Truncated)?);
+    if found == expected {
+        DataPacket::parse(udp.payload)
+    } else {
+        Err(FrameError::Icrc { found, expected })
+    }
+}
+
+/// A borrowed IP packet that carries a MAD.
+#[derive(Debug, Clone, Copy)]
+pub struct Packet<'a> {
+    source: SocketAddr,
+    destination: SocketAddr,
+    network_headers: &'a [u8],
+    frame: &'a Frame,
+}
+
+impl<'a> Packet<'a> {
+    /// Finds the frame in an IPv4 or IPv6 packet, on any UDP port. Bytes after the packet, such as
+    /// an Ethernet FCS, are ignored. Call [`verify`](Self::verify) before trusting it.
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, FrameError> {
+        let UdpPacket { source, destination, network_headers, payload } = UdpPacket::parse(bytes)?;
+        Ok(Self { source, destination, network_headers, frame: Frame::parse(payload)? })
     }
 
     /// The sender. Its port is arbitrary: answers go to [`PORT`](super::PORT).
@@ -218,7 +289,7 @@ impl<'a> Packet<'a> {
     /// Checks all 32 bits of the ICRC, and then the Q_Key.
     pub fn verify(&self) -> Result<(), FrameError> {
         let crc = icrc::over_network_headers(self.network_headers);
-        let crc = icrc::over_transport_headers(crc, self.frame.headers);
+        let crc = icrc::over_transport_headers(crc, self.frame.headers.as_bytes());
         self.frame.admit(icrc::finish(crc, self.frame.mad()))
     }
 }

@@ -4,6 +4,7 @@ mod behaviour;
 mod closing;
 mod driver;
 mod handles;
+mod network;
 mod scene;
 mod socket;
 mod stalls;
@@ -55,6 +56,9 @@ over_both_providers! {
         a_look_up_ends_at_our_own_deadline
         a_refused_look_up_says_who_refused
         a_panic_that_takes_the_runtime_with_it_still_tells_the_peers
+    }
+    network {
+        each_side_knows_who_disconnected
     }
     closing {
         after_shutdown_the_port_is_free_though_the_handles_live

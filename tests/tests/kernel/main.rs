@@ -3,6 +3,7 @@
 mod faults;
 mod handshake;
 mod meeting;
+mod network;
 mod programs;
 mod umad;
 
@@ -65,6 +66,7 @@ fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
     // These wait for Linux's repeats, which come 4.6 s apart.
     let slow = cases![Meeting: faults::each_message_is_dropped_once, faults::two_hundred_connections_under_loss];
     let programs = cases![Scene:
+        network::soft_rping_meets_the_stock_one,
         programs::an_ordinary_user_reaches_rping,
         programs::check_passes,
         programs::offloaded_batches_are_accepted,
@@ -75,6 +77,11 @@ fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
         umad::removal_of_the_device_is_reported,
     ];
     let once = cases![Scene:
+        network::soft_rping_survives_loss,
+        network::a_loop_that_owns_the_socket_serves_rping,
+        network::every_message_has_the_traffic_class,
+        network::the_keepalive_tells_a_live_guest_from_a_lost_one,
+        network::a_path_mtu_that_the_link_cannot_carry_is_refused,
         programs::cmtime_completes,
         programs::dtestcm_completes_over_cma,
         programs::dtestcm_completes_over_scm,

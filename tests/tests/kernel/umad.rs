@@ -1,11 +1,19 @@
 //! What is particular to the umad transport.
 
+use rdma_cep_tests::lab::Host;
 use serde_json::Value;
 
 use crate::Scene;
 use crate::meeting::{Meeting, Role, Via, fresh_port, fresh_qpn};
 
-const PINGS: &str = "ping data: rdma-ping-";
+pub(crate) const PINGS: &str = "ping data: rdma-ping-";
+
+pub(crate) fn stock_rping_client(kernel: &Host, count: usize, options: &str) {
+    let (status, output) = kernel.spawn(&format!("rping -c -C {count} {options}")).finish();
+    // As it exits, the stock rping may close the channel that its own thread is about to read.
+    assert!(status == 0 || output.contains("rdma_get_cm_event: Bad file descriptor"), "{output}");
+    assert_eq!(output.matches(PINGS).count(), count, "{output}");
+}
 
 pub(crate) fn our_rping_meets_the_stock_one(Scene { kernel, other, .. }: Scene) {
     other.set_kernel_cm(false);
@@ -24,10 +32,7 @@ pub(crate) fn our_rping_meets_the_stock_one(Scene { kernel, other, .. }: Scene) 
     let options = format!("-a {} -p {port} -v -V", other.ipv4);
     let mut ours = other.spawn(&format!("our-rping -s {options}"));
     ours.expect("listening");
-    let (status, output) = kernel.spawn(&format!("rping -c -C 10 {options}")).finish();
-    // As it exits, the stock rping may close the channel that its own thread is about to read.
-    assert!(status == 0 || output.contains("rdma_get_cm_event: Bad file descriptor"), "{output}");
-    assert_eq!(output.matches(PINGS).count(), 10, "{output}");
+    stock_rping_client(kernel, 10, &options);
     // It ends only because the disconnect put its QP into the error state.
     let output = ours.succeed();
     assert!(output.matches(PINGS).count() == 10 && output.ends_with("disconnected\n"), "{output}");

@@ -1,20 +1,30 @@
 //! `cepctl connect`.
 
+use std::convert::Infallible;
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
 use anyhow::bail;
 use rdma_cep::mad::{IpCmHeader, Kind};
-use rdma_cep::{CallError, Config, ConnectParams, Endpoint, Error, Outcome};
+use rdma_cep::{CallError, Cid, Config, ConnectParams, DisconnectReason, Endpoint, Error, Outcome};
 
 use super::link::{self, Side};
 use super::report::{Report, Subject};
 use super::runtime::{SHUTDOWN_LIMIT, Stop};
-use crate::cli::ConnectArgs;
+use crate::cli::{ConnectArgs, Misuse, Via};
 
 pub(crate) async fn run(args: ConnectArgs) -> anyhow::Result<()> {
     let pdata = args.offer.pdata(Kind::Req, Kind::Req.pdata_len() - IpCmHeader::LEN)?;
+    if args.traffic_class.is_some() && args.offer.link.via == Via::Socket {
+        return Err(
+            Misuse("the socket CM has no traffic class: use --via udp or umad".into()).into()
+        );
+    }
     let provider =
         link::open_provider(&args.offer, Side::Connecting { peer: args.address, from: args.from })?;
     let mut config = Config::default();
     config.max_wait = config.max_wait.max(args.timeout.unwrap_or_default());
+    config.keepalive = args.offer.keepalive;
     let endpoint = Endpoint::on_tokio(provider, config)?;
     let report = Report { json: args.offer.json };
     let result = converse(&endpoint, &args, &pdata, report).await;
@@ -31,13 +41,21 @@ async fn converse(
     report: Report,
 ) -> anyhow::Result<()> {
     let (mut stop, qpn) = (Stop::new()?, args.offer.qpn());
-    let params = ConnectParams::new(qpn).pdata(pdata);
+    let params =
+        ConnectParams::new(qpn).pdata(pdata).traffic_class(args.traffic_class.unwrap_or(0));
     let mut connecting =
         endpoint.connect(args.address, &args.timeout.map_or(params, |time| params.timeout(time)));
-    let Some(result) = stop.unless_signalled(&mut connecting).await else {
+    let cid = connecting.cid();
+    let answer = async {
+        tokio::select! {
+            result = &mut connecting => result,
+            never = say_if_unreachable(endpoint, cid) => match never {},
+        }
+    };
+    let Some(result) = stop.unless_signalled(answer).await else {
         bail!("interrupted before {} answered", args.address);
     };
-    let connection = match (result, connecting.cid()) {
+    let connection = match (result, cid) {
         (Ok(connection), _) => connection,
         (Err(Error::Ended(ending)), Some(cid)) => {
             // As text, the error line says it all, unless the peer had something to add.
@@ -49,7 +67,7 @@ async fn converse(
             return Err(Error::Ended(ending).into());
         }
         (Err(Error::Call(CallError::Invalid(why))), _) => {
-            return Err(crate::cli::Misuse(why.into()).into());
+            return Err(Misuse(why.into()).into());
         }
         (Err(error), _) => return Err(error.into()),
     };
@@ -68,9 +86,28 @@ async fn converse(
         .await
         .and_then(Result::ok)
         .unwrap_or(Ok(Outcome::Disconnected))?;
-    report.ended(endpoint, subject, outcome)?;
+    let why = connection.disconnect_reason().unwrap_or(DisconnectReason::NoAnswer);
+    report.closed(endpoint, subject, outcome, Some(why))?;
     match outcome {
+        Outcome::Disconnected if why == DisconnectReason::Keepalive => {
+            bail!(
+                "{} stopped answering the keepalive: check the host and the network",
+                args.address
+            )
+        }
         Outcome::Disconnected => Ok(()),
         outcome => bail!("the connection to {} ended: {outcome}", args.address),
     }
+}
+
+/// The retries take over a minute, so somebody who is watching hears at once why they may fail.
+async fn say_if_unreachable(endpoint: &Endpoint, cid: Option<Cid>) -> Infallible {
+    while let Some(cid) = cid.filter(|_| io::stderr().is_terminal()) {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        if let Ok(Some(why)) = endpoint.unreachable(cid) {
+            let _ = writeln!(io::stderr(), "still trying, after {why}");
+            break;
+        }
+    }
+    std::future::pending().await
 }

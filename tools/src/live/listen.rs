@@ -32,6 +32,7 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
     let pdata = args.offer.pdata(answer, answer.pdata_len())?;
     let mut config = Config::default();
     config.backlog = args.backlog.map_or(config.backlog, |backlog| backlog as usize);
+    config.keepalive = args.offer.keepalive;
     let endpoint = Endpoint::on_tokio(
         link::open_provider(&args.offer, Side::Listening(args.address))?,
         config,
@@ -119,5 +120,5 @@ async fn answer(service: Arc<Service>, request: Request, qpn: Qpn) -> anyhow::Re
     };
     report.established(&connection, qpn)?;
     let outcome = connection.disconnected().await?;
-    Ok(report.ended(endpoint, subject, outcome)?)
+    Ok(report.closed(endpoint, subject, outcome, connection.disconnect_reason())?)
 }

@@ -1,11 +1,16 @@
 //! `cepctl ports`.
 
+use std::fs;
 use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 
 use rdma_cep::transport::{Port, UdpOptions, Umad};
 
 use crate::cli::PortsArgs;
 use crate::output::json::Object;
+
+const MLX5_REMEDY: &str = "the mlx5 adapter keeps UDP port 4791 for itself while RoCE is on: use umad, \
+                           or set `enable_roce` to false with `devlink dev param set` and reload";
 
 /// Tries each transport for real, and sends nothing.
 pub(crate) fn run(args: &PortsArgs) -> anyhow::Result<()> {
@@ -25,10 +30,16 @@ pub(crate) fn run(args: &PortsArgs) -> anyhow::Result<()> {
     if !args.json {
         writeln!(io::stdout(), "{:<7} {:<14} {:<26} USABLE", "VIA", "DEVICE", "ADDRESS")?;
     }
+    let taken = taken_by_mlx5(Path::new("/sys/class/infiniband"));
     for interface in if_addrs::get_if_addrs()? {
         let (ip, options) =
             (interface.ip(), UdpOptions::new().scope_id(interface.index.unwrap_or(0)));
-        show("udp", &interface.name, &ip.to_string(), options.bind(ip).map(drop))?;
+        let udp = if taken.contains(&interface.name) {
+            Err(io::Error::other(MLX5_REMEDY))
+        } else {
+            options.bind(ip).map(drop)
+        };
+        show("udp", &interface.name, &ip.to_string(), udp)?;
         show("socket", &interface.name, &ip.to_string(), options.port(0).bind(ip).map(drop))?;
     }
     let ports = Port::all()?;
@@ -45,4 +56,40 @@ pub(crate) fn run(args: &PortsArgs) -> anyhow::Result<()> {
         show("umad", &port.to_string(), &addresses.join(" "), opened)?;
     }
     Ok(())
+}
+
+/// The interfaces that have RoCE on an mlx5 adapter. A bind succeeds there, but nothing arrives.
+fn taken_by_mlx5(adapters: &Path) -> Vec<String> {
+    let inside = |folder: PathBuf| {
+        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+    };
+    let is_mlx5 = |adapter: &PathBuf| {
+        fs::read_link(adapter.join("device/driver"))
+            .is_ok_and(|driver| driver.ends_with("mlx5_core"))
+    };
+    let ports =
+        inside(adapters.into()).filter(is_mlx5).flat_map(|adapter| inside(adapter.join("ports")));
+    let names = ports.flat_map(|port| inside(port.join("gid_attrs/ndevs")));
+    names.filter_map(|name| Some(fs::read_to_string(name).ok()?.trim().to_owned())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_interfaces_in_the_gid_table_of_an_mlx5_are_taken() {
+        let root = tempfile::tempdir().unwrap();
+        for (adapter, driver, interface) in
+            [("rocep1s0", "mlx5_core", "eth0.7"), ("irdma0", "ice", "eth1")]
+        {
+            let adapter = root.path().join(adapter);
+            fs::create_dir_all(adapter.join("ports/2/gid_attrs/ndevs")).unwrap();
+            fs::create_dir(adapter.join("device")).unwrap();
+            fs::write(adapter.join("ports/2/gid_attrs/ndevs/3"), format!("{interface}\n")).unwrap();
+            let driver = Path::new("../../bus/pci/drivers").join(driver);
+            std::os::unix::fs::symlink(driver, adapter.join("device/driver")).unwrap();
+        }
+        assert_eq!(taken_by_mlx5(root.path()), ["eth0.7"]);
+    }
 }

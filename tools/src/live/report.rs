@@ -4,7 +4,9 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 
 use rdma_cep::mad::{Kind, RejectReason, Value};
-use rdma_cep::{Cid, Connection, Counters, Endpoint, Outcome, PrivateData, QpStage, Qpn};
+use rdma_cep::{
+    Cid, Connection, Counters, DisconnectReason, Endpoint, Outcome, PrivateData, QpStage, Qpn,
+};
 
 use crate::output::json::Object;
 use crate::output::text;
@@ -98,6 +100,18 @@ impl Report {
         subject: Subject,
         outcome: Outcome,
     ) -> io::Result<()> {
+        self.closed(endpoint, subject, outcome, None)
+    }
+
+    /// The same, for one that came up, and so may know `why` it was disconnected.
+    pub(crate) fn closed(
+        self,
+        endpoint: &Endpoint,
+        subject: Subject,
+        outcome: Outcome,
+        why: Option<DisconnectReason>,
+    ) -> io::Result<()> {
+        let why = why.filter(|_| outcome == Outcome::Disconnected);
         let last = endpoint.get_pdata(subject.cid).ok().flatten();
         let pdata = last.filter(|pdata| matches!(pdata.kind(), Kind::Rej | Kind::Dreq));
         let (event, reason) = match outcome {
@@ -107,10 +121,13 @@ impl Report {
             _ => ("disconnected", None),
         };
         let words = || {
-            let what = if outcome == Outcome::Cancelled {
-                "rejected by us".into()
-            } else {
-                outcome.to_string()
+            let what = match (outcome, why) {
+                (Outcome::Cancelled, _) => "rejected by us".into(),
+                // The two ordinary ways need no more words.
+                (_, None | Some(DisconnectReason::ByUs | DisconnectReason::ByPeer)) => {
+                    outcome.to_string()
+                }
+                (_, Some(why)) => format!("{outcome} {why}"),
             };
             match pdata.filter(|pdata| pdata.data().iter().any(|&byte| byte != 0)) {
                 Some(pdata) => format!("{what}, private data {}", text::bytes(pdata.data())),
@@ -123,6 +140,9 @@ impl Report {
                 "pdata",
                 pdata.as_ref().map_or(Value::Absent, |pdata| Value::Bytes(pdata.data())),
             );
+            if let Some(why) = why {
+                object.value("why", key_of(why));
+            }
         })
     }
 
@@ -139,5 +159,16 @@ impl Report {
             object.value(&counter.to_string(), value);
         }
         object.print()
+    }
+}
+
+fn key_of(why: DisconnectReason) -> &'static str {
+    match why {
+        DisconnectReason::ByPeer => "peer",
+        DisconnectReason::ByUs => "us",
+        DisconnectReason::NoAnswer => "no_answer",
+        DisconnectReason::Stale => "stale",
+        DisconnectReason::Keepalive => "keepalive",
+        _ => "other",
     }
 }

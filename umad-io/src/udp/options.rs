@@ -1,6 +1,6 @@
 //! The settings of the UDP transport.
 
-use rdma_mad::roce;
+use rdma_mad::{Mtu, roce};
 
 /// How to open a [`Udp`](crate::Udp) transport.
 #[derive(Debug, Clone)]
@@ -11,11 +11,19 @@ pub struct UdpOptions {
     pub(super) requests: usize,
     pub(super) offload: bool,
     pub(super) verify_icrc: bool,
+    pub(super) max_mtu: Option<Mtu>,
 }
 
 impl Default for UdpOptions {
     fn default() -> Self {
-        Self { port: roce::PORT, scope_id: 0, requests: 2048, offload: true, verify_icrc: true }
+        Self {
+            port: roce::PORT,
+            scope_id: 0,
+            requests: 2048,
+            offload: true,
+            verify_icrc: true,
+            max_mtu: None,
+        }
     }
 }
 
@@ -49,5 +57,11 @@ impl UdpOptions {
     /// Whether to drop packets with a wrong ICRC. The default is yes; RoCE has no other checksum.
     pub fn verify_icrc(self, verify_icrc: bool) -> Self {
         Self { verify_icrc, ..self }
+    }
+
+    /// The largest path MTU to offer or accept. The default is what this host's route to each peer
+    /// carries, so set it if the data takes another way, as through an FPGA.
+    pub fn max_mtu(self, mtu: Mtu) -> Self {
+        Self { max_mtu: Some(mtu), ..self }
     }
 }

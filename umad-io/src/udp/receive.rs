@@ -3,12 +3,17 @@
 use std::fmt;
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, UdpSocket};
+use std::sync::{Mutex, PoisonError};
 
-use rdma_mad::roce::{Flow, Frame, FrameError};
+use rdma_mad::roce::{DataPacket, Flow, Frame, FrameError};
 use rdma_mad::{QKey, Route};
 
-use super::sys;
-use crate::{Deliver, Stats};
+use super::icmp;
+use super::options::UdpOptions;
+use super::sys::{self, Incoming};
+use crate::mtu::{self, Mtus};
+use crate::transport::Undelivered;
+use crate::{Deliver, Stats, source};
 
 /// The largest UDP payload, which GRO may fill.
 const BUFFER_LEN: usize = 1 << 16;
@@ -16,58 +21,59 @@ const MIN_BUFFERS: usize = 2;
 /// About how many packets to take in one call. With more, two hosts in a storm take turns: each
 /// sits idle while the other works through its whole window.
 const PACKETS_AT_ONCE: usize = 256;
+/// Under a load that never lets up, ICMP is read once in this many calls.
+const CALLS_PER_ICMP: u8 = 16;
+/// The bits of a traffic class that are ECN, which routers change.
+const ECN: u8 = 0b11;
+
+type Handler = Box<dyn FnMut(&Route, &DataPacket<'_>) + Send>;
 
 pub(super) struct Receiver {
-    local: SocketAddr,
-    verify_icrc: bool,
     memory: Box<[u8]>,
     /// How many buffers to offer next. It follows the load, since each costs time to set up.
     buffers: usize,
+    calls_until_icmp: u8,
+    pub(super) sorter: Sorter,
+}
+
+/// Gives each packet to the CM, to the data path or to a counter.
+pub(super) struct Sorter {
+    local: SocketAddr,
+    verify_icrc: bool,
     flow: Option<([SocketAddr; 2], Flow)>,
+    /// The mutex is never locked. It only lets a handler that is not `Sync` be in a `Udp`, which is.
+    pub(super) handler: Mutex<Option<Handler>>,
+    pub(super) mtus: Mtus,
 }
 
 impl Receiver {
-    pub(super) fn new(local: SocketAddr, verify_icrc: bool) -> Self {
+    pub(super) fn new(local: SocketAddr, options: &UdpOptions) -> Self {
+        let sorter = Sorter {
+            local,
+            verify_icrc: options.verify_icrc,
+            flow: None,
+            handler: Mutex::new(None),
+            mtus: Mtus::new(options.max_mtu),
+        };
         let memory = vec![0; sys::BATCH * BUFFER_LEN].into_boxed_slice();
-        Self { local, verify_icrc, memory, buffers: MIN_BUFFERS, flow: None }
+        Self { memory, buffers: MIN_BUFFERS, calls_until_icmp: 0, sorter }
     }
 
     pub(super) fn receive(
         &mut self,
         socket: &UdpSocket,
         stats: &mut Stats,
+        undelivered: &mut Undelivered,
         deliver: &mut Deliver<'_>,
     ) -> io::Result<usize> {
         let mut packets = 0;
         let memory = &mut self.memory[..self.buffers * BUFFER_LEN];
-        let filled = sys::receive(socket, memory, BUFFER_LEN, |incoming| {
-            let to = SocketAddr::new(incoming.to.unwrap_or(self.local.ip()), self.local.port());
-            let ends = [incoming.from, to];
-
-            if self.flow.as_ref().is_none_or(|(known, _)| *known != ends) {
-                self.flow = Flow::new(incoming.from, to).ok().map(|flow| (ends, flow));
-            }
-            let (Some((_, flow)), false) = (&self.flow, incoming.bytes.is_empty()) else {
-                packets += 1;
-                stats.malformed += 1;
-                return;
-            };
-            let mut route = Route::ip(to.ip(), incoming.from.ip());
-            if let SocketAddr::V6(from) = incoming.from {
-                route.scope_id = from.scope_id();
-            }
-            for segment in incoming.bytes.chunks(incoming.segment_len.max(1)) {
-                packets += 1;
-                match admit(segment, self.verify_icrc.then_some(flow)) {
-                    Ok(frame) => {
-                        route.pkey = frame.pkey();
-                        deliver(&route, frame.mad());
-                    }
-                    Err(FrameError::Icrc { .. }) => stats.bad_icrc += 1,
-                    Err(_) => stats.malformed += 1,
-                }
-            }
+        let filled = icmp::despite_reports(|| {
+            sys::receive(socket, memory, BUFFER_LEN, |incoming| {
+                packets += self.sorter.sort(&incoming, stats, deliver);
+            })
         });
+        let mut has_more = false;
         match filled {
             Ok(filled) => {
                 let for_one_batch = PACKETS_AT_ONCE * filled / packets.max(1);
@@ -75,9 +81,70 @@ impl Receiver {
             }
             Err(error)
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            Err(error) if icmp::may_be_report(&error) => has_more = true,
             Err(error) => return Err(error),
         }
-        Ok(packets)
+        self.calls_until_icmp = self.calls_until_icmp.saturating_sub(1);
+        if packets == 0 || self.calls_until_icmp == 0 {
+            self.calls_until_icmp = CALLS_PER_ICMP;
+            has_more |= icmp::read(socket, stats, undelivered);
+        }
+        // 0 would tell the caller to sleep.
+        Ok(packets.max(has_more.into()))
+    }
+}
+
+impl Sorter {
+    /// Returns how many packets there were.
+    fn sort(
+        &mut self,
+        incoming: &Incoming<'_>,
+        stats: &mut Stats,
+        deliver: &mut Deliver<'_>,
+    ) -> usize {
+        let to = SocketAddr::new(incoming.to.unwrap_or(self.local.ip()), self.local.port());
+        let ends = [incoming.from, to];
+        if self.flow.as_ref().is_none_or(|(known, _)| *known != ends) {
+            self.flow = Flow::new(incoming.from, to).ok().map(|flow| (ends, flow));
+        }
+        let (Some((_, flow)), false) = (&self.flow, incoming.bytes.is_empty()) else {
+            stats.malformed += 1;
+            return 1;
+        };
+        let flow = self.verify_icrc.then_some(flow);
+        let handler = self.handler.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let mut route = Route::ip(to.ip(), incoming.from.ip());
+        route.scope_id = source::scope_of(incoming.from);
+        route.traffic_class = incoming.traffic_class & !ECN;
+        let mut max_mtu = None;
+
+        let segments = incoming.bytes.chunks(incoming.segment_len.max(1));
+        for segment in segments.clone() {
+            let sorted = admit(segment, flow).map(|frame| {
+                route.pkey = frame.pkey();
+                route.max_mtu = match mtu::is_req(frame.mad()) {
+                    true => *max_mtu.get_or_insert_with(|| self.mtus.along(&route)),
+                    false => None,
+                };
+                deliver(&route, frame.mad());
+            });
+            let sorted = sorted.or_else(|error| {
+                let packet = DataPacket::parse(segment).ok();
+                let packet =
+                    packet.filter(|packet| packet.bth().dest_qpn().get() > 1).ok_or(error)?;
+                flow.map_or(Ok(()), |flow| flow.verify_data(&packet))?;
+                stats.data_packets += 1;
+                (route.pkey, route.max_mtu) = (packet.bth().pkey(), None);
+                handler.iter_mut().for_each(|handler| handler(&route, &packet));
+                Ok(())
+            });
+            match sorted {
+                Ok(()) => {}
+                Err(FrameError::Icrc { .. }) => stats.bad_icrc += 1,
+                Err(_) => stats.malformed += 1,
+            }
+        }
+        segments.len()
     }
 }
 
@@ -92,6 +159,8 @@ fn admit<'a>(bytes: &'a [u8], flow: Option<&Flow>) -> Result<&'a Frame, FrameErr
 
 impl fmt::Debug for Receiver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Receiver").field("verify_icrc", &self.verify_icrc).finish_non_exhaustive()
+        f.debug_struct("Receiver")
+            .field("verify_icrc", &self.sorter.verify_icrc)
+            .finish_non_exhaustive()
     }
 }

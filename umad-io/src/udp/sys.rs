@@ -2,6 +2,7 @@
 //! messages of its own for each datagram, and no allocation.
 #![allow(unsafe_code)]
 
+use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
@@ -20,6 +21,11 @@ pub(super) enum Flag {
     ZeroChecksumV6,
     PacketInfoV4,
     PacketInfoV6,
+    TosV4,
+    TrafficClassV6,
+    /// ICMP errors, for [`receive_report`].
+    ReportsV4,
+    ReportsV6,
 }
 
 pub(super) fn enable(socket: &impl AsFd, flag: Flag) -> io::Result<()> {
@@ -28,6 +34,10 @@ pub(super) fn enable(socket: &impl AsFd, flag: Flag) -> io::Result<()> {
         Flag::ZeroChecksumV6 => (libc::SOL_UDP, libc::UDP_NO_CHECK6_RX),
         Flag::PacketInfoV4 => (libc::IPPROTO_IP, libc::IP_PKTINFO),
         Flag::PacketInfoV6 => (libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO),
+        Flag::TosV4 => (libc::IPPROTO_IP, libc::IP_RECVTOS),
+        Flag::TrafficClassV6 => (libc::IPPROTO_IPV6, libc::IPV6_RECVTCLASS),
+        Flag::ReportsV4 => (libc::IPPROTO_IP, libc::IP_RECVERR),
+        Flag::ReportsV6 => (libc::IPPROTO_IPV6, libc::IPV6_RECVERR),
     };
     set_option(socket, level, name, 1)
 }
@@ -95,16 +105,52 @@ struct ControlHeader {
 
 const _: () = assert!(size_of::<ControlHeader>() == size_of::<cmsghdr>());
 
-/// What one message needs beside its bytes. The control space holds a segment size and a pktinfo.
+/// What one message needs beside its bytes. The control space holds a pktinfo, and three numbers
+/// or a report.
 #[derive(FromZeros)]
 #[repr(C, align(8))]
 struct Envelope {
-    control: [u8; 64],
+    control: [u8; 160],
     control_len: usize,
     address: Address,
 }
 
 impl Envelope {
+    fn for_sending(run: &Outgoing) -> Self {
+        let mut envelope = Self { address: run.to.into(), ..Self::new_zeroed() };
+        if run.segments > 1 {
+            envelope.push(libc::SOL_UDP, libc::UDP_SEGMENT, (FRAME_LEN as u16).as_bytes());
+        }
+        match run.from {
+            Some(IpAddr::V4(ip)) => {
+                let info = [[0; 4], ip.octets(), [0; 4]];
+                envelope.push(libc::IPPROTO_IP, libc::IP_PKTINFO, info.as_flattened());
+            }
+            Some(IpAddr::V6(ip)) => {
+                let mut info = [0; 20];
+                info[..16].copy_from_slice(&ip.octets());
+                envelope.push(libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, &info);
+            }
+            None => {}
+        }
+        let class = c_int::from(run.traffic_class);
+        match run.to.ip().to_canonical() {
+            _ if class == 0 => {}
+            IpAddr::V4(_) => envelope.push(libc::IPPROTO_IP, libc::IP_TOS, class.as_bytes()),
+            IpAddr::V6(_) => envelope.push(libc::IPPROTO_IPV6, libc::IPV6_TCLASS, class.as_bytes()),
+        }
+        if run.flow_label != 0 {
+            envelope.push(libc::IPPROTO_IPV6, libc::IPV6_FLOWINFO, &run.flow_label.to_be_bytes());
+        }
+        envelope
+    }
+
+    fn for_receiving() -> Self {
+        let mut envelope = Self::new_zeroed();
+        envelope.control_len = envelope.control.len();
+        envelope
+    }
+
     fn push(&mut self, level: c_int, kind: c_int, data: &[u8]) {
         let header = ControlHeader { len: size_of::<ControlHeader>() + data.len(), level, kind };
         let (head, tail) =
@@ -151,6 +197,31 @@ pub(super) struct Outgoing {
     pub(super) from: Option<IpAddr>,
     pub(super) to: SocketAddr,
     pub(super) segments: usize,
+    pub(super) traffic_class: u8,
+    /// 0 on IPv4.
+    pub(super) flow_label: u32,
+}
+
+impl Outgoing {
+    /// Linux refuses a label that was not leased, once any program has leased one for itself alone.
+    /// Says whether there was one to drop.
+    pub(super) fn drop_flow_label(&mut self) -> bool {
+        std::mem::take(&mut self.flow_label) != 0
+    }
+}
+
+/// Sends one datagram, which is all of `parts`.
+pub(super) fn send_parts(
+    socket: &UdpSocket,
+    to: &Outgoing,
+    parts: &[IoSlice<'_>],
+) -> io::Result<()> {
+    let mut envelope = Envelope::for_sending(to);
+    let mut message = envelope.header(parts.as_ptr().cast_mut().cast());
+    message.msg_hdr.msg_iovlen = parts.len() as _;
+    // SAFETY: an `IoSlice` is an `iovec`. The header points to those and to the envelope, which
+    // outlive the call, and the kernel only reads them.
+    count(unsafe { libc::sendmsg(socket.as_raw_fd(), &message.msg_hdr, 0) } as c_int).map(drop)
 }
 
 /// Sends `runs`, whose frames follow each other in `frames`, and returns how many were taken.
@@ -158,23 +229,7 @@ pub(super) fn send(socket: &UdpSocket, mut frames: &[u8], runs: &[Outgoing]) -> 
     let (mut envelopes, mut parts, mut headers) = (slots::<Envelope>(), slots(), slots());
     let slots = envelopes.iter_mut().zip(&mut parts).zip(&mut headers);
     for (run, ((envelope, part), header)) in runs.iter().zip(slots) {
-        let envelope =
-            envelope.write(Envelope { address: run.to.into(), ..Envelope::new_zeroed() });
-        if run.segments > 1 {
-            envelope.push(libc::SOL_UDP, libc::UDP_SEGMENT, (FRAME_LEN as u16).as_bytes());
-        }
-        match run.from {
-            Some(IpAddr::V4(ip)) => {
-                let info = [[0; 4], ip.octets(), [0; 4]];
-                envelope.push(libc::IPPROTO_IP, libc::IP_PKTINFO, info.as_flattened());
-            }
-            Some(IpAddr::V6(ip)) => {
-                let mut info = [0; 20];
-                info[..16].copy_from_slice(&ip.octets());
-                envelope.push(libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, &info);
-            }
-            None => {}
-        }
+        let envelope = envelope.write(Envelope::for_sending(run));
         let bytes;
         (bytes, frames) = frames.split_at(run.segments * FRAME_LEN);
         let part =
@@ -194,6 +249,7 @@ pub(super) struct Incoming<'a> {
     pub(super) to: Option<IpAddr>,
     pub(super) bytes: &'a [u8],
     pub(super) segment_len: usize,
+    pub(super) traffic_class: u8,
 }
 
 /// Receives into `memory`, cut into buffers of `buffer_len`, and returns how many were filled.
@@ -208,8 +264,7 @@ pub(super) fn receive(
     let len = (memory.len() / buffer_len).min(BATCH);
     let slots = envelopes.iter_mut().zip(&mut parts).zip(&mut headers);
     for (buffer, ((envelope, part), header)) in memory.chunks_exact_mut(buffer_len).zip(slots) {
-        let envelope = envelope.write(Envelope::new_zeroed());
-        envelope.control_len = envelope.control.len();
+        let envelope = envelope.write(Envelope::for_receiving());
         let part = part.write(iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer_len });
         header.write(envelope.header(part));
     }
@@ -229,8 +284,13 @@ pub(super) fn receive(
         let (envelope, header) =
             unsafe { (envelopes[index].assume_init_ref(), headers[index].assume_init_ref()) };
         let bytes = buffer.get(..header.msg_len as usize).unwrap_or(buffer);
-        let mut incoming =
-            Incoming { from: envelope.address.into(), to: None, bytes, segment_len: bytes.len() };
+        let mut incoming = Incoming {
+            from: envelope.address.into(),
+            to: None,
+            bytes,
+            segment_len: bytes.len(),
+            traffic_class: 0,
+        };
         for control in envelope.controls(header.msg_hdr.msg_controllen as _) {
             match control {
                 (libc::SOL_UDP, libc::UDP_GRO, data) => {
@@ -243,10 +303,39 @@ pub(super) fn receive(
                 (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, data) => {
                     incoming.to = data.first_chunk::<16>().map(|&ip| ip.into());
                 }
+                (libc::IPPROTO_IP, libc::IP_TOS, &[tos]) => incoming.traffic_class = tos,
+                (libc::IPPROTO_IPV6, libc::IPV6_TCLASS, data) => {
+                    incoming.traffic_class = c_int::read_from_bytes(data).unwrap_or(0) as u8;
+                }
                 _ => {}
             }
         }
         each(incoming);
     }
     Ok(filled)
+}
+
+/// What became of a packet for `peer`: the start of a `sock_extended_err`.
+#[derive(Clone, Copy)]
+pub(super) struct Report {
+    pub(super) peer: SocketAddr,
+    pub(super) origin: u8,
+    pub(super) kind: u8,
+    pub(super) code: u8,
+}
+
+/// Takes one entry of the socket's error queue. It fails if there is none.
+pub(super) fn receive_report(socket: &UdpSocket) -> io::Result<Option<Report>> {
+    let mut envelope = Envelope::for_receiving();
+    let mut nothing = iovec { iov_base: ptr::null_mut(), iov_len: 0 };
+    let mut message = envelope.header(&raw mut nothing).msg_hdr;
+    // SAFETY: the header points to the envelope and to an empty part, which outlive the call.
+    count(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, libc::MSG_ERRQUEUE) } as c_int)?;
+    Ok(envelope.controls(message.msg_controllen as _).find_map(|control| match control {
+        (libc::IPPROTO_IP, libc::IP_RECVERR, &[_, _, _, _, origin, kind, code, ..])
+        | (libc::IPPROTO_IPV6, libc::IPV6_RECVERR, &[_, _, _, _, origin, kind, code, ..]) => {
+            Some(Report { peer: envelope.address.into(), origin, kind, code })
+        }
+        _ => None,
+    }))
 }

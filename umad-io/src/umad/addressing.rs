@@ -1,8 +1,9 @@
 //! Between routes and the table indexes of a umad header.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use rdma_mad::{Gid, Lid, PKey, Route, ServiceLevel};
+use rdma_mad::{FlowLabel, Gid, Lid, PKey, Route, ServiceLevel};
 use zerocopy::FromZeros;
 
 use super::Port;
@@ -10,20 +11,32 @@ use super::agent::Header;
 
 /// How long a reading of sysfs is believed. Addresses and partitions change while a port is open.
 const FRESH: Duration = Duration::from_secs(1);
-const HOP_LIMIT: u8 = 64;
 
 #[derive(Debug)]
 pub(super) struct Addressing {
     port: Port,
-    /// When each GID was read, the whole table of them, and the LID and the partitions.
+    /// When each entry was read, and each whole table. A table is read only for what it lacks,
+    /// since an entry can cost a command to the adapter's firmware.
     gids_read: Vec<Option<Instant>>,
     table_read: Option<Instant>,
-    subnet_read: Option<Instant>,
+    pkeys_read: BTreeMap<u16, Option<Instant>>,
+    partitions_read: Option<Instant>,
+    lid_read: Option<Instant>,
+    /// The interface of each GID entry.
+    interfaces: Vec<u32>,
 }
 
 impl Addressing {
     pub(super) fn new(port: Port) -> Self {
-        Self { port, gids_read: vec![None; 256], table_read: None, subnet_read: None }
+        Self {
+            port,
+            gids_read: vec![None; 256],
+            table_read: None,
+            pkeys_read: BTreeMap::new(),
+            partitions_read: None,
+            lid_read: None,
+            interfaces: vec![0; 256],
+        }
     }
 
     pub(super) fn port(&self) -> &Port {
@@ -44,12 +57,14 @@ impl Addressing {
         header.lid = route.remote_lid;
         header.path_bits = (route.local_lid.get() & self.port.path_bits_mask()) as u8;
         header.service_level = route.service_level.get();
-        header.pkey_index = self.port.pkey_index(route.pkey)?;
+        header.pkey_index = self.pkey_index(route.pkey, now)?;
         if route.remote_gid != Gid::NONE {
             header.grh_present = 1;
             header.gid = route.remote_gid;
-            header.gid_index = self.index_of(route.local_gid, now)?;
-            header.hop_limit = HOP_LIMIT;
+            header.gid_index = self.index_for(route, now)?;
+            header.hop_limit = route.hop_limit.max(1);
+            header.traffic_class = route.traffic_class;
+            header.flow_label = route.flow_label.get().into();
         }
         Some(header)
     }
@@ -60,20 +75,62 @@ impl Addressing {
         let global = header.grh_present != 0;
         let local_gid = self.gid_at(if global { header.gid_index } else { 0 }, now)?;
         let mut route = Route::ip(local_gid.ip(), header.gid.ip());
+        if global {
+            // On RoCE the low two bits are ECN, which routers change.
+            route.traffic_class =
+                header.traffic_class & if self.port.is_roce() { !0b11 } else { !0 };
+            if self.port.gid_index(local_gid) != Some(header.gid_index) {
+                route.scope_id = self.interfaces[usize::from(header.gid_index)];
+            }
+        }
         if !self.port.is_roce() {
+            route.hop_limit = if global { header.hop_limit } else { 0 };
+            route.flow_label = FlowLabel::masked(if global { header.flow_label.get() } else { 0 });
             route.remote_gid = if global { header.gid } else { Gid::NONE };
             route.local_lid = Lid::new(self.port.lid().get() | u16::from(header.path_bits));
             route.remote_lid = header.lid;
             route.service_level = ServiceLevel::masked(header.service_level);
-            route.pkey = self.port.pkeys.get(&header.pkey_index).copied().unwrap_or(PKey::DEFAULT);
+            route.pkey = self.pkey_at(header.pkey_index, now).unwrap_or(PKey::DEFAULT);
         }
         Some(route)
     }
 
     fn follow_subnet(&mut self, now: Instant) {
-        if !self.port.is_roce() && is_due(&mut self.subnet_read, now) {
-            self.port.read_subnet_settings();
+        if !self.port.is_roce() && is_due(&mut self.lid_read, now) {
+            self.port.read_lid();
         }
+    }
+
+    fn pkey_index(&mut self, pkey: PKey, now: Instant) -> Option<u16> {
+        let known = self.port.pkey_index(pkey).filter(|&index| {
+            self.pkey_at(index, now).is_some_and(|entry| entry.same_partition(pkey))
+        });
+        if known.is_none() && is_due(&mut self.partitions_read, now) {
+            self.port.read_pkeys();
+        }
+        known.or_else(|| self.port.pkey_index(pkey))
+    }
+
+    fn pkey_at(&mut self, index: u16, now: Instant) -> Option<PKey> {
+        if !self.port.is_roce() && is_due(self.pkeys_read.entry(index).or_default(), now) {
+            self.port.read_pkey(index);
+        }
+        self.port.pkeys.get(&index).copied()
+    }
+
+    /// One GID can be in the table once for each VLAN. A route's scope names any but the first.
+    fn index_for(&mut self, route: &Route, now: Instant) -> Option<u8> {
+        let first = self.index_of(route.local_gid, now)?;
+        if route.scope_id == 0 {
+            return Some(first);
+        }
+        let holders = self.port.gids.iter().filter(|(_, gid)| **gid == route.local_gid);
+        let holders: Vec<u8> = holders.map(|(index, _)| *index).collect();
+        let in_scope = holders.into_iter().find(|&index| {
+            self.gid_at(index, now) == Some(route.local_gid)
+                && self.interfaces[usize::from(index)] == route.scope_id
+        });
+        in_scope.or(Some(first))
     }
 
     /// An address that was removed and added again may be at another index.
@@ -91,6 +148,7 @@ impl Addressing {
                 Some(gid) => self.port.gids.insert(index, gid),
                 None => self.port.gids.remove(&index),
             };
+            self.interfaces[usize::from(index)] = self.port.read_interface(index).unwrap_or(0);
         }
         self.port.gids.get(&index).copied()
     }
@@ -167,6 +225,58 @@ mod tests {
         let later = Instant::now() + 2 * FRESH;
         assert_eq!(ib.route(&arrived, later).unwrap().local_lid.get(), 0x23);
         assert_eq!(ib.header(&route, later).unwrap().pkey_index, 1);
+    }
+
+    const INFINIBAND: [(&str, &str); 5] = [
+        ("link_layer", "InfiniBand"),
+        ("lid", "0x10"),
+        ("gids/0", "fe80::2"),
+        ("pkeys/0", "0xffff"),
+        ("pkeys/1", "0xaa00"),
+    ];
+
+    #[test]
+    fn a_global_header_keeps_its_class_label_and_hop_limit() {
+        let (mut ib, _root) = addressing(&INFINIBAND);
+        let mut arrived = Header::new_zeroed();
+        (arrived.grh_present, arrived.gid) = (1, Gid::new([1; 16]));
+        (arrived.hop_limit, arrived.traffic_class, arrived.flow_label) = (1, 107, 0x12345.into());
+        let route = ib.route(&arrived, Instant::now()).unwrap();
+        let answer = ib.header(&route, Instant::now()).unwrap();
+        assert_eq!(answer.as_bytes()[32..56], arrived.as_bytes()[32..56]);
+    }
+
+    #[test]
+    fn only_the_pkeys_in_use_are_read_again_and_a_failed_read_changes_nothing() {
+        let (mut ib, root) = addressing(&INFINIBAND);
+        let mut arrived = Header::new_zeroed();
+        (arrived.lid, arrived.pkey_index) = (Lid::new(7), 1);
+        let route = ib.route(&arrived, Instant::now()).unwrap();
+        rewrite(&root, &[("lid", ""), ("pkeys/0", "0xbb00"), ("pkeys/1", "")]);
+        let later = Instant::now() + 2 * FRESH;
+        assert_eq!(ib.route(&arrived, later), Some(route));
+        assert_eq!(ib.header(&route, later).unwrap().pkey_index, 1);
+        assert_eq!(ib.port().pkey_index(PKey::DEFAULT), Some(0));
+    }
+
+    #[test]
+    fn an_answer_leaves_by_the_vlan_of_its_request() {
+        let (mut roce, _root) = addressing(&[
+            ("link_layer", "Ethernet"),
+            ("gids/0", "fe80::2"),
+            ("gid_attrs/types/0", "RoCE v2"),
+            ("gids/1", "fe80::2"),
+            ("gid_attrs/types/1", "RoCE v2"),
+            ("gid_attrs/ndevs/1", "lo"),
+            ("pkeys/0", "0xffff"),
+        ]);
+        for gid_index in [0, 1] {
+            let mut arrived = Header::new_zeroed();
+            (arrived.grh_present, arrived.gid_index, arrived.gid) =
+                (1, gid_index, Gid::new([1; 16]));
+            let route = roce.route(&arrived, Instant::now()).unwrap();
+            assert_eq!(roce.header(&route, Instant::now()).unwrap().gid_index, gid_index);
+        }
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 
 use rdma_mad::{Gid, Lid, MAD_LEN};
 use rustix::io::Errno;
@@ -12,7 +13,7 @@ use rustix::ioctl::{self, Opcode, Updater, opcode};
 use zerocopy::network_endian::U32;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::Port;
+use super::{Port, owner};
 
 /// `ib_user_mad_reg_req2`. As a descriptor's first registration, it selects the 64-byte header.
 #[derive(FromZeros)]
@@ -52,9 +53,9 @@ pub(super) struct Header {
     pub(super) grh_present: u8,
     pub(super) gid_index: u8,
     pub(super) hop_limit: u8,
-    traffic_class: u8,
+    pub(super) traffic_class: u8,
     pub(super) gid: Gid,
-    flow_label: U32,
+    pub(super) flow_label: U32,
     pub(super) pkey_index: u16,
     reserved: [u8; 6],
 }
@@ -91,8 +92,8 @@ pub(super) enum Reading {
 }
 
 pub(super) enum WriteError {
-    /// An earlier send with this TID has not completed. A bad address looks the same.
-    TidInUse,
+    /// The address is bad, or an earlier send with this TID on this descriptor has not completed.
+    Invalid,
     /// This MAD cannot be sent, as to a peer whose MAC address is not found.
     Refused,
     /// The device was removed.
@@ -134,7 +135,8 @@ impl Agent {
                 ErrorKind::AddrInUse,
                 format!(
                     "ib_cm, or another program, owns the CM messages of {port}: \
-                     unload it (`modprobe -r rdma_ucm rdma_cm ib_cm`), or use UDP or the socket CM"
+                     unload it (`{}`), or use UDP or the socket CM",
+                    owner::unload_command(Path::new("/sys/module"))
                 ),
             ),
             _ => io::Error::new(errno.kind(), format!("cannot register on {port}: {errno}")),
@@ -142,12 +144,17 @@ impl Agent {
         Ok(Self { file, id: registration.id })
     }
 
+    #[cfg(test)]
+    pub(super) fn on(descriptor: std::os::fd::OwnedFd) -> Self {
+        Self { file: descriptor.into(), id: 0 }
+    }
+
     /// On RoCE this blocks for a second if the peer's MAC address has to be asked for in vain.
     pub(super) fn write(&self, mut record: Record) -> Result<(), WriteError> {
         record.header.agent = self.id;
         match rustix::io::retry_on_intr(|| rustix::io::write(&self.file, record.as_bytes())) {
             Ok(_) => Ok(()),
-            Err(Errno::INVAL) => Err(WriteError::TidInUse),
+            Err(Errno::INVAL) => Err(WriteError::Invalid),
             Err(Errno::IO) => Err(WriteError::Gone),
             Err(_) => Err(WriteError::Refused),
         }
@@ -174,7 +181,6 @@ impl AsFd for Agent {
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::OwnedFd;
     use std::os::unix::net::UnixDatagram;
 
     use super::*;
@@ -183,7 +189,7 @@ mod tests {
     fn a_mad_of_another_size_is_passed_over() {
         let (kernel, ours) = UnixDatagram::pair().unwrap();
         ours.set_nonblocking(true).unwrap();
-        let agent = Agent { file: OwnedFd::from(ours).into(), id: 0 };
+        let agent = Agent::on(ours.into());
         for len in [LONGEST_MAD, MAD_LEN + 1, MAD_LEN - 1] {
             kernel.send(&vec![1; size_of::<Header>() + len]).unwrap();
             assert!(matches!(agent.read(), Ok(Reading::OtherSize)));

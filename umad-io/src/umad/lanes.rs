@@ -7,18 +7,16 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
-use rdma_mad::{Gid, Lid, Route};
+use rdma_mad::{Gid, Lid, Route, Unreachable};
 
 use super::Port;
 use super::agent::{Agent, Duty, Record, WriteError};
+use crate::transport::Undelivered;
 
 const MAX_THREADS: usize = 32;
 const MAX_QUEUED: usize = 1 << 15;
 const MAX_QUEUED_FOR_ONE: usize = 1 << 12;
-/// The waits for a TID to come free double from 50 µs, and add up to about 0.2 s.
-const TID_ATTEMPTS: u32 = 12;
 
 type Peer = (Gid, Lid);
 
@@ -26,9 +24,11 @@ type Peer = (Gid, Lid);
 struct Queues {
     /// A peer has an entry for as long as it is in `ready` or a thread is serving it.
     by_peer: HashMap<Peer, VecDeque<Record>>,
-    ready: VecDeque<Peer>,
+    /// The route of each peer's first MAD.
+    ready: VecDeque<Route>,
     queued: usize,
     lost: u64,
+    undelivered: Undelivered,
     closed: bool,
 }
 
@@ -66,6 +66,17 @@ impl Lanes {
         self.shared.lock().lost
     }
 
+    /// Counts a MAD that was refused before it came here.
+    pub(super) fn note_loss(&self, route: &Route, why: Unreachable) {
+        let mut queues = self.shared.lock();
+        queues.lost += 1;
+        queues.undelivered.push(*route, why);
+    }
+
+    pub(super) fn poll_unreachable(&self) -> Option<(Route, Unreachable)> {
+        self.shared.lock().undelivered.pop()
+    }
+
     /// A peer that is `alive` goes before those that may each take a second.
     pub(super) fn push(&mut self, route: &Route, record: Record, alive: bool) {
         let peer = (route.remote_gid, route.remote_lid);
@@ -79,9 +90,9 @@ impl Lanes {
         queues.by_peer.entry(peer).or_default().push_back(record);
         if waiting.is_none() {
             if alive {
-                queues.ready.push_front(peer)
+                queues.ready.push_front(*route)
             } else {
-                queues.ready.push_back(peer)
+                queues.ready.push_back(*route)
             }
             self.shared.work.notify_one();
         }
@@ -107,21 +118,25 @@ fn serve(shared: &Shared) {
     let mut agent = None;
     let mut queues = shared.lock();
     loop {
-        let Some(peer) = queues.ready.pop_front() else {
+        let Some(route) = queues.ready.pop_front() else {
             if queues.closed {
                 return;
             }
             queues = shared.work.wait(queues).unwrap_or_else(PoisonError::into_inner);
             continue;
         };
-        let mut sent = true;
+        let (peer, mut sent) = ((route.remote_gid, route.remote_lid), true);
         while sent && let Some(record) = queues.by_peer.get_mut(&peer).and_then(VecDeque::pop_front)
         {
             queues.queued -= 1;
             drop(queues);
-            agent = agent.or_else(|| Agent::open(&shared.port, Duty::Send).ok());
-            sent = agent.as_ref().is_some_and(|agent| write_patiently(agent, record));
+            let written =
+                write_surely(&mut agent, || Agent::open(&shared.port, Duty::Send).ok(), record);
             queues = shared.lock();
+            sent = written.is_ok();
+            if let Err(Some(why)) = written {
+                queues.undelivered.push(route, why);
+            }
         }
         // After a failure, the peer's other MADs would each cost as much, and fail too.
         let abandoned = queues.by_peer.remove(&peer).map_or(0, |rest| rest.len());
@@ -133,12 +148,41 @@ fn serve(shared: &Shared) {
     }
 }
 
-fn write_patiently(agent: &Agent, record: Record) -> bool {
-    for attempt in 0..TID_ATTEMPTS {
-        match agent.write(record) {
-            Err(WriteError::TidInUse) => thread::sleep(Duration::from_micros(50 << attempt)),
-            result => return result.is_ok(),
-        }
+/// The kernel gives one error for a bad address and for a TID that is in flight on the same
+/// descriptor. Nothing is in flight on a new one, so there the error can only mean the address.
+fn write_surely(
+    agent: &mut Option<Agent>,
+    open: impl FnOnce() -> Option<Agent>,
+    record: Record,
+) -> Result<(), Option<Unreachable>> {
+    let written = match agent.as_ref().map(|agent| agent.write(record)) {
+        None | Some(Err(WriteError::Invalid)) => agent.insert(open().ok_or(None)?).write(record),
+        Some(written) => written,
+    };
+    written.map_err(|error| match error {
+        WriteError::Invalid => Some(Unreachable::BadAddress),
+        WriteError::Refused => Some(Unreachable::NoNeighbour),
+        WriteError::Gone => None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::event::epoll;
+    use zerocopy::FromZeros;
+
+    use super::*;
+
+    #[test]
+    fn einval_is_a_bad_address_only_if_a_new_descriptor_gives_it_too() {
+        // Any write to an epoll descriptor gives EINVAL.
+        let refusing = || Some(Agent::on(epoll::create(epoll::CreateFlags::CLOEXEC).unwrap()));
+        let taking = || Some(Agent::on(tempfile::tempfile().unwrap().into()));
+        let record = Record::new_zeroed();
+        assert_eq!(write_surely(&mut refusing(), taking, record), Ok(()));
+        assert_eq!(
+            write_surely(&mut refusing(), refusing, record),
+            Err(Some(Unreachable::BadAddress))
+        );
     }
-    false
 }

@@ -64,19 +64,36 @@ impl Port {
             sysfs,
         };
         port.read_gids();
-        port.read_subnet_settings();
+        port.read_lid();
+        port.read_pkeys();
         Some(port)
     }
 
-    /// Reads what the subnet manager assigns, and may change at any time.
-    pub(super) fn read_subnet_settings(&mut self) {
-        self.lid = Lid::new(hex(&self.sysfs, "lid").unwrap_or(0) as u16);
-        self.lid_mask_count = hex(&self.sysfs, "lid_mask_count").unwrap_or(0).min(7) as u8;
-        self.pkeys = (0..=u16::MAX)
-            .map_while(|index| Some((index, hex(&self.sysfs, &format!("pkeys/{index}"))?)))
-            .map(|(index, pkey)| (index, PKey::new(pkey as u16)))
-            .filter(|(_, pkey)| !pkey.same_partition(PKey::new(0)))
-            .collect();
+    /// The subnet manager may change it at any time. What cannot be read stays as it was.
+    pub(super) fn read_lid(&mut self) {
+        self.lid = hex(&self.sysfs, "lid").map_or(self.lid, |lid| Lid::new(lid as u16));
+        let count = hex(&self.sysfs, "lid_mask_count");
+        self.lid_mask_count = count.map_or(self.lid_mask_count, |count| count.min(7) as u8);
+    }
+
+    pub(super) fn read_pkeys(&mut self) {
+        let len = fs::read_dir(self.sysfs.join("pkeys")).map_or(0, Iterator::count);
+        (0..=u16::MAX).take(len).for_each(|index| self.read_pkey(index));
+    }
+
+    /// Brings one entry up to date. If it cannot be read, it stays as it was.
+    pub(super) fn read_pkey(&mut self, index: u16) {
+        match hex(&self.sysfs, &format!("pkeys/{index}")).map(|pkey| PKey::new(pkey as u16)) {
+            Some(pkey) if pkey.same_partition(PKey::new(0)) => _ = self.pkeys.remove(&index),
+            Some(pkey) => _ = self.pkeys.insert(index, pkey),
+            None => {}
+        }
+    }
+
+    /// The index of the network interface, such as a VLAN, that a GID entry belongs to.
+    pub(super) fn read_interface(&self, index: u8) -> Option<u32> {
+        let name = text(&self.sysfs, &format!("gid_attrs/ndevs/{index}"))?;
+        nix::net::if_::if_nametoindex(name.as_str()).ok()
     }
 
     pub(super) fn read_gids(&mut self) {

@@ -188,6 +188,12 @@ impl Machine {
             .unwrap_or_else(|| self.enter(Closed).ended(Outcome::Cancelled))
     }
 
+    /// The keepalive has had no answer. One DREQ goes out, in case the peer can still hear us.
+    pub(crate) fn lose_peer(&mut self) -> Step {
+        debug_assert_eq!(self.state, Established);
+        self.enter(Timewait).send(Outgoing::Dreq).ended(Outcome::Disconnected)
+    }
+
     pub(crate) fn expire(&mut self, expiry: Expiry) -> Step {
         let step = match self.awaited() {
             Some(message) if expiry == Expiry::Interval && self.retries < self.max_retries => {

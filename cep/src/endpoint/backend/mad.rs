@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::string::String;
 use std::{io, time};
 
-use rdma_mad::{AprStatus, Datagram, Kind, Mad, ServiceId, SidrRep};
+use rdma_mad::{AprStatus, Datagram, Kind, Mad, ServiceId, SidrRep, Unreachable};
 use umad_io::Transport;
 
 use super::{Backend, DatagramPeer, Destination, Input};
@@ -14,9 +14,9 @@ use crate::endpoint::error::Error;
 use crate::manager::shutdown::Shutdown;
 use crate::rdma_cm::{self, EphemeralPorts};
 use crate::{
-    AcceptParams, AnswerParams, CallError, Cid, Config, ConnectParams, Counters, Event, EventKind,
-    ListenParams, Manager, PrivateData, QpAttrs, QpStage, RejectParams, ResolveParams, Target,
-    driver,
+    AcceptParams, AnswerParams, CallError, Cid, Config, ConnectParams, Counters, DisconnectReason,
+    Event, EventKind, ListenParams, Manager, PrivateData, QpAttrs, QpStage, RejectParams,
+    ResolveParams, Target, driver,
 };
 
 pub(in crate::endpoint) struct MadBackend {
@@ -79,7 +79,8 @@ impl Backend for MadBackend {
         params: &ConnectParams<'_>,
     ) -> Result<(Cid, SocketAddr), Error> {
         let source = self.source_for(to)?;
-        Ok((self.manager.connect(self.clock.now(), &Target::ip(source, to.peer), params)?, source))
+        let target = Target::ip(source, to.peer).max_mtu(to.route.and_then(|route| route.max_mtu));
+        Ok((self.manager.connect(self.clock.now(), &target, params)?, source))
     }
 
     fn resolve(
@@ -154,12 +155,23 @@ impl Backend for MadBackend {
         None
     }
 
+    fn disconnect_reason(&self, cid: Cid) -> Option<DisconnectReason> {
+        self.manager.disconnect_reason(cid).ok()?
+    }
+
+    fn unreachable(&self, cid: Cid) -> Result<Option<Unreachable>, CallError> {
+        self.manager.unreachable(cid)
+    }
+
     fn counters(&self) -> Counters {
         self.manager.counters().clone()
     }
 
     fn process(&mut self, input: &Input) -> io::Result<bool> {
         let now = self.clock.now();
+        for (route, why) in &input.undelivered {
+            self.manager.handle_unreachable(route, *why);
+        }
         for datagram in &input.mads {
             self.manager.handle_mad(now, datagram.route(), datagram.mad());
         }

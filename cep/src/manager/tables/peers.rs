@@ -2,6 +2,7 @@
 
 use core::ops;
 
+use rdma_mad::Unreachable;
 use slab::Slab;
 
 use super::footprint::{Change, Footprint};
@@ -44,6 +45,8 @@ impl Tally {
 struct Peer {
     address: PeerAddress,
     tally: Tally,
+    /// What the network has said of it since its last REQ or REP.
+    unreachable: Option<Unreachable>,
 }
 
 /// Invariant: between calls, each peer has CEPs and a tally that is their sum, and `total` is the
@@ -72,9 +75,21 @@ impl Peers {
     /// Adds a peer that is not here yet. Its first CEP must follow.
     pub(crate) fn add(&mut self, address: PeerAddress) -> PeerId {
         debug_assert_eq!(self.find(address), None);
-        let slot = Slot::new(self.peers.insert(Peer { address, tally: Tally::default() }));
+        let slot = Slot::new(self.peers.insert(Peer {
+            address,
+            tally: Tally::default(),
+            unreachable: None,
+        }));
         self.by_address.insert(self.hash.of(address.0), slot);
         PeerId(slot)
+    }
+
+    pub(crate) fn unreachable(&self, id: PeerId) -> Option<Unreachable> {
+        self.peers[id.0.index()].unreachable
+    }
+
+    pub(crate) fn set_unreachable(&mut self, id: PeerId, why: Option<Unreachable>) {
+        self.peers[id.0.index()].unreachable = why;
     }
 
     /// Counts a change in one of the peer's CEPs, and forgets the peer with its last.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::vec::Vec;
 use std::{io, time};
 
-use rdma_mad::{Datagram, Kind, Mad, QpType, TooLong};
+use rdma_mad::{Datagram, Kind, Mad, QpType, TooLong, Unreachable};
 
 use super::SocketBackend;
 use super::codec::MAX_PDATA;
@@ -18,8 +18,8 @@ use crate::endpoint::backend::{Backend, DatagramPeer, Destination, Input};
 use crate::endpoint::error::Error;
 use crate::values::cid::Slot;
 use crate::{
-    AcceptParams, AnswerParams, CallError, Cid, ConnectParams, Counter, Counters, Event,
-    PrivateData, QpAttrs, QpStage, RejectParams, ResolveParams,
+    AcceptParams, AnswerParams, CallError, Cid, ConnectParams, Counter, Counters, DisconnectReason,
+    Event, PrivateData, QpAttrs, QpStage, RejectParams, ResolveParams,
 };
 
 /// How many slots one step of a shutdown visits.
@@ -173,6 +173,14 @@ impl Backend for SocketBackend {
 
     fn cause(&self, cid: Cid) -> Option<String> {
         self.link(cid).ok()?.cause.clone()
+    }
+
+    fn disconnect_reason(&self, cid: Cid) -> Option<DisconnectReason> {
+        Some(self.link(cid).ok()?.disconnect_reason)
+    }
+
+    fn unreachable(&self, cid: Cid) -> Result<Option<Unreachable>, CallError> {
+        self.pdata(cid, None).map(|_| None)
     }
 
     fn counters(&self) -> Counters {

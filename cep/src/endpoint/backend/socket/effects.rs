@@ -12,7 +12,7 @@ use super::link::Arrival;
 use super::machine::{Hangup, Input, Outgoing, Phase, Refuser, Step};
 use crate::manager::fair_share;
 use crate::values::cid::Slot;
-use crate::{Cid, Counter, Event, EventKind, Outcome};
+use crate::{Cid, Counter, DisconnectReason, Event, EventKind, Outcome};
 
 impl SocketBackend {
     /// Serves a link's socket. It reads little: any byte after the handshake ends the link.
@@ -123,8 +123,18 @@ impl SocketBackend {
 
     /// The peer closed or said goodbye, or the socket has this `error`.
     pub(super) fn on_hangup(&mut self, slot: Slot, error: Option<&io::Error>) {
+        let is_watched = self.config.keepalive.is_some() && self.phase(slot) == Phase::Established;
+        let mut reason = DisconnectReason::ByPeer;
         let how = match error.map(io::Error::kind) {
             None => Hangup::Orderly,
+            // TCP gives up with the last ICMP error, if there was one.
+            Some(
+                ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable,
+            ) if is_watched => {
+                self.counters.count(Counter::KeepaliveEnded);
+                reason = DisconnectReason::Keepalive;
+                Hangup::Orderly
+            }
             Some(ErrorKind::ConnectionRefused) => Hangup::Refused,
             Some(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => Hangup::Reset,
             Some(_) => Hangup::Failed,
@@ -134,6 +144,9 @@ impl SocketBackend {
         let link = &mut self.links[slot.index()];
         let before = link.machine.phase();
         let step = link.machine.receive(Input::Hangup(how));
+        if step.event == Some(EventKind::Ended(Outcome::Disconnected)) {
+            link.disconnect_reason = reason;
+        }
         if step.event == Some(EventKind::Ended(Outcome::Broken)) {
             let words = error.map(ToString::to_string);
             link.cause = Some(words.unwrap_or("the peer closed without an answer".into()));

@@ -14,7 +14,7 @@ use crate::endpoint::backend::DatagramPeer;
 use crate::values::cid::Serial;
 use crate::values::pdata::Depths;
 use crate::values::qp::Negotiated;
-use crate::{AcceptParams, Cid, Instant, PrivateData};
+use crate::{AcceptParams, Cid, DisconnectReason, Instant, PrivateData};
 
 // What the protocol does not exchange, and uDAPL therefore fixes.
 const PSN: Psn = Psn::masked(1);
@@ -50,6 +50,8 @@ pub(super) struct Link {
     /// The peer's REQ, REP or reject: it sends only one.
     pub(super) theirs: Option<Message>,
     pub(super) cause: Option<String>,
+    /// Why it was disconnected, if it was.
+    pub(super) disconnect_reason: DisconnectReason,
 }
 
 impl Link {
@@ -75,6 +77,7 @@ impl Link {
             inbox: Vec::new(),
             theirs: None,
             cause: None,
+            disconnect_reason: DisconnectReason::ByUs,
         }
     }
 

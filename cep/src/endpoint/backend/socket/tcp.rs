@@ -200,6 +200,19 @@ impl SocketBackend {
             stream.set_nodelay(true)?;
             // The protocol itself would never notice that a peer's host has gone.
             sockopt::set_socket_keepalive(&*stream, true)?;
+            if let Some(interval) = self.config.keepalive {
+                // TCP counts whole seconds, in 15 bits.
+                let in_range = |time: Duration| {
+                    time.clamp(Duration::from_secs(1), Duration::from_secs(32_767))
+                };
+                let patience = (interval / 2).min(self.config.response_timeout.duration());
+                sockopt::set_tcp_keepidle(&*stream, in_range(interval))?;
+                sockopt::set_tcp_keepintvl(&*stream, in_range(patience))?;
+                sockopt::set_tcp_keepcnt(
+                    &*stream,
+                    u32::from(self.config.max_cm_retries.get()) + 1,
+                )?;
+            }
             let interest = Interest::READABLE | Interest::WRITABLE;
             self.poll.registry().register(stream, Token(slot.index()), interest)?;
         }
