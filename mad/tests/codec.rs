@@ -198,3 +198,12 @@ proptest! {
         prop_assert_eq!((parsed.source(), parsed.destination()), (source.into(), to.into()));
     }
 }
+
+#[test]
+fn the_path_mtu_leaves_96_bytes_for_headers() {
+    for (ip_mtu, bytes) in
+        [(0, 256), (1119, 512), (1120, 1024), (1500, 1024), (4191, 2048), (9000, 4096)]
+    {
+        assert_eq!(Mtu::for_ip_mtu(ip_mtu).bytes(), Some(bytes));
+    }
+}

@@ -17,4 +17,5 @@ pub fn raise_descriptor_limit() {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/guide.md")]
+#[doc = include_str!("../../docs/data-path.md")]
 struct Manual;

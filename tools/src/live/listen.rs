@@ -93,32 +93,40 @@ async fn serve(
 }
 
 /// There is one of these tasks for each request, and it is as large as all that it holds while it
-/// waits. So it reads the private data by cid, which keeps no copy.
-async fn answer(service: Arc<Service>, request: Request, qpn: Qpn) -> anyhow::Result<()> {
-    let Service { endpoint, report, pdata, .. } = &*service;
+/// waits. So it reads the private data by cid, which keeps no copy, and is not an `async fn`, which
+/// would hold its arguments twice.
+fn answer(
+    service: Arc<Service>,
+    request: Request,
+    qpn: Qpn,
+) -> impl Future<Output = anyhow::Result<()>> {
     let subject = Subject { cid: request.cid(), peer: request.peer_addr() };
-    if let Some(offered) = endpoint.get_pdata_of(subject.cid, Kind::Req)? {
-        report.offer(subject, &offered)?;
-    }
-    if let Some(delay) = service.delay {
-        let mut closing = service.closing.subscribe();
-        let _ = Box::pin(tokio::time::timeout(delay, closing.wait_for(|closing| *closing))).await;
-    }
-    if service.reject {
-        request.reject(&RejectParams::new().pdata(pdata))?;
-        return Ok(report.ended(endpoint, subject, Outcome::Cancelled)?);
-    }
-    let connection = {
-        // The wait holds the cid, and with it the data of a REJ.
-        let mut accepting = request.accept(&AcceptParams::new(qpn).pdata(pdata));
-        match (&mut accepting).await {
-            Ok(connection) => connection,
-            Err(error) => {
-                return Ok(report.ended(endpoint, subject, error.outcome().ok_or(error)?)?);
-            }
+    async move {
+        let Service { endpoint, report, pdata, .. } = &*service;
+        if let Some(offered) = endpoint.get_pdata_of(subject.cid, Kind::Req)? {
+            report.offer(subject, &offered)?;
         }
-    };
-    report.established(&connection, qpn)?;
-    let outcome = connection.disconnected().await?;
-    Ok(report.closed(endpoint, subject, outcome, connection.disconnect_reason())?)
+        if let Some(delay) = service.delay {
+            let mut closing = service.closing.subscribe();
+            let _ =
+                Box::pin(tokio::time::timeout(delay, closing.wait_for(|closing| *closing))).await;
+        }
+        if service.reject {
+            request.reject(&RejectParams::new().pdata(pdata))?;
+            return Ok(report.ended(endpoint, subject, Outcome::Cancelled)?);
+        }
+        let connection = {
+            // The wait holds the cid, and with it the data of a REJ.
+            let mut accepting = request.accept(&AcceptParams::new(qpn).pdata(pdata));
+            match (&mut accepting).await {
+                Ok(connection) => connection,
+                Err(error) => {
+                    return Ok(report.ended(endpoint, subject, error.outcome().ok_or(error)?)?);
+                }
+            }
+        };
+        report.established(&connection, qpn)?;
+        let outcome = connection.disconnected().await?;
+        Ok(report.closed(endpoint, subject, outcome, connection.disconnect_reason())?)
+    }
 }

@@ -201,8 +201,10 @@ fn requests_that_are_never_confirmed_cannot_keep_every_descriptor() {
 #[test]
 fn the_client_that_gets_the_last_descriptor_keeps_it() {
     let (server, address) = short_of_descriptors("");
-    let open = || std::fs::read_dir(format!("/proc/{}/fd", server.child.id())).unwrap().count();
-    let clients: Vec<_> = (open()..40)
+    let is_free =
+        |fd: &u8| std::fs::read_link(format!("/proc/{}/fd/{fd}", server.child.id())).is_err();
+    let free = (0..40).filter(is_free).count();
+    let clients: Vec<_> = (0..free)
         .map(|_| TcpStream::connect((address.ip(), address.port() + 1000)).unwrap())
         .collect();
     // Long enough for all of them to be overdue. But nobody else is asking for a descriptor.
@@ -227,6 +229,24 @@ fn one_source_port_serves_connections_to_different_peers() {
     let namespaces = "--map-root-user --net --pid --kill-child bash -c".split(' ');
     if let Some(output) = tool("unshare", namespaces.chain([script.as_str()])) {
         assert!(String::from_utf8(output).unwrap().contains("established"));
+    }
+}
+
+#[test]
+fn a_link_that_is_down_is_named_at_once() {
+    for from in ["", "--from 192.0.2.1"] {
+        let script = format!(
+            "PATH=$PATH:/usr/sbin:/sbin; ip link add wire0 type bridge; ip address add 192.0.2.1/24 dev wire0
+             {} connect 192.0.2.2:1 --timeout 5s {from} 2>&1; echo status $?",
+            env!("CARGO_BIN_EXE_cepctl")
+        );
+        if let Some(output) = tool("unshare", ["--map-root-user", "--net", "sh", "-c", &script]) {
+            let output = String::from_utf8(output).unwrap();
+            assert!(
+                output.contains("the link wire0 is down") && output.ends_with("status 1\n"),
+                "{output}"
+            );
+        }
     }
 }
 
