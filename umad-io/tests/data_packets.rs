@@ -10,7 +10,7 @@ fn captured() -> Vec<(Vec<u8>, Flow)> {
     let file = include_bytes!("../../tests/data/linux-6.1-to-6.12.pcap");
     let (mut reader, mut packets) = (PcapReader::new(&file[..]).unwrap(), Vec::new());
     while let Some(frame) = reader.next_packet() {
-        let ip = frame.unwrap().data[14..].to_vec();
+        let ip = frame.unwrap().data()[14..].to_vec();
         let end = |ip_at: usize, port_at: usize| {
             let port = u16::from_be_bytes([ip[port_at], ip[port_at + 1]]);
             SocketAddr::from((*ip[ip_at..].first_chunk::<4>().unwrap(), port))
