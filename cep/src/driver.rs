@@ -39,8 +39,8 @@ pub struct Driver<T> {
 
 impl<T: Transport> Driver<T> {
     /// Makes a manager for `transport`, with a seed from the operating system.
-    pub fn new(transport: T, config: Config) -> io::Result<Self> {
-        let manager = manager_for(&transport, config)?;
+    pub fn new(mut transport: T, config: Config) -> io::Result<Self> {
+        let manager = manager_for(&mut transport, config)?;
         Ok(Self { manager, transport, clock: Clock::new(), catch_up: CatchUp::default() })
     }
 
@@ -138,7 +138,12 @@ impl<T: Transport> Driver<T> {
 }
 
 /// A manager with the transport's GUID, and a seed from the operating system.
-pub(crate) fn manager_for(transport: &impl Transport, mut config: Config) -> io::Result<Manager> {
+pub(crate) fn manager_for(
+    transport: &mut impl Transport,
+    mut config: Config,
+) -> io::Result<Manager> {
+    // This starts the reports, before there is a packet to report on.
+    transport.poll_unreachable();
     let mut seed = [0; 16];
     getrandom::fill(&mut seed)?;
     config.ca_guid = config.ca_guid.or(transport.ca_guid());

@@ -49,6 +49,9 @@ pub trait Transport: AsFd + Send {
     /// The next report that a packet along a route was not delivered. Only the route's remote end
     /// is sure to be right. Ask after [`receive`](Self::receive); reports that are left are few,
     /// since the oldest are dropped.
+    ///
+    /// The first call starts the reports. From then on the descriptor may also show an error
+    /// (`POLLERR`), which is work for `receive` too.
     fn poll_unreachable(&mut self) -> Option<(Route, Unreachable)> {
         None
     }

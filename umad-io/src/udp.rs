@@ -8,10 +8,10 @@ mod send;
 mod socket;
 mod sys;
 
-use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
+use std::{io, mem};
 
 use rdma_mad::roce::DataPacket;
 use rdma_mad::{Datagram, Route, Unreachable};
@@ -38,6 +38,7 @@ impl UdpOptions {
             local,
             stats: Stats::default(),
             undelivered: Undelivered::default(),
+            hears_icmp: false,
         })
     }
 }
@@ -55,6 +56,7 @@ pub struct Udp {
     receiver: Receiver,
     stats: Stats,
     undelivered: Undelivered,
+    hears_icmp: bool,
 }
 
 impl Udp {
@@ -125,6 +127,9 @@ impl Transport for Udp {
     }
 
     fn poll_unreachable(&mut self) -> Option<(Route, Unreachable)> {
+        if !mem::replace(&mut self.hears_icmp, true) {
+            icmp::subscribe(&self.socket);
+        }
         self.undelivered.pop()
     }
 }

@@ -1,4 +1,7 @@
 //! A reliable QP: the CM's attributes go in, and blocking verbs come out.
+//!
+//! To stay short, it has no immediate data and no atomics, trusts the peer to send a message's
+//! opcodes in order, and takes an RNR NAK for a loss.
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
@@ -90,6 +93,7 @@ impl Qp {
         if (packet.bth().dest_qpn(), route.remote_gid) != (self.qpn, wire.path.remote_gid()) {
             return;
         }
+        wire.sender.set_scope_id(route.scope_id);
         if opcode == Opcode::ACKNOWLEDGE || Opcodes::READ_RESPONSE.contains(opcode) {
             requester.iter_mut().for_each(|requester| requester.on_response(wire, packet));
         } else {

@@ -112,6 +112,9 @@ impl Responder {
 
     /// The memory that `reth` names, if the peer may have it.
     fn range_of(&self, reth: &Reth) -> Option<Range<usize>> {
+        if reth.dma_len() == 0 {
+            return Some(0..0);
+        }
         let start = usize::try_from(reth.address().checked_sub(BASE)?).ok()?;
         let end = start.checked_add(reth.dma_len() as usize)?;
         (reth.rkey() == self.rkey && end <= self.memory.len()).then_some(start..end)

@@ -1,10 +1,25 @@
 //! Holding timers back until what arrived before them has been read.
 
+use core::time::Duration;
+
 use crate::Instant;
 
 /// A flood never lets the queue run dry, so this many packets count as all that it held. That is
 /// several times what a socket's buffer takes by default, and a few hundredths of a second's work.
 const MAX_BACKLOG: usize = 1 << 16;
+/// A data path's handler can make each packet slow, so this much reading counts as all of it too.
+const MAX_READING: Duration = Duration::from_secs(5);
+/// The most of that which one read uses up. What takes longer is a stall.
+const MAX_FOR_ONE_READ: Duration = Duration::from_millis(50);
+
+/// The reads since the queue was last found empty.
+#[derive(Debug)]
+struct Backlog {
+    first_read: Instant,
+    last_read: Instant,
+    packets: usize,
+    reading: Duration,
+}
 
 /// The time up to which input has been read, which is as far as timers may run.
 ///
@@ -13,20 +28,24 @@ const MAX_BACKLOG: usize = 1 << 16;
 #[derive(Debug, Default)]
 pub(crate) struct CatchUp {
     read_until: Instant,
-    /// When the queue was first found not to be empty, and how many packets it has given since.
-    backlog: Option<(Instant, usize)>,
+    backlog: Option<Backlog>,
 }
 
 impl CatchUp {
     /// A read that began at `began` took `packets`. With none, it found the queue empty.
     pub(crate) fn note_read(&mut self, began: Instant, packets: usize) {
-        let (since, earlier) = self.backlog.take().unwrap_or((began, 0));
         if packets == 0 {
-            self.read_until = began;
-        } else if earlier + packets >= MAX_BACKLOG {
-            self.read_until = since;
-        } else {
-            self.backlog = Some((since, earlier + packets));
+            (self.read_until, self.backlog) = (began, None);
+            return;
+        }
+        let new =
+            Backlog { first_read: began, last_read: began, packets: 0, reading: Duration::ZERO };
+        let backlog = self.backlog.get_or_insert(new);
+        backlog.packets += packets;
+        backlog.reading += began.duration_since(backlog.last_read).min(MAX_FOR_ONE_READ);
+        backlog.last_read = began;
+        if backlog.packets >= MAX_BACKLOG || backlog.reading >= MAX_READING {
+            (self.read_until, self.backlog) = (backlog.first_read, None);
         }
     }
 
@@ -37,9 +56,17 @@ impl CatchUp {
 
 #[cfg(test)]
 mod tests {
-    use core::time::Duration;
-
     use super::*;
+
+    #[test]
+    fn slow_packets_hold_timers_back_for_a_bounded_time() {
+        let (mut catch_up, at) =
+            (CatchUp::default(), |read| Instant::ORIGIN + MAX_FOR_ONE_READ * read);
+        (1..=100).for_each(|read| catch_up.note_read(at(read), 1));
+        assert_eq!(catch_up.read_until(), Instant::ORIGIN);
+        catch_up.note_read(at(101), 1);
+        assert_eq!(catch_up.read_until(), at(1));
+    }
 
     #[test]
     fn a_flood_holds_timers_back_for_a_bounded_number_of_packets() {

@@ -120,9 +120,9 @@ struct Scene {
 fn open(host: u8, own: &Arc<Port>, peer: &Arc<Port>) -> Endpoint {
     own.is_bound.store(true, SeqCst);
     let unused = File::open("/dev/null").unwrap();
-    let transport =
+    let mut transport =
         InMemory { ip: [192, 0, 2, host].into(), own: own.clone(), peer: peer.clone(), unused };
-    let backend = Box::new(MadBackend::new(&transport, Config::default()).unwrap());
+    let backend = Box::new(MadBackend::new(&mut transport, Config::default()).unwrap());
     let core = Core::new(backend, Some(Box::new(transport)), Waker::from(own.signal.clone()));
     let (mut worker, signal) = (Worker::new(core.clone()), own.signal.clone());
     thread::spawn(move || {

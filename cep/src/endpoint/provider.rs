@@ -29,9 +29,9 @@ impl Provider {
 }
 
 impl<T: Transport + 'static> From<T> for Provider {
-    fn from(transport: T) -> Self {
-        Self(Box::new(|config| {
-            let backend = Box::new(MadBackend::new(&transport, config)?);
+    fn from(mut transport: T) -> Self {
+        Self(Box::new(move |config| {
+            let backend = Box::new(MadBackend::new(&mut transport, config)?);
             let input = transport.as_fd().try_clone_to_owned()?;
             Ok(Started { backend, transport: Some(Box::new(transport)), input })
         }))

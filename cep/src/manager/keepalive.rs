@@ -57,10 +57,11 @@ impl Manager {
 
     /// Ends one connection along the silent `route`. The timer stays due, for the next.
     fn end_one_behind(&mut self, now: Instant, peer: Slot, route: &Route) {
-        // One from another address of ours, or one that has migrated, gets a probe of its own.
+        // One from another address or partition of ours, or one that has migrated, gets a probe of its own.
         let is_behind = |&slot: &Slot| {
             let own = &self.ceps[slot].cep.route;
-            own.local_gid == route.local_gid && PeerAddress::of(own) == PeerAddress::of(route)
+            (own.local_gid, own.pkey) == (route.local_gid, route.pkey)
+                && PeerAddress::of(own) == PeerAddress::of(route)
         };
         let Some(slot) = self.watches.ceps_of(peer).find(is_behind) else {
             return self.watches.plan(peer, None, now);
@@ -84,6 +85,9 @@ impl Manager {
             probe.id == id && PeerAddress::of(&probe.route) == PeerAddress::of(route)
         });
         if is_answer {
+            if let Some(peer) = self.peers.find(PeerAddress::of(route)) {
+                self.peers.set_unreachable(peer, None);
+            }
             self.watches.plan(Slot::new(index), None, now + self.keepalive_interval());
         }
         is_answer

@@ -61,8 +61,8 @@ impl Manager {
         Ok(ended.and_then(|cep| cep.disconnect_reason))
     }
 
-    /// What the network last said of packets to the CEP's peer, unless a REQ or a REP has come
-    /// from there since. See [`handle_unreachable`](Self::handle_unreachable).
+    /// What the network last said of packets to the CEP's peer, unless that has been heard from
+    /// since. See [`handle_unreachable`](Self::handle_unreachable).
     pub fn unreachable(&self, cid: Cid) -> Result<Option<Unreachable>, CallError> {
         self.cep_or_listener(cid)?;
         Ok(self.ceps.held(cid).and_then(|entry| self.peers.unreachable(entry.peer)))

@@ -30,6 +30,7 @@ impl Manager {
         let Some(slot) = self.match_ids(heard).or_else(|| self.match_withdrawal(heard)) else {
             return self.on_unmatched(now, heard);
         };
+        self.peers.set_unreachable(self.ceps[slot].peer, None);
         let cep = &self.ceps[slot].cep;
         match mad.message() {
             Message::Rep(rep) if cep.machine.state() == State::ReqSent => {
@@ -91,7 +92,6 @@ impl Manager {
         let entry = &mut self.ceps[slot];
         let req = self.messages.either_way::<Req>(&entry.cep.history);
         entry.cep.note_reply(req.expect("a CEP keeps its REQ until it is destroyed"), rep);
-        self.peers.set_unreachable(entry.peer, None);
         let (adapter, qpn) = (entry.adapter(), entry.cep.remote_qpn);
         match self.ceps.with_remote_qp(adapter, qpn) {
             None => self.deliver(now, slot, heard, Received::Rep),

@@ -71,6 +71,17 @@ fn a_connection_from_another_address_of_ours_gets_its_own_verdict() {
 }
 
 #[test]
+fn a_connection_that_comes_up_during_the_last_probe_saves_its_peer() {
+    let (mut a, mut p, _) = watched();
+    (0..16).for_each(|_| _ = a.waits());
+    a.sent();
+    a.open(14);
+    handshake(&mut a, &mut p, &AcceptParams::new(Qpn::masked(14)));
+    a.waits();
+    assert_eq!(a.events(), []);
+}
+
+#[test]
 fn a_disconnect_says_why() {
     let why = |side: &Side, cid| side.disconnect_reason(cid).unwrap();
     let (mut a, mut p) = established();

@@ -92,6 +92,8 @@ fn a_million_junk_packets_and_a_hundred_thousand_abandoned_requests_leave_room_f
     server.signal(Signal::TERM);
     let counters: serde_json::Value = serde_json::from_str(&last_line.join().unwrap()).unwrap();
     let count = |name: &str| counters[name].as_u64().unwrap();
-    assert_eq!([count("malformed") + count("bad_icrc"), count("rx.req")], [1_000_000, 100_001]);
+    // On IPv4, one junk packet in 65,536 has an ICRC that passes.
+    let junk = count("malformed") + count("bad_icrc") + count("data_packets");
+    assert_eq!([junk, count("rx.req")], [1_000_000, 100_001]);
     assert!(count("limit.half_open") > 0);
 }

@@ -22,6 +22,12 @@ pub struct DataSender {
 }
 
 impl DataSender {
+    /// The interface that a link-local peer is on, as its packets' routes give it. The default is
+    /// that of the transport's options.
+    pub fn set_scope_id(&mut self, scope_id: u32) {
+        self.scope_id = scope_id;
+    }
+
     /// Sends one packet along the `path` of a QP's attributes, in its traffic class. It adds the
     /// padding, the pad count and the ICRC.
     ///

@@ -9,12 +9,17 @@ use std::net::UdpSocket;
 use rdma_mad::{Route, Unreachable};
 use rustix::io::Errno;
 
-use super::sys::{self, Report};
+use super::sys::{self, Flag, Report};
 use crate::Stats;
 use crate::transport::Undelivered;
 
 /// The most reports that are read at once.
 const BATCH: usize = 64;
+
+/// Starts the reports. An IPv6 socket needs both kinds, and an IPv4 socket refuses the second.
+pub(super) fn subscribe(socket: &UdpSocket) {
+    let _ = [Flag::ReportsV4, Flag::ReportsV6].map(|flag| sys::enable(socket, flag));
+}
 
 /// Whether `error` may be that of a report, and so say nothing of the call that it failed.
 pub(super) fn may_be_report(error: &io::Error) -> bool {

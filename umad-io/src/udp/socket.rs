@@ -22,12 +22,10 @@ pub(super) fn open(address: SocketAddr, options: &UdpOptions) -> io::Result<UdpS
     // The ICRC covers the IPv4 identification and flags. An unconnected socket that never
     // fragments sends identification 0, with "don't fragment" set.
     sockopt::set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::DO)?;
-    // An IPv6 socket needs these too, for its IPv4 peers.
+    // An IPv6 socket needs this too, for its IPv4 peers.
     sys::enable(&socket, Flag::TosV4)?;
-    sys::enable(&socket, Flag::ReportsV4)?;
     if address.is_ipv6() {
         sys::enable(&socket, Flag::TrafficClassV6)?;
-        sys::enable(&socket, Flag::ReportsV6)?;
         sockopt::set_ipv6_v6only(&socket, false)?;
         sys::enable(&socket, Flag::ZeroChecksumV6)?;
     }

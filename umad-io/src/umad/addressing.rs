@@ -79,7 +79,7 @@ impl Addressing {
             // On RoCE the low two bits are ECN, which routers change.
             route.traffic_class =
                 header.traffic_class & if self.port.is_roce() { !0b11 } else { !0 };
-            if self.port.gid_index(local_gid) != Some(header.gid_index) {
+            if self.first_live_index(local_gid, now) != Some(header.gid_index) {
                 route.scope_id = self.interfaces[usize::from(header.gid_index)];
             }
         }
@@ -133,9 +133,19 @@ impl Addressing {
         in_scope.or(Some(first))
     }
 
+    /// The first entry that still holds `gid`. Each one that does not is forgotten on the way.
+    fn first_live_index(&mut self, gid: Gid, now: Instant) -> Option<u8> {
+        loop {
+            let index = self.port.gid_index(gid)?;
+            if self.gid_at(index, now) == Some(gid) {
+                return Some(index);
+            }
+        }
+    }
+
     /// An address that was removed and added again may be at another index.
     fn index_of(&mut self, gid: Gid, now: Instant) -> Option<u8> {
-        let known = self.port.gid_index(gid).filter(|&index| self.gid_at(index, now) == Some(gid));
+        let known = self.first_live_index(gid, now);
         if known.is_none() && is_due(&mut self.table_read, now) {
             self.port.read_gids();
         }
@@ -261,7 +271,7 @@ mod tests {
 
     #[test]
     fn an_answer_leaves_by_the_vlan_of_its_request() {
-        let (mut roce, _root) = addressing(&[
+        let (mut roce, root) = addressing(&[
             ("link_layer", "Ethernet"),
             ("gids/0", "fe80::2"),
             ("gid_attrs/types/0", "RoCE v2"),
@@ -277,6 +287,12 @@ mod tests {
             let route = roce.route(&arrived, Instant::now()).unwrap();
             assert_eq!(roce.header(&route, Instant::now()).unwrap().gid_index, gid_index);
         }
+
+        // An address that has only moved in the table needs no scope, even in its first packet.
+        rewrite(&root, &[("gids/0", "::")]);
+        let mut arrived = Header::new_zeroed();
+        (arrived.grh_present, arrived.gid_index) = (1, 1);
+        assert_eq!(roce.route(&arrived, Instant::now() + 2 * FRESH).unwrap().scope_id, 0);
     }
 
     #[test]

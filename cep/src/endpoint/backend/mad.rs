@@ -28,7 +28,10 @@ pub(in crate::endpoint) struct MadBackend {
 }
 
 impl MadBackend {
-    pub(in crate::endpoint) fn new(transport: &impl Transport, config: Config) -> io::Result<Self> {
+    pub(in crate::endpoint) fn new(
+        transport: &mut impl Transport,
+        config: Config,
+    ) -> io::Result<Self> {
         Ok(Self {
             manager: driver::manager_for(transport, config)?,
             clock: Clock::new(),

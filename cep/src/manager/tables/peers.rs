@@ -45,7 +45,7 @@ impl Tally {
 struct Peer {
     address: PeerAddress,
     tally: Tally,
-    /// What the network has said of it since its last REQ or REP.
+    /// What the network has said of it since it was last heard from.
     unreachable: Option<Unreachable>,
 }
 

@@ -28,13 +28,11 @@ pub(crate) struct Watches {
 }
 
 impl Watches {
-    /// Notes that a CEP came up. If it is the peer's first, a probe is due at `due`.
+    /// Notes that a CEP came up. That is as good as an answer, so the next probe is due at `due`.
     pub(crate) fn add(&mut self, peer: Slot, cep: Slot, due: Instant) {
-        if self.ceps_of(peer).next().is_none() {
-            self.probes.cover(peer);
-            self.timers.reserve(peer);
-            self.timers.set(peer, due);
-        }
+        self.probes.cover(peer);
+        self.timers.reserve(peer);
+        self.plan(peer, None, due);
         self.established.insert((peer, cep));
     }
 
