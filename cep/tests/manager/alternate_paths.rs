@@ -85,3 +85,19 @@ fn migration_on_roce_keeps_the_partition() {
         assert_eq!((route.remote_gid.ip(), route.pkey), (ip(peer), pkey));
     }
 }
+
+#[test]
+fn the_mra_of_a_lap_is_not_the_one_that_was_written_for_the_req() {
+    let (mut a, mut p) = requested();
+    p.call(|m, now, cid| m.delay(now, cid, TimeExponent::masked(20), b"wait")).unwrap();
+    p.accepts();
+    pass_all(&mut p, &mut a);
+    a.confirms();
+    pass(&mut a, Rtu, &mut p);
+    let lap = propose(&mut a, 12);
+    p.hears(&lap);
+    for _ in 0..2 {
+        let mra = p.hears(&lap).sends(Mra);
+        assert_eq!(mra.get::<mad::Mra>().unwrap().subject(), mad::MraSubject::LAP);
+    }
+}

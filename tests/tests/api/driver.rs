@@ -31,3 +31,26 @@ fn a_turn_sleeps_and_next_event_waits_for_its_event() {
     connect(1);
     assert_eq!(waiting.join().unwrap().unwrap().kind, EventKind::Request);
 }
+
+#[test]
+fn a_shutdown_keeps_only_the_dreps_that_say_something() {
+    for (pdata, is_kept) in [(&b"bye"[..], true), (b"", false)] {
+        let [server, client] = udp_pair();
+        let mut server = Driver::new(server, Config::default()).unwrap();
+        server.manager_mut().listen(&ListenParams::new(ServiceId::tcp(1))).unwrap();
+        let client = Endpoint::open(client).unwrap();
+        let connecting = client.connect((SERVER, 1).into(), &offer());
+        let (cid, now) = (server.next_event(Some(PATIENCE)).unwrap().unwrap().cid, server.now());
+        server.manager_mut().accept(now, cid, &grant()).unwrap();
+        server.next_event(Some(PATIENCE)).unwrap();
+        let connection = finish(connecting).unwrap();
+
+        let closing = client.shutdown(PATIENCE);
+        server.next_event(Some(PATIENCE)).unwrap();
+        server.manager_mut().disconnect(now, cid, pdata).unwrap();
+        server.flush().unwrap();
+        finish(closing).unwrap();
+        let drep = client.get_pdata_of(connection.cid(), mad::Kind::Drep).unwrap();
+        assert_eq!(drep.is_some(), is_kept);
+    }
+}

@@ -81,3 +81,16 @@ pub(crate) fn a_panic_that_takes_the_runtime_with_it_still_tells_the_peers(via: 
     panicking.join().unwrap_err();
     assert_eq!(finish(theirs.disconnected()).unwrap(), Outcome::Disconnected);
 }
+
+pub(crate) fn a_dropped_wait_leaves_no_waker_behind(via: Via) {
+    let scene = Scene::new(via);
+    assert!(watch(scene.listener.request()).releases_its_waker());
+}
+
+pub(crate) fn a_shutdown_cancels_the_requests_that_it_finds(via: Via) {
+    let scene = Scene::new(via);
+    let connecting = scene.client.start_connect(scene.address, &offer());
+    let _request = scene.request();
+    finish(scene.client.shutdown(PATIENCE)).unwrap();
+    assert_eq!(ending(connecting).outcome, Outcome::Cancelled);
+}

@@ -54,6 +54,8 @@ over_both_providers! {
         received_gives_the_mad_where_there_is_one
         the_first_data_packet_establishes_without_an_rtu
         a_look_up_ends_at_our_own_deadline
+        a_dropped_wait_leaves_no_waker_behind
+        a_shutdown_cancels_the_requests_that_it_finds
         a_refused_look_up_says_who_refused
         a_panic_that_takes_the_runtime_with_it_still_tells_the_peers
     }

@@ -81,6 +81,12 @@ impl<T> Watched<T> {
         Pin::new(&mut self.wait).poll(&mut Context::from_waker(&self.waker))
     }
 
+    /// Drops the wait, and says whether the endpoint let go of its waker.
+    pub(crate) fn releases_its_waker(self) -> bool {
+        drop((self.wait, self.waker));
+        self.wakes.try_recv() == Err(std::sync::mpsc::TryRecvError::Disconnected)
+    }
+
     #[track_caller]
     pub(crate) fn finish(mut self) -> Result<T, Error> {
         loop {

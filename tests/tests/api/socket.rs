@@ -133,6 +133,14 @@ fn a_client_names_what_was_wrong_with_the_answer() {
             "{broken}"
         );
     }
+    assert_eq!(client.counters()[Counter::TcpReset], 0);
+    let looking = client.resolve(qualifier, &ResolveParams::new());
+    let mut peer = listener.accept().unwrap().0;
+    one_piece(&mut peer);
+    // This reply names an RC QP.
+    peer.write_all(&message(2, &[])).unwrap();
+    assert_eq!(ending(looking).outcome, Outcome::Broken);
+
     let connecting = client.connect(qualifier, &offer());
     // Closing with the request unread resets the connection.
     listener.accept().unwrap().0.peek(&mut [0]).unwrap();
@@ -149,12 +157,15 @@ fn a_client_names_what_was_wrong_with_the_answer() {
 fn a_silent_peer_is_timed_out_before_its_request_and_before_its_rtu() {
     let mut config = Config::default();
     (config.response_timeout, config.max_cm_retries) =
-        (TimeExponent::masked(17), mad::CmRetries::masked(0));
+        (TimeExponent::masked(17), mad::CmRetries::masked(1));
     let scene = Scene::on(Via::Socket.providers(), &config);
     assert_eq!(one_piece(&mut dial(&scene)), [0; 0]);
+    await_count(&scene, Counter::Timeout(Kind::Req), 1);
+    let start = std::time::Instant::now();
     let mut peer = dial(&scene);
     peer.write_all(&message(1, &[])).unwrap();
     assert_eq!(ending(scene.request().accept(&grant())).outcome, Outcome::Unreachable);
+    assert!(start.elapsed() >= 2 * config.response_timeout.duration(), "it waits for each retry");
     assert_eq!(
         [Kind::Req, Kind::Rep].map(|kind| scene.server.counters()[Counter::Timeout(kind)]),
         [1, 1]

@@ -13,7 +13,8 @@ use rdma_cep::*;
 
 use crate::scene::*;
 
-/// While `failing`, it loses the `deaf_to` kind of message, or with none it dies.
+/// While `failing`, it loses the `deaf_to` kind of message, or with none it dies. It then
+/// has no routes either.
 struct Faulty {
     udp: Udp,
     deaf_to: Option<Kind>,
@@ -44,6 +45,9 @@ impl Transport for Faulty {
     }
 
     fn route(&mut self, peer: IpAddr) -> io::Result<Route> {
+        if self.failing.load(Ordering::SeqCst) {
+            return Err(ErrorKind::NetworkUnreachable.into());
+        }
         self.udp.route(peer)
     }
 
@@ -142,9 +146,11 @@ fn a_proposed_path_is_refused_as_unsupported() {
     let (now, target) = (client.now(), Target::ip((CLIENT, 1).into(), listener.local_addr()));
     let cid = client.manager_mut().connect(now, &target, &offer()).unwrap();
     client.flush().unwrap();
-    let _accepting = finish(listener.request()).unwrap().accept(&grant());
+    let accepting = finish(listener.request()).unwrap().accept(&grant());
     assert_eq!(client.next_event(Some(PATIENCE)).unwrap().unwrap().kind, EventKind::Reply);
     client.manager_mut().confirm(now, cid, &[]).unwrap();
+    client.flush().unwrap();
+    let _connection = finish(accepting).unwrap();
     client.manager_mut().propose_path(now, cid, &mad::Path::default(), &[]).unwrap();
     assert_eq!(
         [(); 2].map(|()| client.next_event(Some(PATIENCE)).unwrap().unwrap().kind),
@@ -165,4 +171,15 @@ fn the_next_event_sends_what_the_last_command_queued() {
     while server.counters()[Counter::Rx(Kind::Rej)] == 0 {
         assert_ne!(server.turn(Some(PATIENCE)).unwrap(), 0);
     }
+}
+
+#[test]
+fn a_route_is_asked_for_again_once_it_is_old() {
+    let ([udp, _], failing) = (udp_pair(), Arc::new(AtomicBool::new(false)));
+    let faulty = Faulty { udp, deaf_to: Some(Kind::Apr), failing: Arc::clone(&failing) };
+    let endpoint = Endpoint::open(faulty).unwrap();
+    let is_routed = || endpoint.connect((CLIENT, 1).into(), &offer()).cid().is_some();
+    assert!(is_routed());
+    failing.store(true, Ordering::SeqCst);
+    rdma_cep_tests::lab::eventually("the new route", || (!is_routed()).then_some(()));
 }
