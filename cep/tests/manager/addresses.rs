@@ -85,3 +85,17 @@ fn any_hop_limit_takes_a_global_header_and_the_passive_side_follows_the_packet()
         }
     }
 }
+
+#[test]
+fn the_service_level_is_the_reqs_unless_that_came_from_another_subnet() {
+    for (hop_limit, expected) in [(0, 3), (2, 5)] {
+        let (a, mut p, mut path) = on_infiniband("fe80::2", hop_limit);
+        path.set_service_level(mad::ServiceLevel::masked(3));
+        let mut a = Side::new(3, 2, a.config().clone());
+        let target = Target::infiniband(path, PKey::DEFAULT, ServiceId::tcp(PORT));
+        a.open_to(&target, &ConnectParams::new(Qpn::masked(5)));
+        p.route.service_level = mad::ServiceLevel::masked(5);
+        pass(&mut a, Req, &mut p);
+        assert_eq!(p.route(p.cid()).unwrap().service_level.get(), expected);
+    }
+}

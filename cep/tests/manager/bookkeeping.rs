@@ -42,3 +42,10 @@ fn a_drep_is_counted_as_a_retry_only_if_one_was_sent_before() {
     p.hears(&ours).sends(Drep);
     assert_eq!(p.count(Counter::Retry(Drep)), 1);
 }
+
+#[test]
+fn a_pattern_may_end_with_the_private_data_but_not_after_it() {
+    let mut p = pair().1;
+    let mut listen = |offset| p.listen(&ListenParams::assigned().pattern(offset, b"x")).is_ok();
+    assert_eq!([listen(Req.pdata_len() - 1), listen(Req.pdata_len())], [true, false]);
+}

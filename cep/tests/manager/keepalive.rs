@@ -53,6 +53,7 @@ fn silence_ends_every_connection_and_only_the_peers_own_answer_counts() {
         cids.map(|cid| a.disconnect_reason(cid)),
         [Ok(Some(DisconnectReason::Keepalive)); 3]
     );
+    assert_eq!(a.count(Counter::Retry(Dreq)), 15);
     // A peer that still hears us is not left with its ends.
     assert_eq!(pass_all(&mut a, &mut p), [Dreq; 3]);
     assert_eq!(p.events(), [Ended(Outcome::Disconnected); 3]);
@@ -79,6 +80,25 @@ fn a_connection_that_comes_up_during_the_last_probe_saves_its_peer() {
     handshake(&mut a, &mut p, &AcceptParams::new(Qpn::masked(14)));
     a.waits();
     assert_eq!(a.events(), []);
+}
+
+#[test]
+fn each_answer_finds_its_own_peer() {
+    let mut a = Side::new(1, 2, config(|config| config.keepalive = Some(SECOND)));
+    let mut peers: Vec<_> = (2..10).map(|host| Side::new(host, 1, Config::default())).collect();
+    for p in &mut peers {
+        p.listen_on(PORT);
+        a.route = Route::ip(ip(1), p.route.local_gid.ip());
+        a.open(ACTIVE_QPN.get());
+        handshake(&mut a, p, &AcceptParams::new(PASSIVE_QPN));
+    }
+    a.waits();
+    while let Some(probe) = a.poll_transmit() {
+        let p = peers.iter_mut().find(|p| p.route.local_gid == probe.route().remote_gid).unwrap();
+        a.route = *probe.route();
+        a.hears(&p.hears(Mad::parse(probe.mad()).unwrap()).sends(Drep));
+    }
+    assert_eq!((a.count(Counter::Rx(Drep)), a.waits()), (8, SECOND));
 }
 
 #[test]

@@ -26,6 +26,9 @@ pub(crate) fn received_gives_the_mad_where_there_is_one(via: Via) {
     // Its slot is taken again, by a connection that the old cid must not reach.
     let _others = [scene.connect(), scene.connect()];
     assert!(scene.client.received(cid, Kind::Rep).is_err());
+    assert!(
+        scene.client.unreachable(cid).is_err() && scene.client.notify_established(cid).is_err()
+    );
 }
 
 pub(crate) fn the_first_data_packet_establishes_without_an_rtu(via: Via) {
@@ -43,11 +46,11 @@ pub(crate) fn the_first_data_packet_establishes_without_an_rtu(via: Via) {
 pub(crate) fn a_look_up_ends_at_our_own_deadline(via: Via) {
     let scene = Scene::new(via);
     let silent = scene.server.listen_for_lookups((SERVER, 0).into()).unwrap();
+    // The worker falls asleep with no timer, so the call has to wake it.
+    std::thread::sleep(Duration::from_millis(100));
     let params = ResolveParams::new().timeout(Duration::from_millis(20));
-    assert_eq!(
-        ending(scene.client.resolve(silent.local_addr(), &params)).outcome,
-        Outcome::TimedOut
-    );
+    let ended = ending(scene.client.resolve(silent.local_addr(), &params));
+    assert!(ended.to_string().ends_with(&Outcome::TimedOut.to_string()), "{ended}");
 }
 
 pub(crate) fn a_refused_look_up_says_who_refused(via: Via) {

@@ -251,3 +251,13 @@ fn without_a_lid_the_path_is_global() {
     let path = ours.qp_attrs(QpStage::ReadyToReceive).unwrap().path.unwrap();
     assert!(path.hop_limit() > 1 && !path.subnet_local());
 }
+
+#[test]
+fn a_goodbye_in_place_of_the_rtu_is_a_refusal() {
+    let scene = Scene::new(Via::Socket);
+    let mut peer = dial(&scene);
+    peer.write_all(&message(1, &[])).unwrap();
+    let accepting = scene.request().accept(&grant());
+    peer.write_all(&DISCONNECT).unwrap();
+    assert_eq!(ending(accepting).outcome, Outcome::Refused(mad::RejectReason::CONSUMER));
+}

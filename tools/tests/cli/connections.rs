@@ -216,6 +216,45 @@ fn the_client_that_gets_the_last_descriptor_keeps_it() {
 }
 
 #[test]
+fn only_a_client_that_is_overdue_gives_up_its_descriptor() {
+    let (mut server, address) = short_of_descriptors("");
+    let lines = server.lines.take().unwrap();
+    std::thread::spawn(|| lines.count());
+    let dial = || {
+        let mut client = TcpStream::connect((address.ip(), address.port() + 1000)).unwrap();
+        client.write_all(&socket_req()).unwrap();
+        client
+    };
+    let mut established = dial();
+    established.read_exact(&mut [0; 148]).unwrap();
+    established.write_all(&[0, 9, 0, 5]).unwrap();
+    // None of these confirms, and the last has to wait until the first is overdue.
+    let start = std::time::Instant::now();
+    let mut unconfirmed: Vec<_> = (0..40).map(|_| dial()).collect();
+    unconfirmed[39].read_exact(&mut [0; 148]).unwrap();
+    assert!(start.elapsed().as_secs() >= 1);
+    established.set_nonblocking(true).unwrap();
+    assert_eq!(established.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+}
+
+#[test]
+fn over_tcp_the_keepalive_ends_a_connection_that_is_cut_off() {
+    let script = format!(
+        "PATH=$PATH:/usr/sbin:/sbin; ip link set lo up
+         cepctl() {{ timeout 100 {} \"$@\" --via socket; }}
+         exec 3< <(cepctl listen 127.0.0.1:1); read <&3
+         exec 4< <(cepctl connect 127.0.0.1:1 --keepalive 1s --hold 40s --json); read <&4; read <&4
+         ip address flush dev lo; cat <&4",
+        env!("CARGO_BIN_EXE_cepctl")
+    );
+    let namespaces = "--map-root-user --net --pid --kill-child bash -c".split(' ');
+    if let Some(output) = tool("unshare", namespaces.chain([script.as_str()])) {
+        let output = String::from_utf8(output).unwrap();
+        assert!(output.contains(r#""why":"keepalive""#), "{output}");
+    }
+}
+
+#[test]
 fn one_source_port_serves_connections_to_different_peers() {
     let script = format!(
         "set -e; PATH=$PATH:/usr/sbin:/sbin; ip link set lo up
