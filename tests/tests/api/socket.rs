@@ -261,3 +261,14 @@ fn a_goodbye_in_place_of_the_rtu_is_a_refusal() {
     peer.write_all(&DISCONNECT).unwrap();
     assert_eq!(ending(accepting).outcome, Outcome::Refused(mad::RejectReason::CONSUMER));
 }
+
+#[test]
+fn a_shutdown_goes_on_past_its_first_batch() {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, raised).unwrap();
+    let scene = Scene::new(Via::Socket);
+    let connections: Vec<_> = (0..600).map(|_| scene.connect()).collect();
+    finish(scene.client.shutdown(PATIENCE)).unwrap();
+    assert_eq!(scene.client.counters()[Counter::Tx(Kind::Dreq)], connections.len() as u64);
+}

@@ -192,6 +192,10 @@ impl SocketBackend {
             } else if !link.machine.awaits_peer() {
                 self.timers.stop(slot);
             }
+            if let (Phase::Established, Some(stream)) = (after, &link.stream) {
+                let started = super::tcp::start_keepalive(stream, &self.config);
+                self.counters.add(Counter::Errors, started.is_err().into());
+            }
         }
         if after == Phase::Closed {
             link.stream = None;

@@ -20,7 +20,7 @@ use super::{Listener, SocketBackend};
 use crate::endpoint::error::{Error, not_local};
 use crate::manager::fair_share;
 use crate::values::cid::Slot;
-use crate::{CallError, Cid, Counter, Outcome};
+use crate::{CallError, Cid, Config, Counter, Outcome};
 
 /// The token of every listener. A link's token is its slot.
 pub(super) const LISTENERS: Token = Token(usize::MAX);
@@ -200,19 +200,6 @@ impl SocketBackend {
             stream.set_nodelay(true)?;
             // The protocol itself would never notice that a peer's host has gone.
             sockopt::set_socket_keepalive(&*stream, true)?;
-            if let Some(interval) = self.config.keepalive {
-                // TCP counts whole seconds, in 15 bits.
-                let in_range = |time: Duration| {
-                    time.clamp(Duration::from_secs(1), Duration::from_secs(32_767))
-                };
-                let patience = (interval / 2).min(self.config.response_timeout.duration());
-                sockopt::set_tcp_keepidle(&*stream, in_range(interval))?;
-                sockopt::set_tcp_keepintvl(&*stream, in_range(patience))?;
-                sockopt::set_tcp_keepcnt(
-                    &*stream,
-                    u32::from(self.config.max_cm_retries.get()) + 1,
-                )?;
-            }
             let interest = Interest::READABLE | Interest::WRITABLE;
             self.poll.registry().register(stream, Token(slot.index()), interest)?;
         }
@@ -223,6 +210,18 @@ impl SocketBackend {
         self.links.insert(link);
         Ok(slot)
     }
+}
+
+/// Has TCP probe an established link as the manager would, in the whole seconds that it counts.
+pub(super) fn start_keepalive(stream: &TcpStream, config: &Config) -> io::Result<()> {
+    let Some(interval) = config.keepalive else { return Ok(()) };
+    let [idle, patience] = [interval, (interval / 2).min(config.response_timeout.duration())]
+        .map(|time| time.clamp(Duration::from_secs(1), Duration::from_secs(i16::MAX as u64)));
+    sockopt::set_tcp_keepidle(stream, idle)?;
+    sockopt::set_tcp_keepintvl(stream, patience)?;
+    // A count of probes would not do: none is sent while our last message is unacknowledged.
+    let silence = idle + patience * (u32::from(config.max_cm_retries.get()) + 1);
+    Ok(sockopt::set_tcp_user_timeout(stream, silence.as_millis() as u32)?)
 }
 
 fn has_queued_connection(listener: &TcpListener) -> bool {
