@@ -38,7 +38,7 @@ impl Manager {
         if probe.transmissions > config.max_cm_retries.get() {
             return self.end_one_behind(now, peer, &probe.route);
         }
-        let patience = (self.keepalive_interval() / 2).min(config.response_timeout.duration());
+        let patience = config.probe_patience(self.keepalive_interval());
         // The answer echoes the TID, which so leads back to the peer. No connection has the ID 0.
         let tid = probe.id.get() ^ peer.index() as u32;
         let dreq = Mad::new(tid.into(), Dreq::default().set_local_comm_id(probe.id));

@@ -66,6 +66,13 @@ pub struct Config {
     pub keepalive: Option<Duration>,
 }
 
+impl Config {
+    /// How long the keepalive waits for the answer to one probe, if it probes every `interval`.
+    pub(crate) fn probe_patience(&self, interval: Duration) -> Duration {
+        (interval / 2).min(self.response_timeout.duration())
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {

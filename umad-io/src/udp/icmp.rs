@@ -4,7 +4,7 @@
 //! that call is for.
 
 use std::io;
-use std::net::UdpSocket;
+use std::net::{IpAddr, UdpSocket};
 
 use rdma_mad::{Route, Unreachable};
 use rustix::io::Errno;
@@ -52,15 +52,19 @@ pub(super) fn despite_reports<T>(mut call: impl FnMut() -> io::Result<T>) -> io:
 }
 
 /// Reads a bounded number of reports, and says whether more may be waiting.
-pub(super) fn read(socket: &UdpSocket, stats: &mut Stats, undelivered: &mut Undelivered) -> bool {
+pub(super) fn read(
+    socket: &UdpSocket,
+    local: IpAddr,
+    stats: &mut Stats,
+    undelivered: &mut Undelivered,
+) -> bool {
     for _ in 0..BATCH {
         let Ok(report) = sys::receive_report(socket) else { return false };
         let Some((report, why)) = report.and_then(|report| Some((report, cause(report)?))) else {
             continue;
         };
         stats.icmp_unreachable += 1;
-        let mut route = Route::ip(report.peer.ip(), report.peer.ip());
-        route.local_gid = socket.local_addr().map_or(route.local_gid, |own| own.ip().into());
+        let mut route = Route::ip(local, report.peer.ip());
         route.scope_id = crate::source::scope_of(report.peer);
         undelivered.push(route, why);
     }

@@ -87,7 +87,7 @@ impl Receiver {
         self.calls_until_icmp = self.calls_until_icmp.saturating_sub(1);
         if packets == 0 || self.calls_until_icmp == 0 {
             self.calls_until_icmp = CALLS_PER_ICMP;
-            has_more |= icmp::read(socket, stats, undelivered);
+            has_more |= icmp::read(socket, self.sorter.local.ip(), stats, undelivered);
         }
         // 0 would tell the caller to sleep.
         Ok(packets.max(has_more.into()))

@@ -215,7 +215,7 @@ impl SocketBackend {
 /// Has TCP probe an established link as the manager would, in the whole seconds that it counts.
 pub(super) fn start_keepalive(stream: &TcpStream, config: &Config) -> io::Result<()> {
     let Some(interval) = config.keepalive else { return Ok(()) };
-    let [idle, patience] = [interval, (interval / 2).min(config.response_timeout.duration())]
+    let [idle, patience] = [interval, config.probe_patience(interval)]
         .map(|time| time.clamp(Duration::from_secs(1), Duration::from_secs(i16::MAX as u64)));
     sockopt::set_tcp_keepidle(stream, idle)?;
     sockopt::set_tcp_keepintvl(stream, patience)?;
