@@ -109,6 +109,9 @@ impl<T: Transport> Driver<T> {
 
     fn receive(&mut self) -> io::Result<usize> {
         let now = self.now();
+        if let Some(subnet) = self.transport.subnet() {
+            self.manager.set_subnet(subnet);
+        }
         let packets =
             self.transport.receive(&mut |route, mad| self.manager.handle_mad(now, route, mad))?;
         while let Some((route, why)) = self.transport.poll_unreachable() {

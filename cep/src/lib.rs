@@ -38,6 +38,7 @@ mod values;
 
 mod connection;
 mod manager;
+mod path;
 mod rdma_cm;
 
 #[cfg(feature = "std")]
@@ -52,6 +53,7 @@ mod spin_lock;
 pub mod verbs;
 
 pub use manager::Manager;
+pub use path::{PathClient, PathError};
 pub use rdma_mad::{self as mad, Qpn};
 #[cfg(feature = "spin")]
 pub use spin_lock::SharedManager;

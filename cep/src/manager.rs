@@ -8,6 +8,7 @@
 //! | [`effects`] | Carrying out a step, and bringing the tables up to date |
 //! | [`waiting`] | The timers, and the turns in the send windows |
 //! | [`keepalive`] | Probing the peers, and ending the connections of one that is gone |
+//! | [`paths`] | Finding the path of a request that names its peer by GID |
 //! | [`shutdown`] | Closing everything, a batch at a time |
 //! | [`tables`] | The containers, each with its invariant |
 
@@ -19,6 +20,7 @@ mod effects;
 mod entropy;
 pub(crate) mod fair_share;
 mod keepalive;
+mod paths;
 mod queries;
 mod receive;
 #[cfg(feature = "std")]
@@ -26,8 +28,10 @@ pub(crate) mod shutdown;
 pub(crate) mod tables;
 mod waiting;
 
+use alloc::collections::BTreeMap;
 use core::fmt;
 
+use rdma_mad::sa::PathRecord;
 use rdma_mad::{Datagram, Guid};
 
 pub(crate) use self::entropy::Entropy;
@@ -42,7 +46,7 @@ use self::tables::windows::Windows;
 use crate::connection::history::MessageStore;
 use crate::connection::record::Settings;
 use crate::values::cid::Serials;
-use crate::{Config, Counters, Event, Instant};
+use crate::{Config, Counters, Event, Instant, PathClient, PathError};
 
 /// The connection manager itself. It does no I/O, reads no clock and takes no lock, and the same
 /// inputs give the same outputs. Its calls may come in any order.
@@ -89,6 +93,8 @@ pub struct Manager {
     watches: Watches,
     outbox: Outbox,
     events: Events,
+    paths: PathClient<paths::Waiter>,
+    found_paths: BTreeMap<u64, Result<PathRecord, PathError>>,
 }
 
 impl Manager {
@@ -110,6 +116,8 @@ impl Manager {
             watches: Watches::default(),
             outbox: Outbox::default(),
             events: Events::default(),
+            paths: PathClient::new(u64::from_be_bytes(random_guid) as u32),
+            found_paths: BTreeMap::new(),
             settings: Settings { config, ca_guid },
             entropy,
             serials: Serials::default(),
@@ -140,7 +148,8 @@ impl Manager {
     /// unless there is a keepalive.
     #[inline]
     pub fn poll_timeout(&self) -> Option<Instant> {
-        [self.timers.first(), self.watches.first()].into_iter().flatten().map(|(due, _)| due).min()
+        let timers = [self.timers.first(), self.watches.first()].into_iter().flatten();
+        timers.map(|(due, _)| due).chain(self.paths.poll_timeout()).min()
     }
 }
 

@@ -6,7 +6,7 @@ mod ports;
 
 #[cfg(feature = "std")]
 pub(crate) use addresses::ends_of;
-pub(crate) use addresses::{covers, requested_ip};
+pub(crate) use addresses::{Requested, covers};
 #[cfg(feature = "std")]
 pub(crate) use ports::EphemeralPorts;
-pub(crate) use ports::{flow_label, port_space, tcp_twin};
+pub(crate) use ports::{port_space, tcp_twin};

@@ -86,6 +86,15 @@ bounded! {
     RnrTimer(u8, 5, "RNR timer", "{}");
 }
 
+impl FlowLabel {
+    /// The label that Linux gives a connection between two rdma_cm ports, so that those between two
+    /// hosts spread over equal-cost paths.
+    #[inline]
+    pub fn of_ports(source: u16, destination: u16) -> Self {
+        Self::masked(31 * u32::from(source) + u32::from(destination))
+    }
+}
+
 impl TimeExponent {
     /// The time that this exponent stands for.
     #[inline]

@@ -39,10 +39,12 @@ macro_rules! codes {
                 }
             }
 
+            #[allow(dead_code, reason = "called only where the type is a bit field")]
             pub(crate) const fn from_bits(bits: $int) -> Self {
                 Self::masked(bits)
             }
 
+            #[allow(dead_code, reason = "called only where the type is a bit field")]
             pub(crate) const fn into_bits(self) -> $int {
                 self.0
             }
@@ -165,6 +167,42 @@ codes! {
         BYTES_4096 = 5, "4096 bytes";
     }
 
+    /// What a MAD of the subnet administrator's class does.
+    SaMethod(u8, 8) {
+        GET = 0x01, "get";
+        SET = 0x02, "set";
+        GET_TABLE = 0x12, "get table";
+        DELETE = 0x15, "delete";
+        GET_RESPONSE = 0x81, "get response";
+        GET_TABLE_RESPONSE = 0x92, "get table response";
+        DELETE_RESPONSE = 0x95, "delete response";
+    }
+
+    /// The kind of a record that the subnet administrator keeps.
+    SaAttribute(u16, 16) {
+        CLASS_PORT_INFO = 0x01, "ClassPortInfo";
+        PATH_RECORD = 0x35, "PathRecord";
+        MC_MEMBER_RECORD = 0x38, "MCMemberRecord";
+    }
+
+    /// How a request to the subnet administrator fared.
+    SaStatus(u16, 16) {
+        SUCCESS = 0, "success";
+        BUSY = 0x0001, "busy";
+        REDIRECT = 0x0002, "redirect";
+        UNSUPPORTED_VERSION = 0x0004, "unsupported version";
+        UNSUPPORTED_METHOD = 0x0008, "unsupported method";
+        UNSUPPORTED_ATTRIBUTE = 0x000c, "unsupported attribute";
+        INVALID_FIELD = 0x001c, "invalid field";
+        NO_RESOURCES = 0x0100, "no resources";
+        INVALID_REQUEST = 0x0200, "invalid request";
+        NO_RECORDS = 0x0300, "no records";
+        TOO_MANY_RECORDS = 0x0400, "too many records";
+        INVALID_GID = 0x0500, "invalid GID";
+        TOO_FEW_COMPONENTS = 0x0600, "too few components";
+        DENIED = 0x0700, "denied";
+    }
+
     /// What a packet is. Those that are named here are of the reliable connection service.
     Opcode(u8, 8) {
         SEND_FIRST = 0x00, "send first";
@@ -190,6 +228,13 @@ codes! {
         FETCH_ADD = 0x14, "fetch add";
         SEND_LAST_INVALIDATE = 0x16, "send last invalidate";
         SEND_ONLY_INVALIDATE = 0x17, "send only invalidate";
+    }
+}
+
+impl SaStatus {
+    /// Whether the same request may succeed a little later.
+    pub const fn is_temporary(self) -> bool {
+        self.0 & Self::BUSY.0 != 0 || self.0 == Self::NO_RESOURCES.0
     }
 }
 

@@ -34,6 +34,7 @@ mod message;
 mod path;
 pub mod roce;
 mod route;
+pub mod sa;
 mod unreachable;
 
 pub use bounded::{

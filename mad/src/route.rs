@@ -2,7 +2,7 @@
 
 use core::net::IpAddr;
 
-use crate::{FlowLabel, Gid, Lid, MAD_LEN, Mtu, PKey, Path, ServiceLevel};
+use crate::{FlowLabel, Gid, Lid, MAD_LEN, Mtu, PKey, Path, RejectReason, ServiceLevel};
 
 const IP_HOP_LIMIT: u8 = 64;
 
@@ -35,6 +35,9 @@ pub struct Route {
     /// The largest path MTU that our interface carries, if it is known to be below 4,096 bytes.
     /// A transport gives it where it matters: for a REQ, and for a route that it is asked for.
     pub max_mtu: Option<Mtu>,
+    /// Why our InfiniBand port cannot serve the REQ that came by this route: it names a GID or a
+    /// partition that the port lacks. Only a transport knows the port's tables.
+    pub refusal: Option<RejectReason>,
 }
 
 impl Route {
@@ -53,6 +56,7 @@ impl Route {
             flow_label: FlowLabel::default(),
             hop_limit: IP_HOP_LIMIT,
             max_mtu: None,
+            refusal: None,
         }
     }
 
@@ -70,7 +74,27 @@ impl Route {
             flow_label: path.flow_label(),
             hop_limit: path.hop_limit(),
             max_mtu: None,
+            refusal: None,
         }
+    }
+
+    /// A route between two InfiniBand ports, whose LIDs the subnet administrator has yet to give.
+    pub fn unresolved(local: Gid, remote: Gid, pkey: PKey) -> Self {
+        let unknown = Lid::PERMISSIVE;
+        Self { local_lid: unknown, remote_lid: unknown, pkey, ..Self::ip(local.ip(), remote.ip()) }
+    }
+
+    /// The path that this route takes, as far as it tells.
+    pub fn path(&self) -> Path {
+        *Path::default()
+            .set_local_gid(self.local_gid)
+            .set_remote_gid(self.remote_gid)
+            .set_local_lid(self.local_lid)
+            .set_remote_lid(self.remote_lid)
+            .set_traffic_class(self.traffic_class)
+            .set_flow_label(self.flow_label)
+            .set_service_level(self.service_level)
+            .set_hop_limit(self.hop_limit)
     }
 
     /// The same addresses, with the traffic class, flow label and service level of `path`.

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use rdma_cep_tests::cycles::Cycles;
-use rdma_cep_tests::lab::{self, Host, Lab};
+use rdma_cep_tests::lab::{self, Host, Lab, eventually};
 use rdma_cep_tests::storm::storm;
 
 /// A shared host's speed swings from second to second, and its rounds are short, so it has more.
@@ -45,6 +45,22 @@ fn bench(machine: &Host, options: &str) -> f64 {
     let report: serde_json::Value =
         serde_json::from_str(&machine.run(&format!("cepctl bench --json {options}"))).unwrap();
     report["cycles_per_second"].as_f64().unwrap()
+}
+
+/// Whole connections a second, QPs included, by stock `cmtime`'s own times. `run` goes before it.
+fn cmtime(guest: &Host, run: &str, port: u16) -> f64 {
+    const CONNECTIONS: f64 = 200.0;
+    let _server = guest.spawn(&format!("exec {run} cmtime -p {port}"));
+    match run {
+        "" => guest.await_listener(port),
+        _ => {
+            eventually("cmtime", || guest.run("cepctl status").contains("listening").then_some(()))
+        }
+    }
+    let report = guest.run(&format!("{run} cmtime -s {} -p {port} -c {CONNECTIONS}", guest.ipv4));
+    let total_ms =
+        |line: &str| line.split_once(':')?.1.split_whitespace().next()?.parse::<f64>().ok();
+    CONNECTIONS * 1000.0 / report.lines().filter_map(total_ms).sum::<f64>()
 }
 
 fn rate(cycles: &mut Cycles) -> f64 {
@@ -100,6 +116,7 @@ fn in_the_guest(figures: &mut Figures, guest: &Host) {
             );
         }
         drop(listener);
+        figures.add("cmtime_kernel", cmtime(guest, "", port + 100));
         figures.add("ib_cm_single", *figures.0["ib_cm 1"].last().unwrap());
         figures.add("guest_single", bench(guest, "--window 1 --cycles 3000"));
         for window in [32, 64, 256, 1024] {
@@ -109,6 +126,10 @@ fn in_the_guest(figures: &mut Figures, guest: &Host) {
             );
         }
         guest.set_kernel_cm(false);
+        let server = guest.spawn("exec cepctl serve >/dev/null");
+        eventually("the server", || (guest.spawn("cepctl status").finish().0 == 0).then_some(()));
+        figures.add("cmtime_ours", cmtime(guest, "cepctl run --", port + 100));
+        drop(server);
         for window in [16, 64] {
             figures.add(
                 format!("bare {window}"),
@@ -143,6 +164,7 @@ fn main() {
         ("UDP in the guest", "guest ", &ib_cm, "ib_cm "),
         ("UDP in the guest, one at a time", "guest_single", &ib_cm, "ib_cm_single"),
         ("umad in the guest", "umad ", "Bare writes and reads", "bare "),
+        ("`cmtime` under `cepctl run`, with QPs", "cmtime_ours", &ib_cm, "cmtime_kernel"),
     ] {
         let [(ours, our_window), (theirs, their_window)] =
             [ours, theirs].map(|name| figures.best(name));

@@ -1,12 +1,16 @@
 //! The commands and their flags.
 
+mod serve;
+
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
-use rdma_cep::mad::{Kind, TooLong};
+use rdma_cep::mad::{Kind, PKey, TooLong};
 use rdma_cep::{Qpn, SocketCm};
+
+pub(crate) use self::serve::{RunArgs, ServeArgs, StatusArgs};
 
 /// A mistake on the command line that the parser cannot see. The exit status is 2.
 #[derive(Debug, thiserror::Error)]
@@ -37,6 +41,12 @@ pub(crate) enum Command {
     Listen(ListenArgs),
     /// Connect once, then disconnect
     Connect(ConnectArgs),
+    /// Own the port, and be the CM of the programs that `run` starts
+    Serve(ServeArgs),
+    /// Run an unmodified librdmacm program on the server's CM
+    Run(RunArgs),
+    /// List the server's listeners and connections
+    Status(StatusArgs),
     /// Measure connect and disconnect cycles
     Bench(BenchArgs),
     /// Print every CM message of a capture or a hex dump
@@ -86,6 +96,9 @@ pub(crate) struct LinkArgs {
     /// Accept UDP packets whose ICRC is wrong
     #[arg(long)]
     pub(crate) no_icrc_check: bool,
+    /// The InfiniBand partition to connect in, as in 0x8123 [default: 0xffff]
+    #[arg(long, value_name = "P_KEY", value_parser = parse_pkey)]
+    pub(crate) pkey: Option<PKey>,
     /// Record the MADs in a pcap file
     #[arg(long, value_name = "FILE")]
     pub(crate) pcap: Option<PathBuf>,
@@ -171,7 +184,7 @@ pub(crate) struct ListenArgs {
 
 #[derive(Debug, Args)]
 pub(crate) struct ConnectArgs {
-    /// The listener's address and rdma_cm port
+    /// The listener's address and rdma_cm port; on InfiniBand its GID, as in [fe80::b1]:7471
     #[arg(value_name = "ADDR:PORT", value_parser = parse_address)]
     pub(crate) address: SocketAddr,
     /// The local address [default: the one that routes to the listener]
@@ -280,6 +293,12 @@ fn parse_hex(text: &str) -> Result<Box<[u8]>, &'static str> {
     const_hex::decode(digits)
         .map(Vec::into)
         .or(Err("write two hex digits for each byte, as in 00ff41"))
+}
+
+fn parse_pkey(text: &str) -> Result<PKey, &'static str> {
+    let pkey = u16::from_str_radix(text.strip_prefix("0x").unwrap_or(text), 16).map(PKey::new);
+    let names_a_partition = |pkey: &PKey| !pkey.same_partition(PKey::new(0));
+    pkey.ok().filter(names_a_partition).ok_or("write a P_Key in hex, as in 0x8123")
 }
 
 fn parse_qpn(text: &str) -> Result<Qpn, Box<dyn std::error::Error + Send + Sync>> {

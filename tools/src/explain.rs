@@ -3,6 +3,7 @@
 mod diagnosis;
 mod finding;
 mod lint;
+mod paths;
 mod stories;
 mod story;
 
@@ -134,6 +135,7 @@ impl<'a> Tally<'a> {
                 .iter()
                 .map(|(frame, why)| format!("  Any CM would drop frame {frame}: {why}.")),
         );
+        lines.extend(self.stories.paths.failures().map(|(_, words)| format!("  {words}")));
         if self.stories.skipped > 0 {
             lines.push(format!(
                 "{} were left out to bound memory: split the capture with `editcap -c`.",
@@ -155,6 +157,9 @@ impl<'a> Tally<'a> {
             .iter()
             .map(|(frame, why)| json!({ "frame": frame, "why": why }))
             .collect();
+        let failed_paths = self.stories.paths.failures();
+        let failed_paths =
+            failed_paths.map(|(frame, words)| json!({ "frame": frame, "text": words }));
         let mut object = Object::new();
         object
             .value("type", "summary")
@@ -163,7 +168,8 @@ impl<'a> Tally<'a> {
             .value("skipped", self.stories.skipped)
             .value("outcomes", json!(self.outcomes))
             .value("findings", json!(findings))
-            .value("broken", broken);
+            .value("broken", broken)
+            .value("failed_paths", failed_paths.collect::<Vec<_>>());
         object
     }
 }

@@ -6,6 +6,7 @@ mod cli;
 mod explain;
 mod live;
 mod output;
+mod serve;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -30,7 +31,8 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let _ = writeln!(io::stderr(), "cepctl: {error:#}");
-    ExitCode::from(if error.is::<Misuse>() { 2 } else { 1 })
+    let not_run = error.downcast_ref::<serve::run::NotRun>().map(|error| error.status);
+    ExitCode::from(not_run.unwrap_or(if error.is::<Misuse>() { 2 } else { 1 }))
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
@@ -39,6 +41,9 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Ports(args) => ports::run(&args),
         Command::Listen(args) => runtime::block_on(listen::run(args)),
         Command::Connect(args) => runtime::block_on(connect::run(args)),
+        Command::Serve(args) => runtime::block_on(serve::server::run(args)),
+        Command::Run(args) => serve::run::run(&args),
+        Command::Status(args) => serve::status::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Decode(args) => decode::run(&args),
         Command::Explain(args) => explain::run(&args),

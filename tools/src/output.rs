@@ -2,6 +2,7 @@
 
 pub(crate) mod json;
 pub(crate) mod ladder;
+pub(crate) mod log;
 pub(crate) mod text;
 
 use std::fs::File;

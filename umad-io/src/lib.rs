@@ -27,6 +27,6 @@ mod udp;
 mod umad;
 
 pub use tap::{Recorder, Tap};
-pub use transport::{Deliver, Stats, Transport};
+pub use transport::{Deliver, Location, Stats, Transport};
 pub use udp::{DataSender, Udp, UdpOptions};
 pub use umad::{Port, Umad};

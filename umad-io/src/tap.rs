@@ -1,5 +1,7 @@
 //! Recording MADs to a pcap file.
 
+mod native;
+
 use std::fmt;
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -9,27 +11,44 @@ use std::time::{Duration, SystemTime};
 use pcap_file::DataLink;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
 use rdma_mad::roce::{self, Flow};
-use rdma_mad::{Datagram, Gid, Guid, Lid, MAD_LEN, Route, Unreachable};
+use rdma_mad::sa::Subnet;
+use rdma_mad::{Datagram, Gid, Guid, Lid, MAD_LEN, Path, Route, Unreachable};
 
-use crate::{Deliver, Stats, Transport};
+use crate::{Deliver, Location, Stats, Transport};
 
-/// Writes a pcap file of raw IP packets, which Wireshark dissects with no settings.
+/// Writes a pcap file, which Wireshark dissects with no settings.
 ///
-/// A MAD is recorded as it was, and the packet round it is rebuilt: RoCEv2 between ports 4791.
-/// A native InfiniBand port appears as `fe80::LID`, or as its GID if the packet named that.
-pub struct Recorder<W: Write>(PcapWriter<W>);
+/// A MAD is recorded as it was, and the packet round it is rebuilt from its route.
+pub struct Recorder<W: Write> {
+    file: PcapWriter<W>,
+    is_native: bool,
+}
 
 impl<W: Write> Recorder<W> {
-    /// Writes the file's header to `output`.
+    /// Starts a file of raw IP packets on `output`: RoCEv2 between ports 4791. An InfiniBand port
+    /// can only appear in it as `fe80::LID`, or as its GID if the packet named that.
     pub fn new(output: W) -> io::Result<Self> {
-        let header = PcapHeader { datalink: DataLink::RAW, ..PcapHeader::default() };
-        let mut recorder = Self(PcapWriter::with_header(output, header).map_err(unwritable)?);
+        Self::start(output, DataLink::RAW)
+    }
+
+    /// Starts a file of InfiniBand packets, with their LIDs, service level and P_Key.
+    pub fn infiniband(output: W) -> io::Result<Self> {
+        Self::start(output, DataLink::ERF)
+    }
+
+    fn start(output: W, datalink: DataLink) -> io::Result<Self> {
+        let header = PcapHeader { datalink, ..PcapHeader::default() };
+        let file = PcapWriter::with_header(output, header).map_err(unwritable)?;
+        let mut recorder = Self { file, is_native: datalink == DataLink::ERF };
         recorder.flush()?;
         Ok(recorder)
     }
 
     /// Records a MAD that we sent.
     pub fn sent(&mut self, time: SystemTime, route: &Route, mad: &[u8; MAD_LEN]) -> io::Result<()> {
+        if self.is_native {
+            return self.native(time, &route.path(), route, mad);
+        }
         let [local, remote] = ends(route);
         self.between(time, [local, remote], route, mad)
     }
@@ -41,8 +60,22 @@ impl<W: Write> Recorder<W> {
         route: &Route,
         mad: &[u8; MAD_LEN],
     ) -> io::Result<()> {
+        if self.is_native {
+            return self.native(time, &route.path().reversed(), route, mad);
+        }
         let [local, remote] = ends(route);
         self.between(time, [remote, local], route, mad)
+    }
+
+    fn native(
+        &mut self,
+        time: SystemTime,
+        path: &Path,
+        route: &Route,
+        mad: &[u8; MAD_LEN],
+    ) -> io::Result<()> {
+        let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        self.packet(time, &native::record(since_epoch, path, route.pkey, mad))
     }
 
     fn between(
@@ -61,16 +94,16 @@ impl<W: Write> Recorder<W> {
         )
     }
 
-    /// Records an IP packet as it is.
+    /// Records a packet of the file's own kind, as it is.
     pub fn packet(&mut self, time: SystemTime, packet: &[u8]) -> io::Result<()> {
         let time = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let record = PcapPacket::new(time, packet.len() as u32, packet).map_err(unwritable)?;
-        self.0.write_packet(&record).map(drop).map_err(unwritable)
+        self.file.write_packet(&record).map(drop).map_err(unwritable)
     }
 
     /// Flushes the output.
     pub fn flush(&mut self) -> io::Result<()> {
-        self.0.flush().map_err(unwritable)
+        self.file.flush().map_err(unwritable)
     }
 }
 
@@ -103,7 +136,16 @@ pub struct Tap<T, W: Write> {
 }
 
 impl<T, W: Write> Tap<T, W> {
-    /// Wraps `inner`, and starts a pcap file on `output`.
+    /// Wraps `inner`, and starts a pcap file of the kind that suits its link on `output`.
+    pub fn of(mut inner: T, output: W) -> io::Result<Self>
+    where
+        T: Transport,
+    {
+        let start = if inner.subnet().is_some() { Recorder::infiniband } else { Recorder::new };
+        Ok(Self { inner, recorder: start(output)? })
+    }
+
+    /// Wraps `inner`, and starts a pcap file of IP packets on `output`.
     pub fn new(inner: T, output: W) -> io::Result<Self> {
         Ok(Self { inner, recorder: Recorder::new(output)? })
     }
@@ -148,6 +190,14 @@ impl<T: Transport, W: Write + Send> Transport for Tap<T, W> {
 
     fn ca_guid(&self) -> Option<Guid> {
         self.inner.ca_guid()
+    }
+
+    fn locate(&mut self, route: &Route) -> Option<Location> {
+        self.inner.locate(route)
+    }
+
+    fn subnet(&mut self) -> Option<Subnet> {
+        self.inner.subnet()
     }
 
     fn stats(&self) -> Stats {

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use rdma_mad::sa::Subnet;
 use rdma_mad::{Datagram, Guid, MAD_LEN, Route, Unreachable};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -25,7 +26,8 @@ pub trait Transport: AsFd + Send {
     /// included; 0 means that none is waiting.
     fn receive(&mut self, deliver: &mut Deliver<'_>) -> io::Result<usize>;
 
-    /// The route to an IP address, or why there is none. It sends nothing.
+    /// The route to an IP address, or why there is none. It sends nothing. On InfiniBand the
+    /// address is a GID, and the route is [unresolved](Route::unresolved).
     fn route(&mut self, peer: IpAddr) -> io::Result<Route>;
 
     /// The address that the transport was opened on, which may be a wildcard.
@@ -38,6 +40,18 @@ pub trait Transport: AsFd + Send {
 
     /// The adapter's GUID, if there is an adapter.
     fn ca_guid(&self) -> Option<Guid> {
+        None
+    }
+
+    /// Where the local end of `route` is in the adapter's tables, as a QP's attributes name it.
+    /// It is `None` if there is no adapter, or if the port lacks the GID or the partition.
+    fn locate(&mut self, _route: &Route) -> Option<Location> {
+        None
+    }
+
+    /// How the port stands now, if it is on InfiniBand. It is asked before each batch, so it must
+    /// be cheap. Such a transport also carries the subnet administrator's MADs.
+    fn subnet(&mut self) -> Option<Subnet> {
         None
     }
 
@@ -91,6 +105,14 @@ impl<T: Transport + ?Sized> Transport for Box<T> {
         T::ca_guid(self)
     }
 
+    fn locate(&mut self, route: &Route) -> Option<Location> {
+        T::locate(self, route)
+    }
+
+    fn subnet(&mut self) -> Option<Subnet> {
+        T::subnet(self)
+    }
+
     fn stats(&self) -> Stats {
         T::stats(self)
     }
@@ -102,6 +124,20 @@ impl<T: Transport + ?Sized> Transport for Box<T> {
     fn wait(&self, timeout: Option<Duration>) -> io::Result<()> {
         T::wait(self, timeout)
     }
+}
+
+/// The local end of a route, in the terms of `ibv_qp_attr` and `ibv_ah_attr`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Location {
+    /// The port's number in its device.
+    pub port_num: u8,
+    /// The local GID's place in the port's table.
+    pub sgid_index: u8,
+    /// The partition's place in the port's table.
+    pub pkey_index: u16,
+    /// The bits of the local LID that choose among the port's paths.
+    pub src_path_bits: u8,
 }
 
 /// The packets that a transport dropped, or took for others than the CM.

@@ -12,7 +12,8 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
-use rdma_mad::{Datagram, Gid, Guid, Route, Unreachable};
+use rdma_mad::sa::{SaMad, Subnet};
+use rdma_mad::{Datagram, Gid, Guid, Mad, PKey, Route, Unreachable};
 
 use self::addressing::Addressing;
 use self::agent::{Agent, Duty, Reading, Record, WriteError};
@@ -20,7 +21,7 @@ use self::lanes::Lanes;
 pub use self::port::Port;
 use self::recent::RecentPeers;
 use crate::mtu::{self, Mtus};
-use crate::{Deliver, Stats, Transport, source};
+use crate::{Deliver, Location, Stats, Transport, source};
 
 /// The most MADs read in one call.
 const BATCH: usize = 64;
@@ -37,6 +38,7 @@ pub struct Umad {
     recent: RecentPeers,
     mtus: Mtus,
     ip: IpAddr,
+    pkey: PKey,
     stats: Stats,
 }
 
@@ -54,7 +56,9 @@ impl Umad {
             true => port.is_active(),
             false => port.gid_index(ip.into()).is_some(),
         };
-        let port = ports.iter().find(fits).ok_or_else(|| {
+        // An InfiniBand port that is down can wait for its subnet manager, and says so meanwhile.
+        let waiting = ports.iter().find(|port| ip.is_unspecified() && !port.is_roce());
+        let port = ports.iter().find(fits).or(waiting).ok_or_else(|| {
             let why = format!("{ip} is not an address of an active RDMA port: see `rdma link`");
             io::Error::new(ErrorKind::AddrNotAvailable, why)
         })?;
@@ -70,8 +74,35 @@ impl Umad {
             recent: RecentPeers::new(Instant::now()),
             mtus: Mtus::new(None),
             ip: Ipv6Addr::UNSPECIFIED.into(),
+            pkey: PKey::DEFAULT,
             stats: Stats::default(),
         })
+    }
+
+    /// Makes `pkey` the partition of the routes that it gives, in place of the default one. It fails
+    /// unless the port is on InfiniBand, and in that partition.
+    pub fn in_partition(self, pkey: PKey) -> io::Result<Self> {
+        let port = self.port();
+        let why = match (port.is_roce(), port.pkey_index(pkey)) {
+            (false, Some(_)) => return Ok(Self { pkey, ..self }),
+            (false, None) => format!("{port} is not in partition {pkey}: see `cepctl ports`"),
+            (true, _) => format!("{port} is on Ethernet, which has no partitions: use a VLAN"),
+        };
+        Err(io::Error::new(ErrorKind::InvalidInput, why))
+    }
+
+    fn route_by_gid(&self, peer: IpAddr) -> io::Result<Route> {
+        let port = self.port();
+        if peer.to_canonical().is_ipv4() || peer.is_unspecified() || peer.is_multicast() {
+            let why = format!(
+                "{port} is on InfiniBand, where {peer} names no port: \
+                 use the GID that `cepctl ports` shows on the peer, as in [fe80::2:c903:0:1]:7471"
+            );
+            return Err(io::Error::new(ErrorKind::Unsupported, why));
+        }
+        let own = Some(Gid::from(self.ip)).filter(|_| !self.ip.is_unspecified());
+        let local = own.or(port.gids().next()).unwrap_or(Gid::NONE);
+        Ok(Route::unresolved(local, peer.into(), self.pkey))
     }
 
     /// The port.
@@ -97,6 +128,14 @@ impl Transport for Umad {
                 continue;
             };
             let record = Record::new(header, datagram.mad());
+            if SaMad::parse(datagram.mad()).is_some() {
+                match self.agent.write_query(record) {
+                    Ok(()) => {}
+                    Err(WriteError::Gone) => return Err(self.port().gone()),
+                    Err(_) => self.lanes.note_loss(route, Unreachable::BadAddress),
+                }
+                continue;
+            }
             let may_block = route.is_roce() && !self.recent.contains(route.remote_gid);
             if may_block || self.lanes.is_busy(route) {
                 self.lanes.push(route, record, !may_block);
@@ -122,12 +161,15 @@ impl Transport for Umad {
                     self.stats.malformed += 1;
                     continue;
                 }
+                Reading::Unanswered => continue,
                 Reading::Nothing => return Ok(taken),
             };
             match self.addressing.route(&record.header, now) {
                 Some(mut route) => {
                     if route.is_roce() && mtu::is_req(&record.mad) {
                         route.max_mtu = self.mtus.along(&route);
+                    } else if let Some(req) = Mad::parse(&record.mad).ok().and_then(Mad::get) {
+                        self.addressing.vet(&mut route, req, now);
                     }
                     self.recent.insert(route.remote_gid);
                     deliver(&route, &record.mad);
@@ -140,11 +182,9 @@ impl Transport for Umad {
 
     fn route(&mut self, peer: IpAddr) -> io::Result<Route> {
         if !self.port().is_roce() {
-            let why = "an IP address gives no path on InfiniBand: \
-                       ask the subnet administrator, and connect by that path";
-            return Err(io::Error::new(ErrorKind::Unsupported, why));
+            return self.route_by_gid(peer);
         }
-        let mut route = source::route(self.ip, peer, 0)?;
+        let mut route = source::route(self.ip, peer, self.addressing.link_local_scope())?;
         if !self.addressing.has_gid(route.local_gid) {
             let (port, local) = (self.port(), route.local_gid.ip());
             let why = format!(
@@ -153,7 +193,11 @@ impl Transport for Umad {
             );
             return Err(io::Error::new(ErrorKind::AddrNotAvailable, why));
         }
-        route.max_mtu = self.mtus.along(&route);
+        // To our own address the IP route is over loopback, whose MTU is not the port's.
+        route.max_mtu = match self.port().gid_index(route.remote_gid) {
+            Some(own) => self.port().read_mtu(own),
+            None => self.mtus.along(&route),
+        };
         Ok(route)
     }
 
@@ -162,12 +206,29 @@ impl Transport for Umad {
     }
 
     fn serves(&self, ip: IpAddr) -> bool {
-        // On InfiniBand an IP address belongs to IPoIB, of which the port knows nothing.
-        !self.port().is_roce() || self.port().gid_index(Gid::from(ip)).is_some()
+        // On InfiniBand a request's header can name an address of IPoIB, of which the port knows
+        // nothing. But what has the port's subnet prefix is a GID.
+        let (port, gid) = (self.port(), Gid::from(ip));
+        let is_gid = port.gids().any(|own| own.octets()[..8] == gid.octets()[..8]);
+        port.gid_index(gid).is_some() || !(port.is_roce() || is_gid)
     }
 
     fn ca_guid(&self) -> Option<Guid> {
         Some(self.port().ca_guid())
+    }
+
+    fn locate(&mut self, route: &Route) -> Option<Location> {
+        let header = self.addressing.header(route, Instant::now())?;
+        Some(Location {
+            port_num: self.port().number(),
+            sgid_index: header.gid_index,
+            pkey_index: header.pkey_index,
+            src_path_bits: header.path_bits,
+        })
+    }
+
+    fn subnet(&mut self) -> Option<Subnet> {
+        (!self.port().is_roce()).then(|| self.addressing.subnet(Instant::now()))
     }
 
     fn stats(&self) -> Stats {

@@ -4,7 +4,7 @@
 //! gave. The last functions here answer messages that have no CEP.
 
 use rdma_mad::{
-    Apr, AprStatus, CommId, Drep, Dreq, Kind, Lap, Lid, Mad, Mra, Path, Payload, QpType, Rej,
+    Apr, AprStatus, CommId, Drep, Dreq, Kind, Lap, Lid, Mad, Mra, Mtu, Path, Payload, QpType, Rej,
     RejSubject, RejectReason, Rep, Req, Route, Rtu, ServiceId, SidrRep, SidrReq, SidrStatus,
     TimeExponent,
 };
@@ -13,6 +13,7 @@ use super::history::{Direction, MessageStore};
 use super::machine::Outgoing;
 use super::record::{Cep, Settings};
 use crate::values::pdata::Depths;
+use crate::values::target::on_infiniband;
 use crate::{
     AcceptParams, AnswerParams, CallError, Config, ConnectParams, RejectParams, ResolveParams,
     Target, rdma_cm,
@@ -84,8 +85,7 @@ impl Cep {
                     .set_starting_psn(self.local_psn)
                     .set_remote_response_timeout(config.response_timeout)
                     .set_local_response_timeout(config.response_timeout)
-                    .set_max_cm_retries(config.max_cm_retries)
-                    .set_pkey(self.route.pkey);
+                    .set_max_cm_retries(config.max_cm_retries);
             }
             Outgoing::Mra(subject) => {
                 let timeout = config.service_timeout.unwrap_or(config.response_timeout);
@@ -164,6 +164,21 @@ pub(crate) fn fill_pdata(mad: &mut Mad, pdata: &[u8]) -> Result<(), CallError> {
     Ok(())
 }
 
+/// Writes what a REQ says of the way to `target`. `mtu` is the largest that the application wants.
+#[inline]
+pub(crate) fn address_req(
+    req: &mut Req,
+    target: &Target,
+    mtu: Option<Mtu>,
+    packet_life: TimeExponent,
+    config: &Config,
+) {
+    let mtu = mtu.unwrap_or(target.mtu);
+    req.set_primary_path(offered(target.path, packet_life, config))
+        .set_mtu(target.route.max_mtu.map_or(mtu, |max| max.min(mtu)))
+        .set_pkey(target.route.pkey);
+}
+
 pub(crate) fn fill_req(
     mad: &mut Mad,
     target: &Target,
@@ -176,19 +191,18 @@ pub(crate) fn fill_req(
             "a REQ's alternate path must be an InfiniBand path with LIDs",
         ));
     }
-    let mut path = offered(target.path, params.packet_life, config);
-    path.set_traffic_class(params.traffic_class.unwrap_or(path.traffic_class()));
-    let req = payload::<Req>(mad)
-        .set_service_id(target.service_id(rdma_cm::port_space(params.qp_type)))
+    let (req, life) = (payload::<Req>(mad), params.packet_life.unwrap_or(target.packet_life));
+    address_req(req, target, params.mtu, life, config);
+    if let Some(class) = params.traffic_class {
+        req.set_primary_path(*req.primary_path().set_traffic_class(class));
+    }
+    let alternate = params.alternate_path.map(|path| offered(on_infiniband(path), life, config));
+    req.set_service_id(target.service_id(rdma_cm::port_space(params.qp_type)))
         .set_qp_type(params.qp_type)
         .set_initiator_depth(params.initiator_depth.unwrap_or(config.read_depth))
         .set_flow_control(params.flow_control)
-        .set_mtu(target.route.max_mtu.map_or(params.mtu, |max| max.min(params.mtu)))
         .set_ece_vendor(params.ece.vendor())
-        .set_primary_path(path)
-        .set_alternate_path(
-            params.alternate_path.map(|path| offered(path, params.packet_life, config)),
-        );
+        .set_alternate_path(alternate);
     // An XRC initiator only sends, and its target has no retries to be told of.
     if params.qp_type != QpType::Xrc {
         req.set_responder_resources(params.responder_resources.unwrap_or(config.read_depth))

@@ -10,7 +10,7 @@ use super::record::Cep;
 use crate::values::pdata::Depths;
 use crate::values::qp::Negotiated;
 use crate::values::target::ROCE_HOP_LIMIT;
-use crate::{AcceptParams, Config, ConnectParams};
+use crate::{AcceptParams, Config, ConnectParams, Target};
 
 /// Whether a REQ that came by `route` can be served at all.
 pub(crate) fn check_req(route: &Route, req: &Req) -> Result<(), RejectReason> {
@@ -18,6 +18,8 @@ pub(crate) fn check_req(route: &Route, req: &Req) -> Result<(), RejectReason> {
     let vouched_for = !route.is_roce() && route.pkey.same_partition(PKey::DEFAULT);
     if req.qp_type().is_none() {
         Err(RejectReason::INVALID_TRANSPORT_TYPE)
+    } else if let Some(reason) = route.refusal {
+        Err(reason)
     } else if !req.pkey().same_partition(route.pkey) && !vouched_for {
         Err(RejectReason::INVALID_GID)
     } else if route.is_roce() && req.alternate_path().is_some() {
@@ -33,13 +35,20 @@ pub(crate) fn check_req(route: &Route, req: &Req) -> Result<(), RejectReason> {
 /// gives the class. On a lossless fabric, any other would take the lossy queue.
 #[inline]
 pub(crate) fn route_of(route: &Route, request: &Mad) -> Route {
-    let Some(path) = request.get().map(Req::primary_path) else { return *route };
-    let mut own = route.in_class_of(&path);
-    if !route.is_roce() && path.local_lid() == Lid::PERMISSIVE {
-        // A service level means nothing in another subnet.
-        own.service_level = route.service_level;
+    let Some(req) = request.get::<Req>() else { return *route };
+    let mut own = route.in_class_of(&req.primary_path());
+    if !route.is_roce() {
+        own.pkey = req.pkey();
+        if is_routed(&req.primary_path()) {
+            own.service_level = route.service_level;
+        }
     }
     own
+}
+
+/// Whether a REQ's path begins in another subnet, whose LIDs and service levels mean nothing here.
+fn is_routed(path: &Path) -> bool {
+    !path.subnet_local() && path.local_lid() == Lid::PERMISSIVE
 }
 
 /// The GUID of a request's sender. A SIDR_REQ has none, and its stand-in keeps the request IDs of
@@ -50,19 +59,22 @@ pub(crate) fn requester_guid(request: &Mad) -> Guid {
 
 impl Cep {
     /// Notes what we offer in our REQ.
-    pub(crate) fn note_connect(&mut self, params: &ConnectParams<'_>) {
-        self.local_qpn = params.qpn;
+    pub(crate) fn note_connect(&mut self, target: &Target, params: &ConnectParams<'_>) {
+        (self.local_qpn, self.retry_count) = (params.qpn, params.retry_count);
         self.local_psn = params.psn.unwrap_or(self.local_psn);
-        self.times.packet_life = params.packet_life;
-        self.times.ack_timeout = params.packet_life.doubled();
+        self.note_packet_life(params.packet_life.unwrap_or(target.packet_life));
         self.load_path(params.alternate_path);
+    }
+
+    pub(crate) fn note_packet_life(&mut self, life: TimeExponent) {
+        (self.times.packet_life, self.times.ack_timeout) = (life, life.doubled());
     }
 
     /// Notes what the peer offers in its REQ or SIDR_REQ.
     pub(crate) fn note_request(&mut self, request: &Mad) {
         (self.remote_id, self.remote_guid) = (request.local_comm_id(), requester_guid(request));
         let Some(req) = request.get::<Req>() else { return };
-        self.remote_qpn = req.local_qpn();
+        (self.remote_qpn, self.retry_count) = (req.local_qpn(), req.retry_count());
         self.depths = Depths::facing(req.initiator_depth(), req.responder_resources());
         self.times.our_patience = req.local_response_timeout();
         self.times.peers_patience = req.remote_response_timeout();
@@ -134,7 +146,7 @@ impl Cep {
                 (false, false) => self.granted_depths(&AcceptParams::new(self.local_qpn), config),
             },
             min_rnr_timer: config.min_rnr_timer,
-            retry_count: req.retry_count(),
+            retry_count: self.retry_count,
             rnr_retry_count: peers_rep.map_or(req.rnr_retry_count(), Rep::rnr_retry_count),
         })
     }
@@ -156,7 +168,11 @@ impl Cep {
                 .set_remote_gid(route.remote_gid)
                 .set_hop_limit(ROCE_HOP_LIMIT);
         }
-        if route.is_roce() || path.remote_lid() == Lid::PERMISSIVE {
+        if !route.is_roce() && is_routed(&req.primary_path()) {
+            path.set_service_level(route.service_level);
+        }
+        // The data goes to the REQ's LID, if it names one, even where the packet came from another.
+        if route.is_roce() || [Lid::NONE, Lid::PERMISSIVE].contains(&path.remote_lid()) {
             path.set_local_lid(route.local_lid).set_remote_lid(route.remote_lid);
         }
         path

@@ -2,13 +2,14 @@
 
 use alloc::boxed::Box;
 
-use rdma_mad::{CommId, Guid, Kind, Mad, Path, Psn, Qpn, Route, TimeExponent};
+use rdma_mad::sa::PathRecord;
+use rdma_mad::{CommId, Guid, Kind, Mad, Mtu, Path, Psn, Qpn, RetryCount, Route, TimeExponent};
 
 use super::history::History;
 use super::machine::Machine;
 use super::peer_address::PeerAddress;
 use crate::values::pdata::Depths;
-use crate::{Config, DisconnectReason, Instant};
+use crate::{Config, DisconnectReason, Instant, Target};
 
 /// What all the CEPs of one manager have in common.
 pub(crate) struct Settings {
@@ -31,6 +32,8 @@ pub(crate) struct Cep {
     pub(crate) remote_guid: Guid,
     /// Those agreed, once there is a REP. Before that, the passive side has the peer's offer.
     pub(crate) depths: Depths,
+    /// That of our QP. An XRC initiator has one that its REQ does not carry.
+    pub(crate) retry_count: RetryCount,
     /// Whether a REP has been sent or received.
     pub(crate) has_rep: bool,
     /// A stale connection has it before it ends, and any other from its end on.
@@ -38,6 +41,16 @@ pub(crate) struct Cep {
     pub(crate) times: Times,
     /// Most connections never have an alternate path, and so do not pay for the room.
     pub(crate) alternate: Option<Box<AlternatePaths>>,
+    /// While a request that names its peer by GID is unanswered.
+    pub(crate) search: Option<Box<PathSearch>>,
+}
+
+pub(crate) struct PathSearch {
+    pub(crate) wanted: PathRecord,
+    /// The largest path MTU that the application wants.
+    pub(crate) mtu: Option<Mtu>,
+    /// The path that the request takes, once it has one.
+    pub(crate) found: Option<PathRecord>,
 }
 
 /// The times that the connection's timer is set from.
@@ -88,6 +101,7 @@ impl Cep {
             remote_qpn: Qpn::default(),
             remote_guid: Guid::default(),
             depths: Depths::default(),
+            retry_count: RetryCount::default(),
             has_rep: false,
             disconnect_reason: None,
             times: Times {
@@ -99,16 +113,35 @@ impl Cep {
                 deadline_is_callers: false,
             },
             alternate: None,
+            search: None,
         }
     }
 
-    /// The route that answers a packet: back the way it came, in the connection's own class.
+    /// If `target` is a GID, `request` will wait for its path.
+    #[inline]
+    pub(crate) fn note_target(&mut self, target: &Target, request: &Mad, mtu: Option<Mtu>) {
+        if target.needs_path() {
+            let Route { local_gid, remote_gid, pkey, traffic_class, .. } = self.route;
+            let mut wanted = PathRecord::between(local_gid, remote_gid, pkey);
+            wanted.set_service_id(request.requested_service().unwrap_or_default());
+            wanted.set_traffic_class(traffic_class);
+            self.search = Some(Box::new(PathSearch { wanted, mtu, found: None }));
+        }
+    }
+
+    #[inline]
+    pub(crate) fn awaits_path(&self) -> bool {
+        self.search.as_ref().is_some_and(|search| search.found.is_none())
+    }
+
+    /// The route that answers a packet: back the way it came, in the connection's class and partition.
     #[inline]
     pub(crate) fn route_back(&self, came_by: &Route) -> Route {
         let mut route = *came_by;
         route.traffic_class = self.route.traffic_class;
         route.flow_label = self.route.flow_label;
         route.service_level = self.route.service_level;
+        route.pkey = self.route.pkey;
         route
     }
 

@@ -8,12 +8,13 @@ use std::string::String;
 use std::vec::Vec;
 use std::{io, time};
 
-use rdma_mad::{Datagram, Kind, Mad, Path, QKey, Qpn, Route, Unreachable};
+use rdma_mad::sa::Subnet;
+use rdma_mad::{Datagram, Kind, Mad, Path, QKey, Qpn, Route, ServiceId, Unreachable};
 
 use super::error::Error;
 use crate::{
     AcceptParams, AnswerParams, CallError, Cid, ConnectParams, Counters, DisconnectReason, Event,
-    PrivateData, QpAttrs, QpStage, RejectParams, ResolveParams,
+    PrivateData, QpAttrs, QpStage, RejectParams, ResolveParams, Target,
 };
 
 /// A peer's datagram QP, as a look-up found it.
@@ -32,11 +33,17 @@ pub struct DatagramPeer {
 
 /// What a connect or a look-up is for.
 #[derive(Clone, Copy)]
-pub(super) struct Destination {
+pub(super) struct Destination<'a> {
     pub(super) peer: SocketAddr,
     /// The transport's route to it, if there is a transport.
     pub(super) route: Option<Route>,
+    /// All of it, if the application brought its own.
+    pub(super) target: Option<&'a Target>,
 }
+
+/// What the socket CM says to a service ID or a [`Target`].
+pub(super) const ONLY_ADDRESSES: CallError =
+    CallError::Invalid("the socket CM has no service IDs or paths: give an address and a port");
 
 /// One read of the transport.
 pub(super) struct Input {
@@ -45,6 +52,7 @@ pub(super) struct Input {
     pub(super) packets: usize,
     pub(super) mads: Vec<Datagram>,
     pub(super) undelivered: Vec<(Route, Unreachable)>,
+    pub(super) subnet: Option<Subnet>,
 }
 
 /// Its calls and events mean what the [`Manager`](crate::Manager)'s do, with IP addresses in place
@@ -52,15 +60,18 @@ pub(super) struct Input {
 pub(super) trait Backend: Send {
     /// Gives the address with its port filled in.
     fn listen(&mut self, address: SocketAddr, lookups: bool) -> Result<(Cid, SocketAddr), Error>;
+    fn listen_on(&mut self, _service: ServiceId) -> Result<Cid, CallError> {
+        Err(ONLY_ADDRESSES)
+    }
     /// Gives our own address.
     fn connect(
         &mut self,
-        to: Destination,
+        to: Destination<'_>,
         params: &ConnectParams<'_>,
     ) -> Result<(Cid, SocketAddr), Error>;
     fn resolve(
         &mut self,
-        to: Destination,
+        to: Destination<'_>,
         params: &ResolveParams<'_>,
     ) -> Result<(Cid, SocketAddr), Error>;
     fn accept(&mut self, cid: Cid, params: &AcceptParams<'_>) -> Result<(), CallError>;

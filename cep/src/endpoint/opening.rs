@@ -1,15 +1,15 @@
 //! Where listens and connects begin.
 
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{format, io};
 
-use rdma_mad::{Kind, Mad, Unreachable};
+use rdma_mad::{Kind, Mad, ServiceId, Unreachable};
 
-use super::backend::{Backend, DatagramPeer, Destination};
+use super::backend::{Backend, DatagramPeer, Destination, ONLY_ADDRESSES};
 use super::connection::{Connection, Reply};
 use super::core::Core;
 use super::error::{self, Error};
@@ -20,7 +20,9 @@ use super::provider::{Provider, Started};
 use super::state::Life;
 use super::wait::{Probe, Wait};
 use super::worker::{self, Worker};
-use crate::{Cid, Config, ConnectParams, Counters, Outcome, PrivateData, ResolveParams, driver};
+use crate::{
+    Cid, Config, ConnectParams, Counters, Outcome, PrivateData, ResolveParams, Target, driver,
+};
 
 /// A connection manager on one provider, which runs in the background.
 ///
@@ -71,6 +73,18 @@ impl Endpoint {
         self.open_listener(address, false).map(|owned| Listener { owned })
     }
 
+    /// Listens for connections to a bare service ID, on every address. Where a request tells no
+    /// port, its addresses have port 0.
+    pub fn listen_on(&self, service: ServiceId) -> Result<Listener, Error> {
+        self.0.core.command(|state| {
+            state.check_open()?;
+            let cid = state.backend.listen_on(service)?;
+            state.add_listener(cid);
+            let address = (Ipv6Addr::UNSPECIFIED, service.port().unwrap_or(0)).into();
+            Ok(Listener { owned: OwnedCid::new(&self.0, cid, [address; 2]) })
+        })
+    }
+
     /// Listens for look-ups of a datagram service.
     pub fn listen_for_lookups(&self, address: SocketAddr) -> Result<LookupListener, Error> {
         self.open_listener(address, true).map(|owned| LookupListener { owned })
@@ -91,15 +105,34 @@ impl Endpoint {
 
     /// Connects, and confirms the peer's reply as soon as it comes. If a real QP has to be ready
     /// before the peer may send, use [`start_connect`](Self::start_connect).
+    ///
+    /// On InfiniBand the peer's address is its port's GID, as in `[fe80::b1]:7001`. See
+    /// [`Target::gid`].
     pub fn connect(&self, peer: SocketAddr, params: &ConnectParams<'_>) -> Wait<Connection> {
-        self.begin(peer, true, Connection::when_established, |backend, to| {
+        self.begin(self.to(peer), true, Connection::when_established, |backend, to| {
             backend.connect(to, params)
         })
     }
 
     /// Connects as far as the peer's reply, which the caller then confirms or rejects.
     pub fn start_connect(&self, peer: SocketAddr, params: &ConnectParams<'_>) -> Wait<Reply> {
-        self.begin(peer, false, Reply::when_received, |backend, to| backend.connect(to, params))
+        self.begin(self.to(peer), false, Reply::when_received, |backend, to| {
+            backend.connect(to, params)
+        })
+    }
+
+    /// As [`connect`](Self::connect), to any service ID, in any partition or by a path of your own.
+    pub fn connect_to(&self, target: &Target, params: &ConnectParams<'_>) -> Wait<Connection> {
+        self.begin(self.to_target(target), true, Connection::when_established, |backend, to| {
+            backend.connect(to, params)
+        })
+    }
+
+    /// As [`start_connect`](Self::start_connect), to a [`Target`].
+    pub fn start_connect_to(&self, target: &Target, params: &ConnectParams<'_>) -> Wait<Reply> {
+        self.begin(self.to_target(target), false, Reply::when_received, |backend, to| {
+            backend.connect(to, params)
+        })
     }
 
     /// Looks up the QP behind a datagram service.
@@ -111,22 +144,31 @@ impl Endpoint {
                 _ => owned.check_alive(state).map(|_| None),
             }
         };
-        self.begin(peer, false, probe, |backend, to| backend.resolve(to, params))
+        self.begin(self.to(peer), false, probe, |backend, to| backend.resolve(to, params))
+    }
+
+    fn to(&self, peer: SocketAddr) -> Result<Destination<'static>, Error> {
+        Ok(Destination { peer, route: self.0.core.wire.route(peer.ip())?, target: None })
+    }
+
+    fn to_target<'a>(&self, target: &'a Target) -> Result<Destination<'a>, Error> {
+        self.0.core.wire.has_mads.then_some(()).ok_or(ONLY_ADDRESSES)?;
+        Ok(Destination { peer: target.ends()[1], route: None, target: Some(target) })
     }
 
     fn begin<T>(
         &self,
-        peer: SocketAddr,
+        to: Result<Destination<'_>, Error>,
         confirms_by_itself: bool,
         probe: Probe<T>,
-        start: impl FnOnce(&mut dyn Backend, Destination) -> Result<(Cid, SocketAddr), Error>,
+        start: impl FnOnce(&mut dyn Backend, Destination<'_>) -> Result<(Cid, SocketAddr), Error>,
     ) -> Wait<T> {
-        let route = self.0.core.wire.route(peer.ip());
         let started = self.0.core.command(|state| {
             state.check_open()?;
-            let (cid, local) = start(&mut *state.backend, Destination { peer, route: route? })?;
+            let to = to?;
+            let (cid, local) = start(&mut *state.backend, to)?;
             state.add_connection(cid, confirms_by_itself);
-            Ok(OwnedCid::new(&self.0, cid, [local, peer]))
+            Ok(OwnedCid::new(&self.0, cid, [local, to.peer]))
         });
         match started {
             Ok(owned) => Wait::owning(owned, probe),

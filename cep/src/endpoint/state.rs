@@ -154,7 +154,7 @@ impl EndpointState {
     ) -> Result<Option<(Cid, [SocketAddr; 2])>, Error> {
         self.check_open()?;
         let oldest = self.backlogs.get_mut(&listener).ok_or(Error::Closed)?.pop_first();
-        let expectation = "a listener on an address takes only requests that name theirs";
+        let expectation = "a request is kept for as long as its cid";
         Ok(oldest.map(|cid| (cid, self.backend.addresses(cid).expect(expectation))))
     }
 

@@ -22,6 +22,8 @@ const ROUTE_LIFE: Duration = Duration::from_secs(1);
 const MAX_ROUTES: usize = 1024;
 
 pub(super) struct Wire {
+    /// The socket CM has none.
+    pub(super) has_mads: bool,
     open: Mutex<Open>,
     last_said: Mutex<LastSaid>,
 }
@@ -60,8 +62,8 @@ impl Sender<'_> {
 
 impl Wire {
     pub(super) fn new(transport: Option<Box<dyn Transport>>) -> Self {
-        let open = Open { transport, batch: Vec::new() };
-        Self { open: Mutex::new(open), last_said: Mutex::default() }
+        let (has_mads, open) = (transport.is_some(), Open { transport, batch: Vec::new() });
+        Self { has_mads, open: Mutex::new(open), last_said: Mutex::default() }
     }
 
     /// Waits for the transport.
@@ -81,6 +83,7 @@ impl Wire {
         input.undelivered.clear();
         (input.began, input.packets) = (Instant::now(), 0);
         let Some(transport) = &mut open.transport else { return Ok(()) };
+        input.subnet = transport.subnet();
         input.packets =
             transport.receive(&mut |route, mad| input.mads.push(Datagram::new(*route, mad)))?;
         input.undelivered.extend(iter::from_fn(|| transport.poll_unreachable()));

@@ -33,8 +33,8 @@ pub(super) struct Worker {
 
 impl Worker {
     pub(super) fn new(core: Arc<Core>) -> Self {
-        let input =
-            Input { began: Instant::now(), packets: 0, mads: Vec::new(), undelivered: Vec::new() };
+        let (mads, undelivered) = (Vec::new(), Vec::new());
+        let input = Input { began: Instant::now(), packets: 0, mads, undelivered, subnet: None };
         Self { core, input, has_closed: false, is_in_turn: false }
     }
 

@@ -61,14 +61,17 @@ impl Manager {
 
     fn listener_for(&self, route: &Route, mad: &Mad) -> Result<&Listener, RejectReason> {
         let service = mad.requested_service().unwrap_or_default();
-        let local = rdma_cm::requested_ip(route, mad);
+        let local = rdma_cm::Requested::by(route, mad);
         let find = |service| self.listeners.find(service, mad.kind(), local, mad.pdata());
         let found = find(service).or_else(|| find(rdma_cm::tcp_twin(mad.get()?)?));
         let listener = found.ok_or(RejectReason::INVALID_SERVICE_ID)?;
         if let Some(req) = mad.get::<Req>() {
             negotiate::check_req(route, req)?;
         }
-        if listener.address.is_some() && service.port().is_some() && mad.ip_pdata().is_err() {
+        // Without a header, a request on InfiniBand is for the port's GID, as with Linux's AF_IB.
+        let needs_header =
+            route.is_roce() && listener.address.is_some() && service.port().is_some();
+        if needs_header && mad.ip_pdata().is_err() {
             return Err(RejectReason::CONSUMER);
         }
         Ok(listener)
@@ -93,6 +96,10 @@ impl Manager {
 
     fn refuse(&mut self, Heard { route, mad }: Heard<'_>, reason: RejectReason) {
         let refusal = compose::refusal_of(mad, route, reason);
-        self.send_if_room(&negotiate::route_of(route, mad), &refusal, false);
+        // The REQ's own path may be what is wrong, and then only the packet's can be trusted.
+        let is_path_wrong =
+            !route.is_roce() && (route.refusal.is_some() || reason == RejectReason::INVALID_GID);
+        let route = if is_path_wrong { *route } else { negotiate::route_of(route, mad) };
+        self.send_if_room(&route, &refusal, false);
     }
 }

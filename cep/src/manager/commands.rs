@@ -35,10 +35,11 @@ impl Manager {
     ) -> Result<Cid, CallError> {
         let retries = self.settings.config.max_cm_retries;
         let (mut cep, step) = self.new_cep(Role::Active, retries, &target.route);
-        cep.note_connect(params);
+        cep.note_connect(target, params);
         let mut req = cep.compose(Outgoing::Req, None, &self.settings);
         compose::fill_req(&mut req, target, params, &self.settings.config)?;
         cep.route = negotiate::route_of(&cep.route, &req);
+        cep.note_target(target, &req, params.mtu);
         self.open(now, cep, step, &req, params.timeout)
     }
 
@@ -51,9 +52,10 @@ impl Manager {
         params: &ResolveParams<'_>,
     ) -> Result<Cid, CallError> {
         let retries = self.settings.config.max_cm_retries;
-        let (cep, step) = self.new_cep(Role::Resolver, retries, &target.route);
+        let (mut cep, step) = self.new_cep(Role::Resolver, retries, &target.route);
         let mut req = cep.compose(Outgoing::SidrReq, None, &self.settings);
         compose::fill_sidr_req(&mut req, target, params)?;
+        cep.note_target(target, &req, None);
         self.open(now, cep, step, &req, params.timeout)
     }
 

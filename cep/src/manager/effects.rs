@@ -2,7 +2,7 @@
 
 use core::mem;
 
-use rdma_mad::{CmRetries, Kind, Mad, Psn, Rej, Route};
+use rdma_mad::{CmRetries, Kind, Mad, Psn, Rej, RejectReason, Route};
 
 use super::Manager;
 use super::tables::ceps::Entry;
@@ -60,9 +60,22 @@ impl Manager {
         step: Step,
         heard: Option<Heard<'_>>,
     ) {
-        // A REQ that is still queued for the window needs no withdrawal.
-        let is_unknown_to_peer =
-            before == State::ReqSent && self.windows.queued_for(slot).is_some();
+        // A REQ that still waits for its path or its turn needs no withdrawal.
+        let cep = &self.ceps[slot].cep;
+        let is_unknown_to_peer = before == State::ReqSent
+            && (cep.awaits_path() || self.windows.queued_for(slot).is_some());
+        if cep.search.is_some() && (heard.is_some() || cep.machine.is_over()) {
+            // A LID that has passed to another port draws REJ 12.
+            let was_path_wrong = matches!(
+                step.event,
+                Some(EventKind::Ended(
+                    Outcome::Unreachable
+                        | Outcome::TimedOut
+                        | Outcome::Refused(RejectReason::INVALID_GID)
+                ))
+            );
+            self.end_search(now, slot, was_path_wrong);
+        }
         // Linux may never answer a DREQ, so one that is repeated no longer holds others back.
         let still_awaits =
             step.timer == Timer::Keep || (step.timer == Timer::Retry && before != State::DreqSent);

@@ -112,6 +112,12 @@ impl Manager {
         self.settings.ca_guid
     }
 
+    /// How many DREQs, of destroyed CEPs too, have had no answer and are still being repeated.
+    /// Before an exit, keep the manager running until there are none.
+    pub fn unanswered_dreqs(&self) -> usize {
+        self.peers.total().disconnecting as usize
+    }
+
     /// Whether nothing but listeners is left: no CEP, lingering or not, and nothing to send.
     pub fn is_idle(&self) -> bool {
         #[cfg(debug_assertions)]

@@ -1,5 +1,6 @@
 //! Finding the CEP that a received message is for, and giving it to that CEP's machine.
 
+use rdma_mad::sa::SaMad;
 use rdma_mad::{AprStatus, CommId, Kind, Mad, Message, Rej, Rep, Req, Route, Unreachable};
 
 use super::Manager;
@@ -16,10 +17,11 @@ use crate::{Counter, DisconnectReason, Instant, State};
 
 impl Manager {
     /// Takes a received MAD. `route` holds the addresses of the packet that carried it, which is
-    /// where any answer goes. Bytes that are not a CM MAD are counted and dropped.
+    /// where any answer goes. Bytes that are neither a CM MAD nor the subnet administrator's answer
+    /// are counted and dropped.
     pub fn handle_mad(&mut self, now: Instant, route: &Route, bytes: &[u8]) {
         let parsed = Mad::parse(bytes).ok().and_then(|mad| Some((mad, Received::of(mad)?)));
-        let Some((mad, message)) = parsed else { return self.counters.count(Counter::Malformed) };
+        let Some((mad, message)) = parsed else { return self.on_other_class(now, route, bytes) };
         let heard = Heard { route, mad };
         self.counters.count(Counter::Rx(mad.kind()));
         match message {
@@ -48,6 +50,17 @@ impl Manager {
         }
     }
 
+    #[cold]
+    fn on_other_class(&mut self, now: Instant, route: &Route, bytes: &[u8]) {
+        if self.paths.handle_mad(now, route, bytes) {
+            self.serve_paths(now);
+        } else if SaMad::parse(bytes).is_some_and(SaMad::is_response) {
+            self.counters.count(Counter::Unexpected);
+        } else {
+            self.counters.count(Counter::Malformed);
+        }
+    }
+
     /// Takes the network's word that a packet along `route` was not delivered. The retries go on,
     /// and [`unreachable`](Self::unreachable) can tell why they fail.
     pub fn handle_unreachable(&mut self, route: &Route, why: Unreachable) {
@@ -59,7 +72,7 @@ impl Manager {
     fn match_ids(&mut self, Heard { route, mad }: Heard<'_>) -> Option<Slot> {
         let slot = self.ceps.with_local_id(mad.remote_comm_id())?;
         let cep = &self.ceps[slot].cep;
-        if !cep.hears(route) {
+        if !cep.hears(route) || cep.awaits_path() {
             self.counters.count(Counter::Foreign);
             return None;
         }

@@ -65,11 +65,6 @@ impl Manager {
         }
     }
 
-    /// How many DREQs, of destroyed CEPs too, have had no answer and are still being repeated.
-    pub(crate) fn unanswered_dreqs(&self) -> usize {
-        self.peers.total().disconnecting as usize
-    }
-
     /// Counts those as never answered, since the manager will run no more.
     pub(crate) fn abandon_dreqs(&mut self) {
         self.counters.add(Counter::Timeout(Kind::Dreq), self.unanswered_dreqs() as u64);

@@ -17,6 +17,11 @@ impl Manager {
     /// Give the manager the MADs that arrived before `now` first. Otherwise a pause in your process
     /// would look like silence from its peers.
     pub fn handle_timeout(&mut self, now: Instant) {
+        // This comes first, so that a request which never had a path ends for that reason.
+        if self.paths.poll_timeout().is_some() {
+            self.paths.handle_timeout(now);
+            self.serve_paths(now);
+        }
         let is_due = |&(due, _): &(Instant, Slot)| due <= now;
         for _ in 0..self.settings.config.max_timers_per_call.max(1) {
             if let Some((_, slot)) = self.timers.first().filter(is_due) {
@@ -41,6 +46,9 @@ impl Manager {
         if let Some(unanswered) = before.awaited().filter(|_| step.timer != Timer::Retry) {
             self.counters.count(Counter::Timeout(unanswered.kind()));
             self.counters.add(Counter::TimeoutCapped, (expiry == Expiry::MaxWait).into());
+        }
+        if step.timer == Timer::Retry {
+            self.seek_path(now, slot);
         }
         self.carry_out(now, slot, before.state(), step, None);
     }
@@ -85,6 +93,10 @@ impl Manager {
         // The deadline of a CEP's first request is set where the caller's timeout is known.
         if !matches!(awaited, Some(Outgoing::Req | Outgoing::SidrReq)) {
             entry.cep.set_deadline(now, None, &self.settings.config);
+        }
+        if entry.cep.awaits_path() {
+            self.timers.set(slot, entry.cep.times.deadline);
+            return self.seek_path(now, slot);
         }
         let may_leave = match awaited {
             // A REP is a reply. If it queued, two hosts with full windows would wait for each other.

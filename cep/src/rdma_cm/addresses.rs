@@ -1,7 +1,8 @@
-//! Which IP addresses a request is between.
+//! Which addresses a request is between.
 //!
 //! On RoCE the packet's addresses are better evidence than what the IP CM header claims. On
-//! InfiniBand the packet has none, and the header is all there is.
+//! InfiniBand a request is for the port's GID, and also for the IP address in its header, if it has
+//! one. A GID has the form of an IPv6 address.
 
 use core::net::IpAddr;
 
@@ -12,19 +13,39 @@ pub(crate) fn covers(own: IpAddr, ip: IpAddr) -> bool {
     own == ip || (own.is_unspecified() && (own.is_ipv6() || ip.is_ipv4()))
 }
 
-/// The local address that a received request asks for.
-pub(crate) fn requested_ip(route: &Route, request: &Mad) -> IpAddr {
-    match request.ip_pdata() {
-        Ok((header, _)) if !route.is_roce() => header.destination(),
-        _ => route.local_gid.ip(),
+/// The local addresses that a received request asks for.
+#[derive(Clone, Copy)]
+pub(crate) struct Requested {
+    ip: Option<IpAddr>,
+    /// On InfiniBand.
+    gid: Option<IpAddr>,
+}
+
+impl Requested {
+    pub(crate) fn by(route: &Route, request: &Mad) -> Self {
+        let local = Some(route.local_gid.ip());
+        if route.is_roce() {
+            return Self { ip: local, gid: None };
+        }
+        Self { ip: request.ip_pdata().ok().map(|(header, _)| header.destination()), gid: local }
+    }
+
+    /// Whether a listener on `own` takes it. With no IP version to go by, any wildcard does.
+    pub(crate) fn is_for(self, own: IpAddr) -> bool {
+        self.ip.map_or(own.is_unspecified(), |ip| covers(own, ip)) || self.gid == Some(own)
     }
 }
 
-/// Our address and the peer's, if the received request is for an IP service.
+/// Our address and the peer's, for a received request. A port that it does not tell is 0.
 #[cfg(feature = "std")]
-pub(crate) fn ends_of(route: &Route, request: &Mad) -> Option<[core::net::SocketAddr; 2]> {
-    let (claimed, port) =
-        (request.ip_pdata().ok()?.0.source(), request.requested_service()?.port()?);
-    let peer = if route.is_roce() { route.remote_gid.ip() } else { claimed.ip() };
-    Some([(requested_ip(route, request), port).into(), (peer, claimed.port()).into()])
+pub(crate) fn ends_of(route: &Route, request: &Mad) -> [core::net::SocketAddr; 2] {
+    let header = request.ip_pdata().ok().map(|(header, _)| header);
+    let named = request.get().map(|req: &rdma_mad::Req| req.primary_path().local_gid());
+    let [local, peer] = match header {
+        _ if route.is_roce() => [route.local_gid.ip(), route.remote_gid.ip()],
+        Some(header) => [header.destination(), header.source().ip()],
+        None => [route.local_gid.ip(), named.unwrap_or(route.remote_gid).ip()],
+    };
+    let port = request.requested_service().and_then(rdma_mad::ServiceId::port).unwrap_or(0);
+    [(local, port).into(), (peer, header.map_or(0, |header| header.source().port())).into()]
 }

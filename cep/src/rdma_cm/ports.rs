@@ -14,14 +14,6 @@ pub(crate) fn tcp_twin(req: &Req) -> Option<ServiceId> {
     (req.service_id() == port_space(req.qp_type()?)(port)).then(|| ServiceId::tcp(port))
 }
 
-use rdma_mad::FlowLabel;
-
-/// The flow label that Linux gives a connection, so that those between two hosts spread over
-/// equal-cost paths.
-pub(crate) fn flow_label(source_port: u16, destination_port: u16) -> FlowLabel {
-    FlowLabel::masked(31 * u32::from(source_port) + u32::from(destination_port))
-}
-
 /// Goes round Linux's default range of local ports.
 #[cfg(feature = "std")]
 pub(crate) struct EphemeralPorts {

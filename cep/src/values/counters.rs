@@ -135,6 +135,10 @@ counters! {
         KeepaliveProbes "keepalive.probes",
         /// Connections that the keepalive ended.
         KeepaliveEnded "keepalive.ended",
+        /// Path queries sent to the subnet administrator, repeats included.
+        PathQueries "path.queries",
+        /// Waits for a path that ended without one.
+        PathFailures "path.failures",
     }
 }
 

@@ -4,6 +4,8 @@ use core::fmt;
 
 use rdma_mad::{RejectReason, SidrStatus};
 
+use crate::PathError;
+
 /// How a connection or a look-up ended, with the distinctions that uDAPL makes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -27,6 +29,8 @@ pub enum Outcome {
     Resolved,
     /// The look-up failed: the peer's application rejected it, or its CM could not answer.
     Unresolved(SidrStatus),
+    /// The subnet administrator gave no path to the peer's GID.
+    NoPath(PathError),
 }
 
 impl Outcome {
@@ -46,6 +50,7 @@ impl Outcome {
     /// The `RDMA_CM_EVENT_*` number that librdmacm gives a connection that ends so.
     pub fn rdma_cm_event(self) -> u32 {
         match self {
+            Self::NoPath(_) => 3,
             Self::Cancelled => 6,
             Self::Unreachable | Self::TimedOut | Self::Unresolved(_) => 7,
             Self::Rejected | Self::Refused(_) => 8,
@@ -64,7 +69,7 @@ impl Outcome {
             Self::Disconnected | Self::Cancelled => 0x4005,
             Self::Broken => 0x4006,
             Self::TimedOut => 0x4007,
-            Self::Unreachable => 0x4008,
+            Self::Unreachable | Self::NoPath(_) => 0x4008,
         }
     }
 }
@@ -90,6 +95,7 @@ impl fmt::Display for Outcome {
             Self::Cancelled => f.write_str("given up on this side"),
             Self::Resolved => f.write_str("resolved"),
             Self::Unresolved(status) => write!(f, "the look-up failed with status {status}"),
+            Self::NoPath(error) => error.fmt(f),
         }
     }
 }
@@ -102,7 +108,9 @@ impl Outcome {
         use std::io::ErrorKind;
         match self {
             Self::Rejected | Self::Refused(_) | Self::Unresolved(_) => ErrorKind::ConnectionRefused,
-            Self::Unreachable => ErrorKind::HostUnreachable,
+            Self::NoPath(PathError::PortDown) => ErrorKind::NetworkDown,
+            Self::Unreachable | Self::NoPath(PathError::NoPath) => ErrorKind::HostUnreachable,
+            Self::NoPath(_) => ErrorKind::NetworkUnreachable,
             Self::TimedOut => ErrorKind::TimedOut,
             Self::Broken => ErrorKind::ConnectionReset,
             Self::Cancelled => ErrorKind::ConnectionAborted,

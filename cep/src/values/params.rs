@@ -36,9 +36,9 @@ pub struct ConnectParams<'a> {
     pub(crate) rnr_retry_count: RetryCount,
     pub(crate) flow_control: bool,
     pub(crate) srq: bool,
-    pub(crate) mtu: Mtu,
+    pub(crate) mtu: Option<Mtu>,
     pub(crate) traffic_class: Option<u8>,
-    pub(crate) packet_life: TimeExponent,
+    pub(crate) packet_life: Option<TimeExponent>,
     pub(crate) alternate_path: Option<Path>,
     pub(crate) ece: Ece,
     pub(crate) timeout: Option<Duration>,
@@ -59,9 +59,9 @@ impl<'a> ConnectParams<'a> {
             rnr_retry_count: RetryCount::MAX,
             flow_control: true,
             srq: false,
-            mtu: Mtu::BYTES_1024,
+            mtu: None,
             traffic_class: None,
-            packet_life: TimeExponent::masked(16),
+            packet_life: None,
             alternate_path: None,
             ece: Ece::default(),
             timeout: None,
@@ -90,11 +90,13 @@ impl<'a> ConnectParams<'a> {
         flow_control: bool,
         /// Whether our QP uses a shared receive queue. Default no.
         srq: bool,
-        /// The path MTU. Default 1,024, which fits any Ethernet. It is lowered to the route's `max_mtu`.
+        /// The path MTU, lowered to the route's `max_mtu`. Default that of the subnet administrator's
+        /// path, or else 1,024, which fits any Ethernet.
         mtu: Mtu,
         /// The traffic class of the data, and of both sides' CM messages. Default the path's.
         traffic_class: u8,
-        /// How long a packet can live on the path. Default 16, 268 ms, as Linux has on RoCE.
+        /// How long a packet can live on the path. Default 16, 268 ms, as Linux has on RoCE. A path
+        /// that is found by GID brings its own.
         packet_life: TimeExponent,
         /// An InfiniBand path to fail over to.
         alternate_path: Path,
@@ -294,7 +296,7 @@ impl<'a> ListenParams<'a> {
         /// Whether to take SIDR look-ups in place of connections.
         lookups: bool,
         /// Only requests for this local address or GID; `0.0.0.0` is any IPv4 address, and `::` any
-        /// at all. On an IP service, a request with no valid IP CM header is then rejected.
+        /// at all. On an IP service over RoCE, a request with no valid IP CM header is then rejected.
         address: IpAddr,
         /// The most requests that may wait for an answer. Default `Config::backlog`.
         backlog: usize,

@@ -2,9 +2,10 @@
 
 use core::net::SocketAddr;
 
-use rdma_mad::{IpCmHeader, Lid, Mad, Mtu, PKey, Path, Route, ServiceId, TooLong};
-
-use crate::rdma_cm;
+use rdma_mad::sa::PathRecord;
+use rdma_mad::{
+    FlowLabel, Gid, IpCmHeader, Lid, Mad, Mtu, PKey, Path, Route, ServiceId, TimeExponent, TooLong,
+};
 
 pub(crate) const ROCE_HOP_LIMIT: u8 = 64;
 
@@ -22,6 +23,9 @@ pub struct Target {
     service: Service,
     pub(crate) route: Route,
     pub(crate) path: Path,
+    /// What a request offers, unless its parameters say otherwise.
+    pub(crate) mtu: Mtu,
+    pub(crate) packet_life: TimeExponent,
     pub(crate) ip_header: Option<IpCmHeader>,
 }
 
@@ -35,34 +39,81 @@ impl Target {
         if let SocketAddr::V6(source) = source {
             target.route.scope_id = source.scope_id();
         }
-        target.path.set_flow_label(rdma_cm::flow_label(source.port(), destination.port()));
+        target.path.set_flow_label(FlowLabel::of_ports(source.port(), destination.port()));
         target.ip_header(IpCmHeader::new(source, destination.ip()))
     }
 
     /// A bare service ID, over RoCEv2, in the class of `route`.
     #[inline]
     pub fn roce(route: Route, service: ServiceId) -> Self {
-        let mut path = Path::default();
-        path.set_local_gid(route.local_gid)
-            .set_remote_gid(route.remote_gid)
-            .set_local_lid(Lid::PERMISSIVE)
-            .set_remote_lid(Lid::PERMISSIVE)
-            .set_traffic_class(route.traffic_class)
-            .set_flow_label(route.flow_label)
-            .set_service_level(route.service_level)
-            .set_hop_limit(ROCE_HOP_LIMIT);
-        Self { service: Service::Id(service), route, path, ip_header: None }
+        let mut path = route.path();
+        path.set_local_lid(Lid::PERMISSIVE).set_remote_lid(Lid::PERMISSIVE);
+        Self::new(route, *path.set_hop_limit(ROCE_HOP_LIMIT), service)
+    }
+
+    /// A bare service ID, at the InfiniBand port `peer`. The manager asks the subnet administrator
+    /// for the path from `local`, and a failure ends with [`Outcome::NoPath`](crate::Outcome::NoPath).
+    ///
+    /// The request has no IP CM header, as with Linux's AF_IB. Linux takes such a request only if
+    /// its private data begins with a zero byte.
+    pub fn gid(local: Gid, peer: Gid, pkey: PKey, service: ServiceId) -> Self {
+        let route = Route::unresolved(local, peer, pkey);
+        Self::new(route, route.path(), service)
     }
 
     /// A bare service ID, at the end of a path that the subnet administrator gave.
-    pub fn infiniband(mut path: Path, pkey: PKey, service: ServiceId) -> Self {
-        let route = Route::infiniband(&path, pkey);
-        path.set_subnet_local(path.hop_limit() <= 1);
-        if !path.subnet_local() {
-            // Our subnet's LIDs mean nothing in the peer's.
-            path.set_local_lid(Lid::PERMISSIVE).set_remote_lid(Lid::PERMISSIVE);
+    pub fn path(record: &PathRecord, service: ServiceId) -> Self {
+        let target = Self::infiniband(record.path(), record.pkey(), service);
+        let target = target.max_mtu(Some(record.mtu()));
+        Self { mtu: record.mtu(), packet_life: record.packet_life(), ..target }
+    }
+
+    /// The same, for a path whose MTU and packet life time the request's parameters give.
+    pub fn infiniband(path: Path, pkey: PKey, service: ServiceId) -> Self {
+        Self::new(Route::infiniband(&path, pkey), on_infiniband(path), service)
+    }
+
+    /// An rdma_cm port at the end of a `route` that a transport gave: by [`ip`](Self::ip) on RoCE,
+    /// where `source_port` labels the connection, and by [`gid`](Self::gid) on InfiniBand.
+    #[inline]
+    pub fn along(route: &Route, source_port: u16, port: u16) -> Self {
+        if !route.is_roce() {
+            let target =
+                Self::gid(route.local_gid, route.remote_gid, route.pkey, ServiceId::default());
+            return Self { service: Service::Port(port), ..target };
         }
-        Self { service: Service::Id(service), route, path, ip_header: None }
+        let mut source = SocketAddr::new(route.local_gid.ip(), source_port);
+        if let SocketAddr::V6(source) = &mut source {
+            source.set_scope_id(route.scope_id);
+        }
+        Self::ip(source, (route.remote_gid.ip(), port).into()).max_mtu(route.max_mtu)
+    }
+
+    #[inline]
+    fn new(route: Route, path: Path, service: ServiceId) -> Self {
+        let (mtu, packet_life) = (Mtu::BYTES_1024, TimeExponent::masked(16));
+        Self { service: Service::Id(service), route, path, mtu, packet_life, ip_header: None }
+    }
+
+    #[inline]
+    pub(crate) fn needs_path(&self) -> bool {
+        self.route.remote_lid == Lid::PERMISSIVE
+    }
+
+    /// Our address and the peer's, as an endpoint names them. A GID has the form of an IPv6 address.
+    #[cfg(feature = "std")]
+    pub(crate) fn ends(&self) -> [SocketAddr; 2] {
+        let port = self.service_id(ServiceId::tcp).port().unwrap_or(0);
+        let source_port = self.ip_header.map_or(0, |header| header.source().port());
+        [
+            (self.path.local_gid().ip(), source_port).into(),
+            (self.path.remote_gid().ip(), port).into(),
+        ]
+    }
+
+    /// Asks for this service ID, in place of the one that follows from the port and the type of QP.
+    pub fn service(self, service: ServiceId) -> Self {
+        Self { service: Service::Id(service), ..self }
     }
 
     /// Offers no path MTU above `mtu`, which is the `max_mtu` of the route that a transport gives.
@@ -93,4 +144,14 @@ impl Target {
             None => request.set_pdata(data).map(drop),
         }
     }
+}
+
+/// An InfiniBand path as a REQ carries it.
+pub(crate) fn on_infiniband(mut path: Path) -> Path {
+    path.set_subnet_local(path.hop_limit() <= 1);
+    if !path.subnet_local() {
+        // Our subnet's LIDs mean nothing in the peer's.
+        path.set_local_lid(Lid::PERMISSIVE).set_remote_lid(Lid::PERMISSIVE);
+    }
+    path
 }

@@ -7,6 +7,7 @@ mod field_faults;
 mod keepalive;
 mod limits;
 mod pair;
+mod paths;
 mod pdata;
 mod protocol;
 mod refusals;

@@ -108,6 +108,11 @@ fn an_xrc_initiator_only_requests_and_its_target_only_responds() {
         (p_rtr.max_dest_rd_atomic, p_rts.max_rd_atomic, p_rts.timeout.is_some()),
         (Some(16), None, true)
     );
+    assert_eq!(
+        a_rts.retry_cnt,
+        Some(mad::RetryCount::MAX),
+        "its own, which its REQ does not carry"
+    );
     a.disconnects();
     assert_eq!(pass(&mut a, Dreq, &mut p), [Ended(Outcome::Disconnected)]);
 }

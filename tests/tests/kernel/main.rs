@@ -5,6 +5,7 @@ mod handshake;
 mod meeting;
 mod network;
 mod programs;
+mod serve;
 mod umad;
 
 use std::sync::OnceLock;
@@ -70,6 +71,8 @@ fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
         programs::an_ordinary_user_reaches_rping,
         programs::check_passes,
         programs::offloaded_batches_are_accepted,
+        serve::rping_runs_on_us,
+        serve::our_answers_are_the_kernels,
         umad::our_rping_meets_the_stock_one,
         umad::errors_name_their_cause,
         umad::an_unreachable_peer_delays_no_other,
@@ -88,6 +91,10 @@ fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
         programs::the_socket_cm_moves_data_beside_ib_cm,
         programs::unreachable_peers_delay_no_other,
         programs::the_examples_run,
+        serve::stock_programs_run_on_us,
+        serve::two_programs_on_one_host_connect,
+        serve::a_killed_program_takes_only_its_own_connections,
+        serve::an_absent_peer_is_reported_before_the_retries_end,
     ];
 
     let mut trials = Vec::new();

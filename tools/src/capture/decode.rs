@@ -26,6 +26,18 @@ pub(crate) fn run(args: &InputArgs) -> anyhow::Result<()> {
                 plain(&item, seen, &mut text).map_err(io::Error::other)?;
                 output.write_all(text.as_bytes())?;
             }
+            Content::Administration(seen) if args.json => {
+                let mut object = json_heading(&item, "SA", seen, seen.mad.tid());
+                seen.mad.for_each_field(|name, value| _ = object.field(name, value));
+                object.write(&mut output)?;
+            }
+            Content::Administration(seen) => {
+                text.clear();
+                plain_heading(&item, "SA", seen, &mut text).map_err(io::Error::other)?;
+                field(&mut text, 2, "tid", Value::LongId(seen.mad.tid()));
+                seen.mad.for_each_field(|name, value| field(&mut text, 2, name, value));
+                writeln!(output, "{text}")?;
+            }
             Content::Broken(why) => {
                 input::warn(format_args!("frame {} is not a valid CM message: {why}", item.number))
             }
@@ -37,9 +49,9 @@ pub(crate) fn run(args: &InputArgs) -> anyhow::Result<()> {
     read
 }
 
-fn json(item: &Item<'_>, seen: &Seen<'_>) -> Object {
-    let (mad, mut object) = (seen.mad, Object::new());
-    object.value("frame", item.number).text("message", mad.kind());
+fn json_heading<M>(item: &Item<'_>, name: &str, seen: &Seen<'_, M>, tid: u64) -> Object {
+    let mut object = Object::new();
+    object.value("frame", item.number).text("message", name);
     if let Some(time) = item.time {
         object.value("time", time.as_secs_f64());
     }
@@ -54,7 +66,13 @@ fn json(item: &Item<'_>, seen: &Seen<'_>) -> Object {
         Icrc::Bad { .. } => "bad",
         Icrc::Unchecked => "unchecked",
     };
-    object.text("icrc", verdict).field("tid", Value::LongId(mad.tid()));
+    object.text("icrc", verdict).field("tid", Value::LongId(tid));
+    object
+}
+
+fn json(item: &Item<'_>, seen: &Seen<'_>) -> Object {
+    let mad = seen.mad;
+    let mut object = json_heading(item, mad.kind().name(), seen, mad.tid());
     // Every line has both IDs, with 0 for one that its message does not carry.
     object
         .field("local_comm_id", mad.local_comm_id().into())
@@ -96,9 +114,13 @@ fn for_each_derived(seen: &Seen<'_>, mut visit: impl FnMut(&str, Value<'_>)) {
     }
 }
 
-fn plain(item: &Item<'_>, seen: &Seen<'_>, text: &mut String) -> fmt::Result {
-    let mad = seen.mad;
-    write!(text, "frame {}: {}", item.number, mad.kind())?;
+fn plain_heading<M>(
+    item: &Item<'_>,
+    name: &str,
+    seen: &Seen<'_, M>,
+    text: &mut String,
+) -> fmt::Result {
+    write!(text, "frame {}: {name}", item.number)?;
     if item.source != Address::Unknown {
         write!(text, " from {} to {} over {}", item.source, item.destination, seen.carrier.name())?;
     }
@@ -110,7 +132,12 @@ fn plain(item: &Item<'_>, seen: &Seen<'_>, text: &mut String) -> fmt::Result {
         Icrc::Bad { .. } => ", ICRC BAD\n",
         Icrc::Unchecked => ", ICRC not checked\n",
     });
+    Ok(())
+}
 
+fn plain(item: &Item<'_>, seen: &Seen<'_>, text: &mut String) -> fmt::Result {
+    let mad = seen.mad;
+    plain_heading(item, mad.kind().name(), seen, text)?;
     let header = mad.ip_pdata();
     let mut show = |name: &str, value: Value<'_>| match (name, &header) {
         ("pdata", Ok((_, users_bytes))) => field(text, 2, name, Value::Bytes(users_bytes)),

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use rdma_cep::mad::{Gid, IpCmError, PKey, QKey, Req};
+use rdma_cep::mad::{Gid, IpCmError, Lid, PKey, QKey, Req};
 
 use super::finding::Finding;
 use crate::capture::read::{Address, Carrier, Item, Seen};
@@ -14,6 +14,15 @@ pub(super) fn request(item: &Item<'_>, seen: &Seen<'_>) -> Vec<Finding> {
     else {
         return Vec::new();
     };
+    // A recording of InfiniBand as IP packets has `fe80::LID` or GIDs for addresses.
+    let is_unicast = |lid: Lid| (1..0xc000).contains(&lid.get());
+    let lids = seen
+        .mad
+        .get()
+        .map(|req: &Req| [req.primary_path().local_lid(), req.primary_path().remote_lid()]);
+    if lids.is_some_and(|lids| lids.into_iter().all(is_unicast)) && source.is_ipv6() {
+        return Vec::new();
+    }
     let mut faults = Vec::new();
     let mut fault = |holds: bool, reason: Option<u16>, why: &dyn Fn() -> String| {
         let (name, fate) = match reason {

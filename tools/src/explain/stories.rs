@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use rdma_cep::mad::{CommId, Guid, Kind, Message, Qpn, RejectReason};
 
+use super::paths::PathQueries;
 use super::story::Story;
 use crate::capture::read::{Address, Content, Item, Seen};
 
@@ -21,6 +22,7 @@ pub(crate) struct Stories {
     by_data: HashMap<(Address, Qpn), usize>,
     by_qp: HashMap<(Guid, Qpn), usize>,
     steps: usize,
+    pub(super) paths: PathQueries,
     pub(super) messages: u64,
     pub(super) skipped: u64,
     /// The first frames that no CM would take.
@@ -39,6 +41,7 @@ impl Stories {
     pub(crate) fn take(&mut self, item: &Item<'_>) {
         match &item.content {
             Content::Message(seen) => self.take_message(item, seen),
+            Content::Administration(seen) => self.paths.take(item.number, seen.mad),
             Content::Broken(why) if self.broken.len() < MAX_BROKEN => {
                 self.broken.push((item.number, why.clone()))
             }

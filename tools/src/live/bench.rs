@@ -14,7 +14,7 @@ use anyhow::{Context, bail};
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use rdma_cep::mad::ServiceId;
 use rdma_cep::transport::{Port, Transport, UdpOptions};
-use rdma_cep::{Config, Counter, Driver, ListenParams};
+use rdma_cep::{Config, Counter, Driver, ListenParams, Target};
 
 use self::client::Client;
 use self::server::{AnyDriver, Server};
@@ -40,7 +40,7 @@ pub(crate) fn run(args: &BenchArgs) -> anyhow::Result<()> {
 
     let (transport, far_side, peer) = open(args, window)?;
     let mut driver = Driver::new(transport, config.clone())?;
-    let source = driver.transport_mut().route(peer.ip())?.local_gid.ip();
+    let target = Target::along(&driver.transport_mut().route(peer.ip())?, 49152, peer.port());
     let mut far_side = far_side.map(|transport| Driver::new(transport, config)).transpose()?;
     if args.address.is_none() {
         far_side
@@ -49,7 +49,7 @@ pub(crate) fn run(args: &BenchArgs) -> anyhow::Result<()> {
             .manager_mut()
             .listen(&ListenParams::new(ServiceId::tcp(PORT)))?;
     }
-    let mut client = Client::new(source, peer, window, cycles, args.address.is_none())?;
+    let mut client = Client::new(target, window, cycles, args.address.is_none())?;
     let mut server = Server::default();
 
     let bar = ProgressBar::new(cycles)

@@ -57,13 +57,14 @@ pub(crate) fn with_tap(
     pcap: Option<&Path>,
 ) -> anyhow::Result<Box<dyn Transport>> {
     Ok(match pcap {
-        Some(path) => Box::new(Tap::new(transport, output::create(path)?)?),
+        Some(path) => Box::new(Tap::of(transport, output::create(path)?)?),
         None => Box::new(transport),
     })
 }
 
 pub(crate) fn open_transport(args: &LinkArgs, side: Side) -> anyhow::Result<Box<dyn Transport>> {
     let pcap = args.pcap.as_deref();
+    refuse_stray_pkey(args, side)?;
     match args.via {
         Via::Udp => with_tap(
             open_udp(udp_options(args.udp_port).verify_icrc(!args.no_icrc_check), side)?,
@@ -71,7 +72,8 @@ pub(crate) fn open_transport(args: &LinkArgs, side: Side) -> anyhow::Result<Box<
         ),
         Via::Umad => {
             refuse_udp_flags(args)?;
-            with_tap(open_umad(side)?, pcap)
+            let umad = open_umad(side)?;
+            with_tap(if let Some(pkey) = args.pkey { umad.in_partition(pkey)? } else { umad }, pcap)
         }
         Via::Socket => {
             Err(Misuse("this command sends MADs: use --via udp or --via umad".into()).into())
@@ -86,7 +88,17 @@ fn open_umad(side: Side) -> io::Result<Umad> {
     Umad::open(route.map_or(side.ip(), |route| route.local_gid.ip()))
 }
 
-fn refuse_udp_flags(args: &LinkArgs) -> Result<(), Misuse> {
+pub(crate) fn refuse_stray_pkey(args: &LinkArgs, side: Side) -> Result<(), Misuse> {
+    match (args.pkey, args.via, side) {
+        (None, ..) | (_, Via::Umad, Side::Connecting { .. }) => Ok(()),
+        (_, Via::Umad, _) => {
+            Err(Misuse("every partition of the port is served: leave --pkey out".into()))
+        }
+        _ => Err(Misuse("--pkey applies only to --via umad, on InfiniBand".into())),
+    }
+}
+
+pub(crate) fn refuse_udp_flags(args: &LinkArgs) -> Result<(), Misuse> {
     if args.udp_port.is_some() || args.no_icrc_check {
         return Err(Misuse("--udp-port and --no-icrc-check apply only to --via udp".into()));
     }
@@ -101,6 +113,7 @@ pub(crate) fn open_provider(args: &OfferArgs, side: Side) -> anyhow::Result<Prov
         .into()),
         (Via::Socket, gid, None) => {
             refuse_udp_flags(&args.link)?;
+            refuse_stray_pkey(&args.link, side)?;
             let socket = SocketCm::new(side.ip());
             Ok(match gid {
                 Some(gid) => socket.gid(Gid::new(gid.octets())),

@@ -38,8 +38,9 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
         config,
     )?;
     let listener = endpoint.listen(args.address)?;
-    let metrics =
-        args.metrics.map(|address| metrics::serve(address, endpoint.clone())).transpose()?;
+    let counted = endpoint.clone();
+    let metrics = args.metrics.map(|address| metrics::serve(address, move || counted.counters()));
+    let metrics = metrics.transpose()?;
     let mut stop = Stop::new()?;
     let report = Report { json: args.offer.json };
     report.listening(listener.local_addr(), metrics)?;

@@ -10,7 +10,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
-use rdma_cep::Endpoint;
+use rdma_cep::Counters;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
@@ -19,14 +19,20 @@ const MAX_CLIENTS: usize = 64;
 const MAX_REQUEST: u64 = 8192;
 const PATIENCE: Duration = Duration::from_secs(5);
 
-#[derive(Debug)]
-struct Counters(Endpoint);
+/// Reads the counters as they are now.
+struct Source<F>(F);
+
+impl<F> fmt::Debug for Source<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Source")
+    }
+}
 
 /// `tx.req` becomes `rdma_cep_tx_total{kind="req"}`, and `malformed` `rdma_cep_malformed_total`.
-impl Collector for Counters {
+impl<F: Fn() -> Counters + Send + Sync + 'static> Collector for Source<F> {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let counters: Vec<_> =
-            self.0.counters().iter().map(|(counter, value)| (counter.to_string(), value)).collect();
+            self.0().iter().map(|(counter, value)| (counter.to_string(), value)).collect();
         let family = |name: &str| name.split('.').next().unwrap_or_default().to_owned();
         for members in counters.chunk_by(|a, b| family(&a.0) == family(&b.0)) {
             let name = family(&members[0].0);
@@ -48,14 +54,17 @@ impl Collector for Counters {
 }
 
 /// Serves in the background, and gives the address with its port filled in.
-pub(crate) fn serve(address: SocketAddr, endpoint: Endpoint) -> anyhow::Result<SocketAddr> {
+pub(crate) fn serve(
+    address: SocketAddr,
+    counters: impl Fn() -> Counters + Send + Sync + 'static,
+) -> anyhow::Result<SocketAddr> {
     let listener = std::net::TcpListener::bind(address)
         .with_context(|| format!("cannot serve metrics on {address}"))?;
     listener.set_nonblocking(true)?;
     let listener = TcpListener::from_std(listener)?;
     let bound = listener.local_addr()?;
     let mut registry = Registry::default();
-    registry.register_collector(Box::new(Counters(endpoint)));
+    registry.register_collector(Box::new(Source(counters)));
     let (registry, clients) = (Arc::new(registry), Arc::new(Semaphore::new(MAX_CLIENTS)));
     tokio::spawn(async move {
         while let Ok(place) = Arc::clone(&clients).acquire_owned().await {

@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use rdma_cep::mad::PKey;
 use rdma_cep::transport::{Port, UdpOptions, Umad};
 
 use crate::cli::PortsArgs;
@@ -14,14 +15,25 @@ const MLX5_REMEDY: &str = "the mlx5 adapter keeps UDP port 4791 for itself while
 
 /// Tries each transport for real, and sends nothing.
 pub(crate) fn run(args: &PortsArgs) -> anyhow::Result<()> {
-    let show = |via: &str, device: &str, address: &str, opened: io::Result<()>| {
+    let show = |via: &str,
+                device: &str,
+                address: &str,
+                opened: io::Result<()>,
+                native: Option<&Port>| {
         let verdict =
             opened.as_ref().map_or_else(|error| format!("no: {error}"), |()| "yes".into());
         if !args.json {
-            return writeln!(io::stdout(), "{via:<7} {device:<14} {address:<26} {verdict}");
+            let subnet = native.map(|port| format!("\n{:<23}{}", "", subnet_words(port)));
+            let subnet = subnet.unwrap_or_default();
+            return writeln!(io::stdout(), "{via:<7} {device:<14} {address:<26} {verdict}{subnet}");
         }
         let mut object = Object::new();
         object.value("via", via).value("device", device).value("address", address);
+        if let Some(port) = native {
+            object.value("gids", port.gids().map(|gid| gid.to_string()).collect::<Vec<_>>());
+            object.value("lid", port.lid().get()).value("sm_lid", port.subnet().sm_lid.get());
+            object.value("pkeys", port.pkeys().map(PKey::get).collect::<Vec<_>>());
+        }
         match opened {
             Ok(()) => object.value("status", "usable").print(),
             Err(error) => object.value("status", "unusable").text("why", error).print(),
@@ -39,12 +51,12 @@ pub(crate) fn run(args: &PortsArgs) -> anyhow::Result<()> {
         } else {
             options.bind(ip).map(drop)
         };
-        show("udp", &interface.name, &ip.to_string(), udp)?;
-        show("socket", &interface.name, &ip.to_string(), options.port(0).bind(ip).map(drop))?;
+        show("udp", &interface.name, &ip.to_string(), udp, None)?;
+        show("socket", &interface.name, &ip.to_string(), options.port(0).bind(ip).map(drop), None)?;
     }
     let ports = Port::all()?;
     if ports.is_empty() {
-        show("umad", "-", "-", Umad::open([0; 4].into()).map(drop))?;
+        show("umad", "-", "-", Umad::open([0; 4].into()).map(drop), None)?;
     }
     for port in ports {
         let mut addresses: Vec<_> = port.gids().map(|gid| gid.ip().to_string()).collect();
@@ -53,9 +65,20 @@ pub(crate) fn run(args: &PortsArgs) -> anyhow::Result<()> {
         }
         let down = || io::Error::other("the link is down: see `rdma link`");
         let opened = if port.is_active() { Umad::open_port(&port).map(drop) } else { Err(down()) };
-        show("umad", &port.to_string(), &addresses.join(" "), opened)?;
+        show(
+            "umad",
+            &port.to_string(),
+            &addresses.join(" "),
+            opened,
+            Some(&port).filter(|port| !port.is_roce()),
+        )?;
     }
     Ok(())
+}
+
+fn subnet_words(port: &Port) -> String {
+    let partitions: Vec<_> = port.pkeys().map(|pkey| pkey.to_string()).collect();
+    format!("SM at LID {}, partitions {}", port.subnet().sm_lid, partitions.join(" "))
 }
 
 /// The interfaces that have RoCE on an mlx5 adapter. A bind succeeds there, but nothing arrives.

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 
 use rdma_cep::mad::{Kind, RejectReason, Value};
 use rdma_cep::{
-    Cid, Connection, Counters, DisconnectReason, Endpoint, Outcome, PrivateData, QpStage, Qpn,
+    Cid, Connection, Counters, DisconnectReason, Endpoint, Outcome, PathError, PrivateData,
+    QpStage, Qpn,
 };
 
 use crate::output::json::Object;
@@ -118,6 +119,7 @@ impl Report {
             Outcome::Rejected | Outcome::Refused(_) => ("rejected", outcome.reject_reason()),
             Outcome::Cancelled => ("rejected", Some(RejectReason::CONSUMER)),
             Outcome::Unreachable | Outcome::TimedOut => ("timed_out", None),
+            Outcome::NoPath(_) => ("no_path", None),
             _ => ("disconnected", None),
         };
         let words = || {
@@ -142,6 +144,9 @@ impl Report {
             );
             if let Some(why) = why {
                 object.value("why", key_of(why));
+            }
+            if let Outcome::NoPath(error) = outcome {
+                object.value("why", key_of_path_error(error));
             }
         })
     }
@@ -170,5 +175,15 @@ fn key_of(why: DisconnectReason) -> &'static str {
         DisconnectReason::Stale => "stale",
         DisconnectReason::Keepalive => "keepalive",
         _ => "other",
+    }
+}
+
+fn key_of_path_error(error: PathError) -> &'static str {
+    match error {
+        PathError::NoPath => "no_path",
+        PathError::NoAnswer => "no_answer",
+        PathError::Busy => "busy",
+        PathError::PortDown => "port_down",
+        _ => "refused",
     }
 }

@@ -73,6 +73,12 @@ impl Object {
         output.write_all(&self.0)
     }
 
+    pub(crate) fn into_line(mut self) -> Vec<u8> {
+        self.0.extend_from_slice(b"}\n");
+        self.0.shrink_to_fit();
+        self.0
+    }
+
     /// Writes to standard output, which flushes at each line.
     pub(crate) fn print(&mut self) -> io::Result<()> {
         self.write(&mut io::stdout())

@@ -7,3 +7,4 @@ mod explain;
 mod flood;
 mod forms;
 mod run;
+mod serve;

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use rdma_mad::{FlowLabel, Gid, Lid, PKey, Route, ServiceLevel};
+use rdma_mad::sa::Subnet;
+use rdma_mad::{FlowLabel, Gid, Lid, PKey, RejectReason, Req, Route, ServiceLevel};
 use zerocopy::FromZeros;
 
 use super::Port;
@@ -11,6 +12,8 @@ use super::agent::Header;
 
 /// How long a reading of sysfs is believed. Addresses and partitions change while a port is open.
 const FRESH: Duration = Duration::from_secs(1);
+/// The same for the LIDs and the state of the link, on which each path query depends.
+const SUBNET_FRESH: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
 pub(super) struct Addressing {
@@ -21,7 +24,7 @@ pub(super) struct Addressing {
     table_read: Option<Instant>,
     pkeys_read: BTreeMap<u16, Option<Instant>>,
     partitions_read: Option<Instant>,
-    lid_read: Option<Instant>,
+    subnet_read: Option<Instant>,
     /// The interface of each GID entry.
     interfaces: Vec<u32>,
 }
@@ -34,7 +37,7 @@ impl Addressing {
             table_read: None,
             pkeys_read: BTreeMap::new(),
             partitions_read: None,
-            lid_read: None,
+            subnet_read: None,
             interfaces: vec![0; 256],
         }
     }
@@ -48,6 +51,13 @@ impl Addressing {
             self.port.read_gids();
         }
         self.port.gid_index(gid).is_some()
+    }
+
+    /// The interface in which a link-local peer is sought: that of the port's first GID.
+    pub(super) fn link_local_scope(&mut self) -> u32 {
+        let Some(&first) = self.port.gids.keys().next() else { return 0 };
+        self.gid_at(first, Instant::now());
+        self.interfaces[usize::from(first)]
     }
 
     /// The header that sends along `route`, if the port has its source and its partition.
@@ -95,9 +105,36 @@ impl Addressing {
         Some(route)
     }
 
+    /// Checks what a REQ on InfiniBand says of our end against the port's tables, as Linux does.
+    pub(super) fn vet(&mut self, route: &mut Route, req: &Req, now: Instant) {
+        let named = req.primary_path().remote_gid();
+        let (is_ours, is_global) =
+            (self.index_of(named, now).is_some(), route.remote_gid != Gid::NONE);
+        if is_ours && !is_global {
+            route.local_gid = named;
+        }
+        let alternate = req.alternate_path().map(|path| path.remote_gid());
+        route.refusal = if self.pkey_index(req.pkey(), now).is_none() || !(is_ours || is_global) {
+            Some(RejectReason::INVALID_GID)
+        } else if alternate
+            .is_some_and(|gid| self.index_of(gid, now).is_none() && !self.port.adapter_has(gid))
+        {
+            Some(RejectReason::INVALID_ALT_GID)
+        } else {
+            // ib_cm believes the packet, and leaves it to rdma_cm to refuse.
+            (!is_ours).then_some(RejectReason::CONSUMER)
+        };
+    }
+
+    pub(super) fn subnet(&mut self, now: Instant) -> Subnet {
+        self.follow_subnet(now);
+        self.port.subnet()
+    }
+
     fn follow_subnet(&mut self, now: Instant) {
-        if !self.port.is_roce() && is_due(&mut self.lid_read, now) {
-            self.port.read_lid();
+        if !self.port.is_roce() && self.subnet_read.is_none_or(|read| now - read > SUBNET_FRESH) {
+            self.subnet_read = Some(now);
+            self.port.read_subnet();
         }
     }
 

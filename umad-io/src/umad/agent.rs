@@ -31,11 +31,15 @@ struct Registration {
 }
 
 const REGISTER_AGENT2: Opcode = opcode::read_write::<Registration>(0x1b, 4);
+const CM_CLASS: u8 = 7;
+const SA_CLASS: u8 = 3;
+/// OpenSM drops a query that has waited this long.
+const ANSWER_WITHIN_MS: u32 = 10_000;
 const METHOD_SEND: u64 = 1 << 3;
 /// Omni-Path's. The kernel fails every read until one has room for the MAD that is first in line.
 const LONGEST_MAD: usize = 2048;
 
-/// `ib_user_mad_hdr`. The timeout and the retries stay 0: the kernel would wait for a response,
+/// `ib_user_mad_hdr`. For a CM message the timeout stays 0: the kernel would wait for a response,
 /// and no CM message counts as one.
 #[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -88,6 +92,8 @@ pub(super) enum Duty {
 pub(super) enum Reading {
     Mad(Record),
     OtherSize,
+    /// The kernel has stopped waiting for the answer to a query.
+    Unanswered,
     Nothing,
 }
 
@@ -104,6 +110,8 @@ pub(super) enum WriteError {
 pub(super) struct Agent {
     file: File,
     id: u32,
+    /// Our agent for the subnet administrator's class, on InfiniBand.
+    sa_id: Option<u32>,
 }
 
 impl Agent {
@@ -119,18 +127,9 @@ impl Agent {
             let why = format!("cannot open {}: {error}: {remedy}", port.node().display());
             io::Error::new(error.kind(), why)
         })?;
-        let mut registration = Registration {
-            qpn: 1,
-            class: 7,
-            class_version: 2,
-            method_mask: [if duty == Duty::Receive { METHOD_SEND } else { 0 }, 0],
-            ..Registration::new_zeroed()
-        };
-        #[allow(unsafe_code)]
-        // SAFETY: this ioctl reads and writes one `ib_user_mad_reg_req2`, which has this layout.
         let registered =
-            unsafe { ioctl::ioctl(&file, Updater::<REGISTER_AGENT2, _>::new(&mut registration)) };
-        registered.map_err(|errno| match errno {
+            register(&file, CM_CLASS, if duty == Duty::Receive { METHOD_SEND } else { 0 });
+        let id = registered.map_err(|errno| match errno {
             Errno::INVAL => io::Error::new(
                 ErrorKind::AddrInUse,
                 format!(
@@ -141,17 +140,30 @@ impl Agent {
             ),
             _ => io::Error::new(errno.kind(), format!("cannot register on {port}: {errno}")),
         })?;
-        Ok(Self { file, id: registration.id })
+        // Answers find their agent by its TID, so this one asks for no methods.
+        let sa = (duty == Duty::Receive && !port.is_roce()).then(|| register(&file, SA_CLASS, 0));
+        Ok(Self { sa_id: sa.transpose()?, file, id })
     }
 
     #[cfg(test)]
     pub(super) fn on(descriptor: std::os::fd::OwnedFd) -> Self {
-        Self { file: descriptor.into(), id: 0 }
+        Self { file: descriptor.into(), id: 0, sa_id: None }
     }
 
     /// On RoCE this blocks for a second if the peer's MAC address has to be asked for in vain.
     pub(super) fn write(&self, mut record: Record) -> Result<(), WriteError> {
         record.header.agent = self.id;
+        self.write_record(&record)
+    }
+
+    /// Sends to the subnet administrator. The kernel drops an answer that no send waits for.
+    pub(super) fn write_query(&self, mut record: Record) -> Result<(), WriteError> {
+        record.header.agent = self.sa_id.ok_or(WriteError::Invalid)?;
+        record.header.timeout_ms = ANSWER_WITHIN_MS;
+        self.write_record(&record)
+    }
+
+    fn write_record(&self, record: &Record) -> Result<(), WriteError> {
         match rustix::io::retry_on_intr(|| rustix::io::write(&self.file, record.as_bytes())) {
             Ok(_) => Ok(()),
             Err(Errno::INVAL) => Err(WriteError::Invalid),
@@ -164,13 +176,24 @@ impl Agent {
     pub(super) fn read(&self) -> Result<Reading, Errno> {
         let mut buffer = [MaybeUninit::uninit(); size_of::<Header>() + LONGEST_MAD];
         match rustix::io::read(&self.file, &mut buffer) {
-            Ok((bytes, _)) => {
-                Ok(Record::read_from_bytes(bytes).map_or(Reading::OtherSize, Reading::Mad))
-            }
+            Ok((bytes, _)) => Ok(match Header::read_from_prefix(bytes) {
+                Ok((header, _)) if header.status == libc::ETIMEDOUT as u32 => Reading::Unanswered,
+                _ => Record::read_from_bytes(bytes).map_or(Reading::OtherSize, Reading::Mad),
+            }),
             Err(Errno::AGAIN | Errno::INTR) => Ok(Reading::Nothing),
             Err(errno) => Err(errno),
         }
     }
+}
+
+/// Gives the new agent's ID.
+fn register(file: &File, class: u8, methods: u64) -> Result<u32, Errno> {
+    let (method_mask, zeros) = ([methods, 0], Registration::new_zeroed());
+    let mut registration = Registration { qpn: 1, class, class_version: 2, method_mask, ..zeros };
+    #[allow(unsafe_code)]
+    // SAFETY: this ioctl reads and writes one `ib_user_mad_reg_req2`, which has this layout.
+    unsafe { ioctl::ioctl(file, Updater::<REGISTER_AGENT2, _>::new(&mut registration)) }?;
+    Ok(registration.id)
 }
 
 impl AsFd for Agent {

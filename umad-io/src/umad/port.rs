@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
-use rdma_mad::{Gid, Guid, Lid, PKey};
+use rdma_mad::sa::Subnet;
+use rdma_mad::{Gid, Guid, Lid, Mtu, PKey, ServiceLevel};
 
 /// A port of an RDMA device, as it was when it was listed.
 #[derive(Debug, Clone)]
@@ -17,8 +18,9 @@ pub struct Port {
     sysfs: PathBuf,
     ca_guid: Guid,
     roce: bool,
-    active: bool,
-    lid: Lid,
+    subnet: Subnet,
+    /// The first GID of each port of the adapter.
+    adapter_gids: Vec<Gid>,
     lid_mask_count: u8,
     /// By index. A umad header has one byte for it.
     pub(super) gids: BTreeMap<u8, Gid>,
@@ -54,8 +56,11 @@ impl Port {
             node: Path::new("/dev/infiniband").join(umad.file_name()?),
             ca_guid: Guid::new(hex(&adapter, "node_guid")?),
             roce: text(&sysfs, "link_layer")? == "Ethernet",
-            active: text(&sysfs, "state")?.ends_with("ACTIVE"),
-            lid: Lid::NONE,
+            subnet: Subnet::default(),
+            adapter_gids: (fs::read_dir(adapter.join("ports")).ok()?.flatten())
+                .filter_map(|port| text(&port.path(), "gids/0")?.parse::<IpAddr>().ok())
+                .map(Gid::from)
+                .collect(),
             lid_mask_count: 0,
             gids: BTreeMap::new(),
             pkeys: BTreeMap::new(),
@@ -64,14 +69,21 @@ impl Port {
             sysfs,
         };
         port.read_gids();
-        port.read_lid();
+        port.read_subnet();
         port.read_pkeys();
         Some(port)
     }
 
     /// The subnet manager may change it at any time. What cannot be read stays as it was.
-    pub(super) fn read_lid(&mut self) {
-        self.lid = hex(&self.sysfs, "lid").map_or(self.lid, |lid| Lid::new(lid as u16));
+    pub(super) fn read_subnet(&mut self) {
+        let (sysfs, subnet) = (&self.sysfs, &mut self.subnet);
+        let lid = |name| hex(sysfs, name).map(|lid| Lid::new(lid as u16));
+        let level = text(sysfs, "sm_sl").and_then(|level| level.parse().ok());
+        let is_active = text(sysfs, "state").map(|state| state.ends_with("ACTIVE"));
+        subnet.is_active = is_active.unwrap_or(subnet.is_active);
+        subnet.lid = lid("lid").unwrap_or(subnet.lid);
+        subnet.sm_lid = lid("sm_lid").unwrap_or(subnet.sm_lid);
+        subnet.sm_service_level = level.map_or(subnet.sm_service_level, ServiceLevel::masked);
         let count = hex(&self.sysfs, "lid_mask_count");
         self.lid_mask_count = count.map_or(self.lid_mask_count, |count| count.min(7) as u8);
     }
@@ -94,6 +106,13 @@ impl Port {
     pub(super) fn read_interface(&self, index: u8) -> Option<u32> {
         let name = text(&self.sysfs, &format!("gid_attrs/ndevs/{index}"))?;
         nix::net::if_::if_nametoindex(name.as_str()).ok()
+    }
+
+    /// The path MTU that the interface of a GID entry carries, if that is below 4,096 bytes.
+    pub(super) fn read_mtu(&self, index: u8) -> Option<Mtu> {
+        let name = text(&self.sysfs, &format!("gid_attrs/ndevs/{index}"))?;
+        let ip_mtu = text(&Path::new("/sys/class/net").join(name), "mtu")?.parse().ok()?;
+        Some(Mtu::for_ip_mtu(ip_mtu)).filter(|mtu| *mtu < Mtu::BYTES_4096)
     }
 
     pub(super) fn read_gids(&mut self) {
@@ -122,6 +141,11 @@ impl Port {
         self.number
     }
 
+    /// Its umad device, such as `/dev/infiniband/umad0`.
+    pub fn node(&self) -> &Path {
+        &self.node
+    }
+
     /// The device's GUID.
     pub fn ca_guid(&self) -> Guid {
         self.ca_guid
@@ -134,12 +158,27 @@ impl Port {
 
     /// Whether the link is up.
     pub fn is_active(&self) -> bool {
-        self.active
+        self.subnet.is_active
     }
 
     /// The base LID, on InfiniBand.
     pub fn lid(&self) -> Lid {
-        self.lid
+        self.subnet.lid
+    }
+
+    /// Its LID and its subnet manager, on InfiniBand.
+    pub fn subnet(&self) -> Subnet {
+        self.subnet
+    }
+
+    /// The port's partitions, in the order of their table.
+    pub fn pkeys(&self) -> impl Iterator<Item = PKey> + '_ {
+        self.pkeys.values().copied()
+    }
+
+    /// Whether `gid` is the first of any port of the adapter, where a QP's alternate path can end.
+    pub(super) fn adapter_has(&self, gid: Gid) -> bool {
+        self.adapter_gids.contains(&gid)
     }
 
     /// The port's GIDs, in the order of their table. On Ethernet, only those of RoCEv2.
@@ -161,10 +200,6 @@ impl Port {
     /// The bits of a LID that choose among the port's paths.
     pub(super) fn path_bits_mask(&self) -> u16 {
         (1 << self.lid_mask_count) - 1
-    }
-
-    pub(super) fn node(&self) -> &Path {
-        &self.node
     }
 
     pub(super) fn gone(&self) -> io::Error {

@@ -4,7 +4,7 @@ use rdma_mad::{MraSubject, RejSubject, RejectReason, SidrStatus};
 
 use super::{Delayed, Lap, Machine, Outgoing, Role, Step, Timer};
 use crate::State::*;
-use crate::{CallError, EventKind, Outcome, State};
+use crate::{CallError, EventKind, Outcome, PathError, State};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Call {
@@ -192,6 +192,12 @@ impl Machine {
     pub(crate) fn lose_peer(&mut self) -> Step {
         debug_assert_eq!(self.state, Established);
         self.enter(Timewait).send(Outgoing::Dreq).ended(Outcome::Disconnected)
+    }
+
+    /// The subnet administrator has no path for our request, so there is nobody to tell.
+    pub(crate) fn lose_path(&mut self, error: PathError) -> Step {
+        debug_assert!(matches!(self.state, ReqSent | SidrReqSent));
+        self.enter(Closed).ended(Outcome::NoPath(error))
     }
 
     pub(crate) fn expire(&mut self, expiry: Expiry) -> Step {

@@ -41,14 +41,19 @@ impl MadBackend {
         })
     }
 
-    /// Our address towards a peer. Its port only labels the connection, so it need not be unique.
-    fn source_for(&mut self, to: Destination) -> Result<SocketAddr, Error> {
+    /// The target, and our address towards it. Our port only labels the connection, so it need not
+    /// be unique, and on InfiniBand there is none.
+    fn target(&mut self, to: Destination<'_>) -> Result<(Target, SocketAddr), Error> {
+        if let Some(target) = to.target {
+            return Ok((target.clone(), target.ends()[0]));
+        }
         let route = to.route.ok_or(Error::Closed)?;
-        let mut source = SocketAddr::new(route.local_gid.ip(), self.ports.next());
+        let port = if route.is_roce() { self.ports.next() } else { 0 };
+        let mut source = SocketAddr::new(route.local_gid.ip(), port);
         if let SocketAddr::V6(source) = &mut source {
             source.set_scope_id(route.scope_id);
         }
-        Ok(source)
+        Ok((Target::along(&route, port, to.peer.port()), source))
     }
 }
 
@@ -76,23 +81,26 @@ impl Backend for MadBackend {
         Err(CallError::ServiceInUse(in_port_space(address.port())).into())
     }
 
+    fn listen_on(&mut self, service: ServiceId) -> Result<Cid, CallError> {
+        self.manager.listen(&ListenParams::new(service))
+    }
+
     fn connect(
         &mut self,
-        to: Destination,
+        to: Destination<'_>,
         params: &ConnectParams<'_>,
     ) -> Result<(Cid, SocketAddr), Error> {
-        let source = self.source_for(to)?;
-        let target = Target::ip(source, to.peer).max_mtu(to.route.and_then(|route| route.max_mtu));
+        let (target, source) = self.target(to)?;
         Ok((self.manager.connect(self.clock.now(), &target, params)?, source))
     }
 
     fn resolve(
         &mut self,
-        to: Destination,
+        to: Destination<'_>,
         params: &ResolveParams<'_>,
     ) -> Result<(Cid, SocketAddr), Error> {
-        let source = self.source_for(to)?;
-        Ok((self.manager.resolve(self.clock.now(), &Target::ip(source, to.peer), params)?, source))
+        let (target, source) = self.target(to)?;
+        Ok((self.manager.resolve(self.clock.now(), &target, params)?, source))
     }
 
     fn accept(&mut self, cid: Cid, params: &AcceptParams<'_>) -> Result<(), CallError> {
@@ -141,15 +149,19 @@ impl Backend for MadBackend {
     fn addresses(&self, cid: Cid) -> Option<[SocketAddr; 2]> {
         let received = |kind| self.manager.received(cid, kind).ok()?;
         let request = received(Kind::Req).or_else(|| received(Kind::SidrReq))?;
-        rdma_cm::ends_of(&self.manager.route(cid).ok()?, request)
+        Some(rdma_cm::ends_of(&self.manager.route(cid).ok()?, request))
     }
 
     fn datagram_peer(&self, cid: Cid) -> Option<DatagramPeer> {
         let rep = self.manager.received(cid, Kind::SidrRep).ok()??.get::<SidrRep>()?;
+        let route = self.manager.route(cid).ok()?;
         Some(DatagramPeer {
             qpn: rep.qpn(),
             qkey: rep.qkey(),
-            path: Target::roce(self.manager.route(cid).ok()?, rep.service_id()).path,
+            path: match route.is_roce() {
+                true => Target::roce(route, rep.service_id()).path,
+                false => route.path(),
+            },
             pdata: self.manager.get_pdata(cid).ok()??,
         })
     }
@@ -172,6 +184,9 @@ impl Backend for MadBackend {
 
     fn process(&mut self, input: &Input) -> io::Result<bool> {
         let now = self.clock.now();
+        if let Some(subnet) = input.subnet {
+            self.manager.set_subnet(subnet);
+        }
         for (route, why) in &input.undelivered {
             self.manager.handle_unreachable(route, *why);
         }

@@ -48,7 +48,7 @@ impl Listener {
     }
 }
 
-/// Invariant: no request matches two listeners, and each is listed once, under its own service.
+/// Invariant: no two listeners take the same address and data, and each is listed once, under its own service.
 #[derive(Default)]
 pub(crate) struct Listeners {
     all: Slab<Listener>,
@@ -113,12 +113,12 @@ impl Listeners {
         &self,
         service: ServiceId,
         request: Kind,
-        local: IpAddr,
+        local: rdma_cm::Requested,
         pdata: &[u8],
     ) -> Option<&Listener> {
         self.of_service(service).find(|listener| {
             listener.request == request
-                && listener.covers(local)
+                && listener.address.is_none_or(|own| local.is_for(own))
                 && pdata[listener.pattern_offset..].starts_with(&listener.pattern)
         })
     }

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use rdma_mad::{Datagram, Mad, Route};
+use rdma_mad::{Datagram, MAD_LEN, Mad, Route};
 
 /// A queue whose places are written over and never cleared, so that a MAD is copied into it once,
 /// and given out as a slice. With a `VecDeque` it would be copied twice.
@@ -17,14 +17,18 @@ pub(crate) struct Outbox {
 
 impl Outbox {
     pub(crate) fn push(&mut self, route: &Route, mad: &Mad) -> &mut Datagram {
+        self.push_bytes(route, mad.as_bytes())
+    }
+
+    pub(crate) fn push_bytes(&mut self, route: &Route, mad: &[u8; MAD_LEN]) -> &mut Datagram {
         // A caller that never takes the last one would otherwise make it grow for ever.
         if self.start > self.len() {
             self.places.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.len());
         }
         match self.places.get_mut(self.end) {
-            Some(place) => place.set(*route, mad.as_bytes()),
-            None => self.places.push(Datagram::new(*route, mad.as_bytes())),
+            Some(place) => place.set(*route, mad),
+            None => self.places.push(Datagram::new(*route, mad)),
         }
         self.end += 1;
         &mut self.places[self.end - 1]

@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
 use rdma_cep::mad::roce::{FRAME_LEN, Frame, FrameError, Packet};
+use rdma_cep::mad::sa::SaMad;
 use rdma_cep::mad::{Lid, Mad, Qpn};
 
 use super::item::{Address, Carrier, Content, Icrc, Seen};
@@ -164,6 +165,10 @@ pub(super) fn transport(
     let content = match Frame::parse(bytes) {
         // The top three bits are the transport service: 0 is RC, 1 is UC and 5 is XRC.
         _ if matches!(opcode >> 5, 0 | 1 | 5) && qpn.get() > 1 => Content::Data(qpn),
+        Ok(frame) if !for_the_cm => {
+            let mad = SaMad::parse(frame.mad()).filter(|mad| mad.path_record().is_some())?;
+            Content::Administration(Seen { mad, frame: Some(frame), carrier, icrc: check(frame) })
+        }
         _ if !for_the_cm => return None,
         Ok(frame) => match Mad::parse(frame.mad()) {
             Ok(mad) => {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use rdma_cep::mad::roce::Frame;
+use rdma_cep::mad::sa::SaMad;
 use rdma_cep::mad::{Lid, Mad, Qpn};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -57,8 +58,8 @@ pub(crate) enum Icrc {
 
 /// A CM message, and the packet that it came in.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Seen<'a> {
-    pub(crate) mad: &'a Mad,
+pub(crate) struct Seen<'a, M = Mad> {
+    pub(crate) mad: &'a M,
     pub(crate) frame: Option<&'a Frame>,
     pub(crate) carrier: Carrier,
     pub(crate) icrc: Icrc,
@@ -67,6 +68,8 @@ pub(crate) struct Seen<'a> {
 #[derive(Debug)]
 pub(crate) enum Content<'a> {
     Message(Seen<'a>),
+    /// A query for a path, or its answer.
+    Administration(Seen<'a, SaMad>),
     /// It was meant for a CM, which would drop it for this reason.
     Broken(String),
     /// A packet of a connected QP, for this QP.

@@ -1,6 +1,5 @@
 //! The side that connects and disconnects.
 
-use std::net::{IpAddr, SocketAddr};
 use std::time::{self, Duration};
 
 use hdrhistogram::Histogram;
@@ -35,14 +34,13 @@ pub(super) struct Client {
 
 impl Client {
     pub(super) fn new(
-        source: IpAddr,
-        peer: SocketAddr,
+        target: Target,
         window: usize,
         cycles: u64,
         compares: bool,
     ) -> anyhow::Result<Self> {
         Ok(Self {
-            target: Target::ip(SocketAddr::new(source, 49152), peer),
+            target,
             window,
             unstarted: cycles,
             compares,

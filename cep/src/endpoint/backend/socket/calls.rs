@@ -43,7 +43,7 @@ impl SocketBackend {
             self.dial(peer).inspect_err(|_| self.counters.count(Counter::Errors))?;
         let local = stream.local_addr()?;
         let mut ours = self.offer(local.ip(), params.qpn, params.responder_resources, is_lookup);
-        ours.mtu = ours.mtu.min(params.mtu);
+        ours.mtu = ours.mtu.min(params.mtu.unwrap_or(rdma_mad::Mtu::BYTES_1024));
         let patience = params.timeout.unwrap_or(self.patience()).min(self.config.max_wait);
         let serial = self.serials.next();
         let link = Link {
@@ -90,7 +90,7 @@ impl Backend for SocketBackend {
 
     fn connect(
         &mut self,
-        to: Destination,
+        to: Destination<'_>,
         params: &ConnectParams<'_>,
     ) -> Result<(Cid, SocketAddr), Error> {
         if params.qp_type != QpType::Rc {
@@ -102,7 +102,7 @@ impl Backend for SocketBackend {
 
     fn resolve(
         &mut self,
-        to: Destination,
+        to: Destination<'_>,
         params: &ResolveParams<'_>,
     ) -> Result<(Cid, SocketAddr), Error> {
         let offer = ConnectParams::new(params.qpn).pdata(params.pdata);

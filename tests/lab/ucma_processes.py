@@ -1,0 +1,175 @@
+"""Uses the device as processes and threads do: ucma_processes.py CASE ADDRESS [PORT [COUNT]]."""
+
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+
+from ucma import Channel, Id, attempt, offer, sockaddr, sockaddr_ib
+
+HOST = sys.argv[2]
+
+
+def listening(port=0):
+    listener = Channel().create()
+    listener.bind(sockaddr(HOST, port))
+    listener.listen()
+    return listener
+
+
+def connected(qpn):
+    listener = listening()
+    active = Channel().create().route_to(sockaddr(HOST, listener.port()))
+    active.connect(offer(qpn))
+    passive = Id(listener.channel, listener.channel.expect("request").id)
+    passive.accept(offer(qpn + 1))
+    active.channel.expect("response")
+    active.accept()
+    passive.channel.expect("established")
+    return active, passive
+
+
+def sharing():
+    # Threads wait for events on a channel while others send commands on it.
+    channel, got = Channel(), []
+    waiters = [threading.Thread(target=lambda: got.append(channel.event().uid)) for _ in range(8)]
+    callers = [
+        threading.Thread(target=lambda uid=uid: channel.create(uid=uid).resolve(sockaddr(HOST, 1)))
+        for uid in range(1, 9)
+    ]
+    [thread.start() for thread in waiters + callers]
+    [thread.join() for thread in waiters + callers]
+    assert sorted(got) == list(range(1, 9)) and not channel.is_readable(), got
+
+    # A duplicate is the same channel, and keeps it open. So does a child.
+    active, passive = connected(70)
+    copy = os.dup(active.channel.fd)
+    active.channel.close()
+    active.channel.fd = copy
+    if (child := os.fork()) == 0:
+        os.closerange(copy + 1, 1024)
+        active.disconnect()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    poller = select.epoll()
+    poller.register(copy, select.EPOLLIN | select.EPOLLET)
+    passive.channel.expect("disconnected")
+    assert poller.poll(0) == []
+    passive.destroy()
+    assert poller.poll(60) == [(copy, select.EPOLLIN)]
+    active.channel.expect("disconnected")
+
+    # A signal interrupts the wait for an event.
+    def interrupt(*_):
+        raise TimeoutError(110, "alarm")
+
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    assert attempt(Channel().event) == "ETIMEDOUT"
+
+    # Closing a channel disconnects its IDs, and frees their ports.
+    active, passive = connected(72)
+    port = active.port()
+    active.channel.close()
+    passive.channel.expect("disconnected")
+    listening(port)
+
+
+def removal():
+    active, passive = connected(74)
+    print("ready", flush=True)
+    assert active.channel.event().kind == "device_removal"
+    assert attempt(active.channel.event) == "ENODEV"
+    assert {passive.channel.event().uid, passive.channel.event().uid} == {7, 9}
+    assert attempt(active.disconnect) == attempt(active.channel.create) == "ENODEV"
+    # Two resolutions, the response and the removal.
+    assert active.destroy() == 4
+
+
+def limits():
+    channel = Channel()
+    id = channel.create()
+    # A client that never takes its events fills no queue.
+    answers = [attempt(id.resolve, sockaddr("224.0.0.1", 1)) for _ in range(9)]
+    assert answers == ["ok"] * 8 + ["ENOBUFS"], answers
+    made = 1
+    while isinstance(refusal := attempt(channel.create), Id):
+        made += 1
+    assert (made, refusal) == (65536, "ENOMEM"), (made, refusal)
+    channel.close()
+    channels = []
+    while isinstance(refusal := attempt(Channel), Channel):
+        channels.append(refusal)
+    assert refusal == "EMFILE" and len(channels) < 100, (refusal, len(channels))
+    channels[0].create()
+
+
+def deaf():
+    """A client that sends commands, or rubbish, and reads no replies, holds up no other."""
+    line, channel = (socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in "lc")
+    for connection, role in (line, 1), (channel, 0):
+        connection.connect(os.environ["CEPCTL_SOCKET"])
+        connection.send(bytes([1, role]))
+    command = line.recv(20)[4:] + b"\x08\0" + bytes(10)
+    channel.settimeout(60)
+    for message in [command, b"rubbish"] * 5000:
+        channel.send(message)
+    connected(76)
+
+
+def welcome_by_gid():
+    listener = Channel().create()
+    listener.bind(sockaddr_ib(HOST, 0x01060000 + 7001))
+    listener.listen()
+    print("listening", flush=True)
+    request = listener.channel.expect("request")
+    assert request.pdata() == b"\0ello".ljust(92, b"\0")
+    passive = Id(listener.channel, request.id)
+    assert passive.query(0)[152:168] == socket.inet_pton(socket.AF_INET6, "fe80::a1")
+    passive.accept(offer(18, b"welcome"))
+    signal.pause()
+
+
+def connect_by_gid():
+    channel = Channel()
+    active = channel.create().route_to(sockaddr_ib(HOST, 0x01060000 + 7001, pkey=0x8123))
+    active.connect(offer(17, b"hello"))
+    assert channel.expect("response").pdata().startswith(b"welcome")
+    # The partition's MTU, then the peer's LID and the partition's SL, then the P_Key's index.
+    attributes = active.qp_attr(2)
+    assert (attributes[12], attributes[64], attributes[66], active.qp_attr(1)[124]) == (3, 20, 3, 1)
+    outsider = channel.create()
+    outsider.resolve(sockaddr_ib("fe80::c1", 0x01060000 + 7001, pkey=0x8123))
+    channel.expect("addr_resolved")
+    outsider.resolve_route()
+    assert channel.expect("route_error").status == -22
+
+
+def hold():
+    channel, port, count = Channel(), *map(int, sys.argv[3:])
+    for qpn in range(os.getpid() * 1000, os.getpid() * 1000 + count):
+        id = channel.create().route_to(sockaddr(HOST, port))
+        id.connect(offer(qpn & 0xFFFFFF))
+        channel.expect("response")
+        id.accept()
+    print(f"holding pid={os.getpid()}", flush=True)
+    sys.stdin.readline()
+    print(f"still readable={channel.is_readable()}", flush=True)
+
+
+def count():
+    """Accepts everything, and never answers a disconnect."""
+    channel, ended = listening(int(sys.argv[3])).channel, 0
+    print("listening", flush=True)
+    while event := channel.event():
+        if event.kind == "request":
+            Id(channel, event.id).accept(offer(0x1000 + event.id))
+        elif event.kind == "disconnected":
+            ended += 1
+            print(f"disconnected {ended}.", flush=True)
+
+
+globals()[sys.argv[1]]()
+print("passed")

@@ -1,0 +1,348 @@
+//! The `rdma_cm` device itself: channels, IDs, ports and event queues, over a manager. It does no
+//! I/O. Where the ABI leaves a choice, it answers as Linux does.
+//!
+//! | File | Job |
+//! |---|---|
+//! | [`binding`] | Addresses, routes, listening and options |
+//! | [`calls`] | Connecting, accepting and ending |
+//! | [`hearing`] | The manager's events, as those of the IDs |
+//! | [`reporting`] | Handing an event to the program |
+//! | [`queries`] | Addresses, paths and QP attributes, read back |
+//! | [`id`], [`events`], [`ports`] | The tables |
+
+mod binding;
+mod calls;
+mod events;
+mod hearing;
+pub(crate) mod host;
+pub(crate) mod id;
+mod ports;
+mod queries;
+mod reporting;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem;
+
+use rdma_cep::{Cid, Config};
+use rustix::io::{Errno, Result};
+
+use self::events::Events;
+use self::host::Host;
+use self::id::{Id, Stage};
+use self::ports::Ports;
+use super::abi::response::EventKind;
+use super::abi::{self, Call, Command, IdKey, Space, qp_type};
+use super::wire::{Change, Note, Reply};
+
+/// The server's name for one `open` of the device.
+pub(crate) type ChannelKey = u64;
+
+/// The most IDs of all users, and of one. More give ENOMEM, or REJ 3 for a request.
+pub(crate) const MAX_IDS: usize = 1 << 18;
+pub(crate) const MAX_IDS_OF_USER: usize = 1 << 16;
+
+/// The manager's settings, for an application that is many programs.
+pub(crate) fn config() -> Config {
+    let mut config = Config::default();
+    // As in Linux, no program's messages wait for another's to be answered.
+    config.window = usize::MAX;
+    // The programs know their devices' depths, and lower them.
+    config.read_depth = u8::MAX;
+    config.max_half_open = MAX_IDS;
+    config.max_queued_datagrams = 2 * MAX_IDS;
+    config
+}
+
+/// Who opened a channel.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Owner {
+    pub(crate) pid: i32,
+    pub(crate) user: u32,
+    /// Whether it may bind to ports below 1,024.
+    pub(crate) is_privileged: bool,
+}
+
+struct Channel {
+    owner: Owner,
+    ids: BTreeSet<IdKey>,
+    /// Whether the program has been told that events wait.
+    is_signalled: bool,
+}
+
+/// Something that the server's log tells of.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum News {
+    Listening,
+    Event(EventKind, i32),
+}
+
+/// An ID, as it was at some moment.
+pub(crate) struct Entry {
+    pub(crate) key: IdKey,
+    pub(crate) owner: Owner,
+    pub(crate) id: Id,
+}
+
+/// Invariant: each ID is in its channel's set and its user's count, and under its port and its cid
+/// if it has them.
+pub(crate) struct Device<H> {
+    pub(crate) host: H,
+    channels: HashMap<ChannelKey, Channel>,
+    ids: BTreeMap<IdKey, Box<Id>>,
+    ids_of_user: HashMap<u32, usize>,
+    by_cid: BTreeMap<Cid, IdKey>,
+    ports: Ports,
+    events: Events,
+    last_id: IdKey,
+    last_note: u64,
+    news: Vec<(News, Entry)>,
+}
+
+impl<H: Host> Device<H> {
+    /// `random` picks the first ephemeral port.
+    pub(crate) fn new(host: H, random: u16) -> Self {
+        Self {
+            host,
+            channels: HashMap::new(),
+            ids: BTreeMap::new(),
+            ids_of_user: HashMap::new(),
+            by_cid: BTreeMap::new(),
+            ports: Ports::new(random),
+            events: Events::default(),
+            last_id: 0,
+            last_note: 0,
+            news: Vec::new(),
+        }
+    }
+
+    pub(crate) fn open(&mut self, channel: ChannelKey, owner: Owner) {
+        self.channels.insert(channel, Channel { owner, ids: BTreeSet::new(), is_signalled: false });
+    }
+
+    /// Destroys the channel's IDs, which rejects or disconnects whatever they have under way.
+    pub(crate) fn close(&mut self, channel: ChannelKey) {
+        while let Some(&key) = self.channels.get(&channel).and_then(|channel| channel.ids.first()) {
+            self.destroy(key);
+        }
+        self.channels.remove(&channel);
+    }
+
+    /// Carries out a command. `offered` is the channel that the caller last offered an ID from.
+    pub(crate) fn write(
+        &mut self,
+        channel: ChannelKey,
+        offered: &mut Option<ChannelKey>,
+        command: &[u8],
+        option: &[u8],
+    ) -> Reply {
+        let (mut reply, source) = (Reply::default(), offered.take());
+        let result = abi::parse(command).and_then(|(command, room)| {
+            self.channels.contains_key(&channel).then_some(()).ok_or(Errno::BADF)?;
+            reply.response = match command {
+                Command::Create { uid, space, qp_type } => {
+                    let key = self.create(channel, uid, space, qp_type)?;
+                    reply.notes.push(self.note(key, Change::Arrived));
+                    key.to_ne_bytes().to_vec()
+                }
+                Command::Destroy(key) => {
+                    let reported = self.own(channel, key)?.events_reported;
+                    reply.notes.push(self.note(key, Change::Gone));
+                    self.destroy(key);
+                    reported.to_ne_bytes().to_vec()
+                }
+                Command::Offer => {
+                    *offered = Some(channel);
+                    Vec::new()
+                }
+                Command::Migrate(key) => {
+                    let source = source.ok_or(Errno::INVAL)?;
+                    let reported = self.own(source, key)?.events_reported;
+                    self.migrate(key, channel)?;
+                    reply.source_drained = self.is_drained(source);
+                    reply.notes.push(self.note(key, Change::Arrived));
+                    reported.to_ne_bytes().to_vec()
+                }
+                Command::GetEvent => self.report_event(channel, &mut reply.notes)?,
+                Command::LeaveMulticast => return Err(Errno::NOENT),
+                Command::On(key, call) => {
+                    self.own(channel, key)?;
+                    self.call_and_note(key, call, room, option, &mut reply.notes)?
+                }
+            };
+            reply.response.truncate(room);
+            Ok(())
+        });
+        self.hear();
+        reply.errno = result.err().map_or(0, Errno::raw_os_error);
+        reply.drained = self.is_drained(channel);
+        reply
+    }
+
+    fn call_and_note(
+        &mut self,
+        key: IdKey,
+        call: Call,
+        room: usize,
+        option: &[u8],
+        notes: &mut Vec<Note>,
+    ) -> Result<Vec<u8>> {
+        let is_queried_next = matches!(call, Call::Bind(_) | Call::Listen);
+        let done = match call {
+            Call::Query(what) => return self.query(key, what, room),
+            Call::QueryRoute => return Ok(self.query_route(key)),
+            Call::QpAttributes { state } => return self.qp_attributes(key, state),
+            Call::Bind(address) => self.bind(key, address),
+            Call::ResolveAddress { source, peer } => self.resolve_address(key, source, peer),
+            Call::ResolveRoute { timeout_ms } => self.resolve_route(key, timeout_ms),
+            Call::Listen => self.listen(key),
+            Call::SetOption { level, name } => self.set_option(key, level, name, option),
+            Call::Connect(offer, ece) => self.connect(key, &offer, ece),
+            Call::Accept { uid, offer, ece } => self.accept(key, uid, offer.as_deref(), ece),
+            Call::Reject { reason, pdata } => self.reject(key, reason, &pdata),
+            Call::Disconnect => self.disconnect(key),
+            Call::Notify { event } => self.notify(key, event),
+            // What Linux answers on a port that has no multicast.
+            Call::JoinMulticast => self.id(key).attachment().and(Err(Errno::NOSYS)),
+        };
+        let mut note = self.note(key, Change::Updated);
+        if is_queried_next {
+            self.answer_ahead(&mut note, queries::ADDRESSES);
+        }
+        notes.push(note);
+        done.map(|()| Vec::new())
+    }
+
+    /// The ID `key`, if the channel may use it. A request is hidden until its event is taken.
+    fn own(&self, channel: ChannelKey, key: IdKey) -> Result<&Id> {
+        let id = self.ids.get(&key).filter(|id| !id.is_hidden).ok_or(Errno::NOENT)?;
+        (id.channel == channel).then_some(&**id).ok_or(Errno::INVAL)
+    }
+
+    fn id(&mut self, key: IdKey) -> &mut Id {
+        self.ids.get_mut(&key).expect("a key is checked before it is passed on")
+    }
+
+    fn channel(&mut self, key: ChannelKey) -> &mut Channel {
+        self.channels.get_mut(&key).expect("a channel outlives its IDs")
+    }
+
+    fn note(&mut self, key: IdKey, change: Change) -> Note {
+        self.last_note += 1;
+        let (sequence, id) = (self.last_note, self.id(key));
+        let (uid, events_reported) = (id.uid, id.events_reported);
+        Note { id: key, change, sequence, uid, events_reported, answers: Vec::new() }
+    }
+
+    fn create(&mut self, channel: ChannelKey, uid: u64, space: u16, asked: u8) -> Result<IdKey> {
+        let space = Space::from_number(space.into()).ok_or(Errno::INVAL)?;
+        let qp_type = match space {
+            Space::Tcp => qp_type::RC,
+            Space::Udp | Space::IpOverIb => qp_type::UD,
+            Space::Ib => asked,
+        };
+        self.insert(Id { uid, ..Id::new(channel, space, qp_type) })
+    }
+
+    fn insert(&mut self, id: Id) -> Result<IdKey> {
+        if self.ids.len() >= MAX_IDS {
+            return Err(Errno::NOMEM);
+        }
+        // Keys go round, so that a stale one is slow to name another ID.
+        let key = loop {
+            self.last_id = self.last_id.wrapping_add(1) % (1 << 31);
+            if !self.ids.contains_key(&self.last_id) {
+                break self.last_id;
+            }
+        };
+        self.enrol(key, id.channel)?;
+        self.ids.insert(key, id.into());
+        Ok(key)
+    }
+
+    fn enrol(&mut self, key: IdKey, channel: ChannelKey) -> Result<()> {
+        let user = self.channel(channel).owner.user;
+        let count = self.ids_of_user.entry(user).or_default();
+        if *count >= MAX_IDS_OF_USER {
+            return Err(Errno::NOMEM);
+        }
+        *count += 1;
+        self.channel(channel).ids.insert(key);
+        Ok(())
+    }
+
+    fn withdraw(&mut self, key: IdKey, channel: ChannelKey) {
+        self.channel(channel).ids.remove(&key);
+        let user = self.channel(channel).owner.user;
+        if let Some(count @ 2..) = self.ids_of_user.remove(&user) {
+            self.ids_of_user.insert(user, count - 1);
+        }
+    }
+
+    fn destroy(&mut self, key: IdKey) {
+        let channel = self.id(key).channel;
+        for request in self.events.remove_all(channel, key) {
+            self.destroy(request);
+        }
+        self.unbind(key);
+        self.withdraw(key, channel);
+        let id = self.ids.remove(&key).expect("it was just in use");
+        if id.stage == Stage::FindingPath {
+            self.host.manager().1.cancel_path(key.into());
+        }
+        if let Some(cid) = id.cid {
+            self.by_cid.remove(&cid);
+            let (now, manager) = self.host.manager();
+            manager.destroy(now, cid).expect("an ID holds its cid");
+        }
+    }
+
+    /// A listener takes with it the requests that it has not reported.
+    fn migrate(&mut self, key: IdKey, to: ChannelKey) -> Result<()> {
+        let from = self.id(key).channel;
+        if from == to {
+            return Ok(());
+        }
+        self.enrol(key, to)?;
+        let requests = self.events.migrate(from, to, key);
+        self.withdraw(key, from);
+        self.id(key).channel = to;
+        for request in requests {
+            if self.migrate(request, to).is_err() {
+                self.events.forget_request(to, key, request);
+                self.destroy(request);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the channel's signal must be taken back, which is then taken as done.
+    fn is_drained(&mut self, key: ChannelKey) -> bool {
+        let is_empty = self.events.is_empty(key);
+        self.channels.get_mut(&key).is_some_and(|it| is_empty && mem::take(&mut it.is_signalled))
+    }
+
+    /// The next channel that must be told that events wait.
+    pub(crate) fn poll_signal(&mut self) -> Option<ChannelKey> {
+        loop {
+            let key = self.events.poll_filled()?;
+            let channel = self.channels.get_mut(&key);
+            if channel.is_some_and(|channel| !mem::replace(&mut channel.is_signalled, true)) {
+                return Some(key);
+            }
+        }
+    }
+
+    fn entry(&self, key: IdKey) -> Entry {
+        let id = Id::clone(&self.ids[&key]);
+        Entry { key, owner: self.channels[&id.channel].owner, id }
+    }
+
+    pub(crate) fn take_news(&mut self) -> Vec<(News, Entry)> {
+        mem::take(&mut self.news)
+    }
+
+    /// The IDs from `first` on.
+    pub(crate) fn entries(&self, first: IdKey) -> impl Iterator<Item = Entry> {
+        self.ids.range(first..).map(|(&key, _)| self.entry(key))
+    }
+}

@@ -1,0 +1,101 @@
+//! Handing an event to the program, with what the peer sent.
+
+use rdma_cep::mad::{IpCmHeader, Kind, Mad, Message};
+use rustix::io::{Errno, Result};
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::host::Host;
+use super::id::Id;
+use super::{ChannelKey, Device, queries};
+use crate::serve::abi::response::{self, EventKind, UdParam, fill};
+use crate::serve::abi::{ConnParam, qp_type};
+use crate::serve::wire::{Change, Note};
+
+impl<H: Host> Device<H> {
+    pub(super) fn report_event(
+        &mut self,
+        channel: ChannelKey,
+        notes: &mut Vec<Note>,
+    ) -> Result<Vec<u8>> {
+        let queued = self.events.pop(channel).ok_or(Errno::AGAIN)?;
+        let owner = self.id(queued.owner);
+        owner.events_reported = owner.events_reported.wrapping_add(1);
+        let mut event = response::Event::new_zeroed();
+        (event.uid, event.id) = (owner.uid, queued.subject);
+        (event.kind, event.status) = (queued.kind as u32, queued.status);
+        let subject = self.id(queued.subject);
+        subject.is_hidden = false;
+        let subject = subject.clone();
+        if let Some(message) = self.message_of(&subject, queued.kind) {
+            event.ece = message.ece().map_or([0; 2], |ece| [ece.vendor().get(), ece.options()]);
+            fill(&mut event.param, &self.param(&subject, &message));
+        }
+
+        let mut change = Change::Updated;
+        if queued.kind == EventKind::Request {
+            notes.push(self.note(queued.owner, change));
+            change = Change::Arrived;
+        }
+        let mut note = self.note(queued.subject, change);
+        for questions in queries::after(queued.kind) {
+            self.answer_ahead(&mut note, questions);
+        }
+        notes.push(note);
+        Ok(event.as_bytes().to_vec())
+    }
+
+    /// The peer's message that an event passes on.
+    fn message_of(&mut self, id: &Id, event: EventKind) -> Option<Mad> {
+        let kind = match (event, id.is_datagram()) {
+            (EventKind::Request, false) => Kind::Req,
+            (EventKind::Request, true) => Kind::SidrReq,
+            (EventKind::Response, _) => Kind::Rep,
+            (EventKind::Rejected, _) => Kind::Rej,
+            (EventKind::Established | EventKind::Unreachable, true) => Kind::SidrRep,
+            _ => return None,
+        };
+        self.host.manager().1.received(id.cid?, kind).ok()?.copied()
+    }
+
+    fn param(&mut self, id: &Id, message: &Mad) -> Vec<u8> {
+        let has_header = message.requested_service().is_some() && !id.is_ib();
+        let pdata = &message.pdata()[if has_header { IpCmHeader::LEN } else { 0 }..];
+        if id.is_datagram() {
+            let mut param = UdParam::new_zeroed();
+            param.private_data_len = fill(&mut param.private_data, pdata) as u8;
+            if let (Message::SidrRep(rep), Some(path)) = (message.message(), id.path)
+                && rep.status().get() == 0
+            {
+                (param.qp_num, param.qkey) = (rep.qpn().get(), rep.qkey().get());
+                param.ah_attr = self.address_vector(id, &path.path());
+            }
+            return param.as_bytes().to_vec();
+        }
+        let mut param = ConnParam::new_zeroed();
+        param.private_data_len = fill(&mut param.private_data, pdata) as u8;
+        // The depths are as our side needs them, so the peer's two change places.
+        match message.message() {
+            Message::Req(req) => {
+                param.qp_num = req.local_qpn().get();
+                param.responder_resources = req.initiator_depth();
+                param.initiator_depth = req.responder_resources();
+                param.retry_count = req.retry_count().get();
+                param.rnr_retry_count = req.rnr_retry_count().get();
+                param.flow_control = req.flow_control().into();
+                param.srq = req.srq().into();
+            }
+            Message::Rep(rep) => {
+                let is_xrc = id.qp_type == qp_type::XRC_INITIATOR;
+                param.qp_num = if is_xrc { rep.xrc_qpn() } else { rep.local_qpn() }.get();
+                let granted = id.cid.and_then(|cid| self.host.manager().1.get_pdata(cid).ok()?);
+                param.responder_resources = granted.map_or(0, |it| it.responder_resources());
+                param.initiator_depth = granted.map_or(0, |it| it.initiator_depth());
+                param.rnr_retry_count = rep.rnr_retry_count().get();
+                param.flow_control = rep.flow_control().into();
+                param.srq = rep.srq().into();
+            }
+            _ => {}
+        }
+        param.as_bytes().to_vec()
+    }
+}
