@@ -155,7 +155,7 @@ int main(void)
     setvbuf(stdout, NULL, _IOLBF, 0);
     CHECK(!(channel = rdma_create_event_channel()));
     puts("ready");
-    for (struct pollfd watched[] = {{0, POLLIN}, {channel->fd, POLLIN}}; poll(watched, 2, -1) > 0;) {
+    for (struct pollfd watched[] = {{0, POLLIN, 0}, {channel->fd, POLLIN, 0}}; poll(watched, 2, -1) > 0;) {
         if (watched[1].revents)
             take_event();
         else if (fgets(line, sizeof line, stdin))

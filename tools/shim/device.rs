@@ -140,12 +140,7 @@ pub(crate) unsafe fn write(fd: RawFd, bytes: &[u8]) -> Result<(), Errno> {
     }
     let response = loop {
         let awaits_event = command.code == GET_EVENT && command.room >= command::SHORTEST_EVENT;
-        if awaits_event {
-            // This blocks, fails or is interrupted just as the device would.
-            if let Err(errno @ (EAGAIN | EINTR)) = sys::receive(fd, &mut [0], sys::MSG_PEEK) {
-                return Err(errno);
-            }
-        }
+        let option = if awaits_event && await_signal(fd)? { wire::SIGNAL_AGAIN } else { option };
         match sys::undisturbed(|| respond(fd, command, bytes, option)) {
             // Another thread took the event.
             Err(EAGAIN) if awaits_event => {}
@@ -157,6 +152,18 @@ pub(crate) unsafe fn write(fd: RawFd, bytes: &[u8]) -> Result<(), Errno> {
         unsafe { sys::copy_to(address, &response[..response.len().min(command.room)]) };
     }
     Ok(())
+}
+
+/// Blocks, fails or is interrupted just as the device would. Says whether it slept.
+fn await_signal(fd: RawFd) -> Result<bool, Errno> {
+    let peek = |flags| sys::receive(fd, &mut [0], sys::MSG_PEEK | flags).map(drop);
+    if peek(sys::MSG_DONTWAIT) != Err(EAGAIN) {
+        return Ok(false);
+    }
+    match peek(0) {
+        Err(errno @ (EAGAIN | EINTR)) => Err(errno),
+        _ => Ok(true),
+    }
 }
 
 fn respond(fd: RawFd, command: Command<'_>, bytes: &[u8], option: &[u8]) -> Result<Vec<u8>, Errno> {

@@ -32,7 +32,7 @@ use self::id::{Id, Stage};
 use self::ports::Ports;
 use super::abi::response::EventKind;
 use super::abi::{self, Call, Command, IdKey, Space, qp_type};
-use super::wire::{Change, Note, Reply};
+use super::wire::{self, Change, Note, Reply};
 
 /// The server's name for one `open` of the device.
 pub(crate) type ChannelKey = u64;
@@ -162,7 +162,13 @@ impl<H: Host> Device<H> {
                     reply.notes.push(self.note(key, Change::Arrived));
                     reported.to_ne_bytes().to_vec()
                 }
-                Command::GetEvent => self.report_event(channel, &mut reply.notes)?,
+                Command::GetEvent => {
+                    if option == wire::SIGNAL_AGAIN {
+                        reply.drained = mem::take(&mut self.channel(channel).is_signalled);
+                        self.events.note_filled(channel);
+                    }
+                    self.report_event(channel, &mut reply.notes)?
+                }
                 Command::LeaveMulticast => return Err(Errno::NOENT),
                 Command::On(key, call) => {
                     self.own(channel, key)?;
@@ -174,7 +180,7 @@ impl<H: Host> Device<H> {
         });
         self.hear();
         reply.errno = result.err().map_or(0, Errno::raw_os_error);
-        reply.drained = self.is_drained(channel);
+        reply.drained |= self.is_drained(channel);
         reply
     }
 

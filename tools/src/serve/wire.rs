@@ -20,6 +20,10 @@ pub(crate) const MAX_COMMAND: usize = 1024;
 pub(crate) const MAX_OPTION: usize = 1024;
 pub(crate) const MAX_MESSAGE: usize = 4096;
 
+/// The option of a `GET_EVENT` whose caller slept. A byte wakes only one of a channel's sleepers, so
+/// this asks for a new byte if events are left.
+pub(crate) const SIGNAL_AGAIN: &[u8] = &[1];
+
 /// The commands, as `rdma/rdma_user_cm.h` numbers them.
 pub(crate) mod code {
     pub(crate) const CREATE_ID: u32 = 0;

@@ -31,6 +31,10 @@ impl Events {
         self.last_number += 1;
         self.by_channel.insert((channel, self.last_number), event);
         self.by_owner.insert((event.owner, self.last_number));
+        self.note_filled(channel);
+    }
+
+    pub(super) fn note_filled(&mut self, channel: ChannelKey) {
         self.filled.insert(channel);
     }
 
