@@ -10,6 +10,7 @@ use umad_io::{Stats, Transport};
 
 use self::catch_up::CatchUp;
 use self::clock::Clock;
+use crate::manager::shutdown::Shutdown;
 use crate::{Config, Counter, Counters, Event, Instant, Manager};
 
 /// Runs a [`Manager`] over a [`Transport`], on the caller's thread. It is the fastest way to use
@@ -119,6 +120,28 @@ impl<T: Transport> Driver<T> {
         }
         self.catch_up.note_read(now, packets);
         Ok(packets)
+    }
+
+    /// Rejects or disconnects everything, and turns until each DREQ is answered or `limit` passes.
+    /// Gives how many were not answered. Every peer has been sent its message either way.
+    pub fn shutdown(mut self, limit: Duration) -> io::Result<usize> {
+        let (now, deadline) = (self.now(), self.now() + limit);
+        // The second half of the time is for the answers.
+        let mut shutdown = Shutdown::begin(&mut self.manager, now, limit / 2);
+        loop {
+            let now = self.now();
+            let has_more = shutdown.step(&mut self.manager, now);
+            while let Some(event) = self.manager.poll_event() {
+                let _ = self.manager.destroy(now, event.cid);
+            }
+            self.flush()?;
+            let unanswered = self.manager.unanswered_dreqs();
+            if !has_more && (unanswered == 0 || now >= deadline) {
+                self.manager.handle_timeout(now);
+                return self.flush().map(|()| unanswered);
+            }
+            self.turn(Some(if has_more { Duration::ZERO } else { deadline.duration_since(now) }))?;
+        }
     }
 
     /// Sends what is queued, and turns until there is an event. It gives `None` once `timeout` has

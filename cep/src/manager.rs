@@ -9,6 +9,7 @@
 //! | [`waiting`] | The timers, and the turns in the send windows |
 //! | [`keepalive`] | Probing the peers, and ending the connections of one that is gone |
 //! | [`paths`] | Finding the path of a request that names its peer by GID |
+//! | [`reserve`] | Tables that never grow |
 //! | [`shutdown`] | Closing everything, a batch at a time |
 //! | [`tables`] | The containers, each with its invariant |
 
@@ -23,6 +24,7 @@ mod keepalive;
 mod paths;
 mod queries;
 mod receive;
+mod reserve;
 #[cfg(feature = "std")]
 pub(crate) mod shutdown;
 pub(crate) mod tables;
@@ -47,6 +49,9 @@ use crate::connection::history::MessageStore;
 use crate::connection::record::Settings;
 use crate::values::cid::Serials;
 use crate::{Config, Counters, Event, Instant, PathClient, PathError};
+
+/// Whether the keepalive and the path queries are built. Behind this, the compiler leaves them out.
+const IS_WHOLE: bool = cfg!(any(feature = "std", not(feature = "small")));
 
 /// The connection manager itself. It does no I/O, reads no clock and takes no lock, and the same
 /// inputs give the same outputs. Its calls may come in any order.
@@ -83,6 +88,7 @@ pub struct Manager {
     serials: Serials,
     counters: Counters,
     is_shutting_down: bool,
+    is_reserved: bool,
 
     ceps: Ceps,
     messages: MessageStore,
@@ -123,6 +129,7 @@ impl Manager {
             serials: Serials::default(),
             counters: Counters::default(),
             is_shutting_down: false,
+            is_reserved: false,
         }
     }
 
@@ -149,7 +156,7 @@ impl Manager {
     #[inline]
     pub fn poll_timeout(&self) -> Option<Instant> {
         let timers = [self.timers.first(), self.watches.first()].into_iter().flatten();
-        timers.map(|(due, _)| due).chain(self.paths.poll_timeout()).min()
+        timers.map(|(due, _)| due).chain(self.paths_due()).min()
     }
 }
 

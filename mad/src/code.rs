@@ -244,6 +244,11 @@ impl Mtu {
         if self.name().is_some() { Some(128 << self.0) } else { None }
     }
 
+    /// The one of this size, if there is one.
+    pub fn of_bytes(bytes: usize) -> Option<Self> {
+        (1..=5).map(Self).find(|mtu| mtu.bytes() == Some(bytes))
+    }
+
     /// The largest that a RoCEv2 interface carries, by its IP MTU. As in Linux, 96 bytes are left
     /// for the headers. It is never below the smallest.
     pub fn for_ip_mtu(ip_mtu: usize) -> Self {

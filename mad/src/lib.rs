@@ -32,6 +32,7 @@ mod kind;
 mod mad;
 mod message;
 mod path;
+mod raw;
 pub mod roce;
 mod route;
 pub mod sa;
@@ -52,5 +53,6 @@ pub use message::{
     SidrRep, SidrReq, TooLong,
 };
 pub use path::Path;
+pub use raw::{Field, FieldError};
 pub use route::{Datagram, Route};
 pub use unreachable::Unreachable;

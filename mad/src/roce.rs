@@ -20,7 +20,14 @@ mod flow;
 mod frame;
 mod icrc;
 mod ip;
+#[cfg(any(test, all(feature = "small", not(feature = "std"))))]
+mod small_crc;
 
+#[cfg(not(all(feature = "small", not(feature = "std"))))]
+use crc32fast::Hasher;
+
+#[cfg(all(feature = "small", not(feature = "std")))]
+use self::small_crc::Hasher;
 pub use crate::code::Opcode;
 pub use data::{Aeth, Bth, DataPacket, Reth};
 pub use flow::Flow;

@@ -207,3 +207,35 @@ fn the_path_mtu_leaves_96_bytes_for_headers() {
         assert_eq!(Mtu::for_ip_mtu(ip_mtu).bytes(), Some(bytes));
     }
 }
+
+#[test]
+fn each_field_by_name_is_where_its_layout_has_it() {
+    use rdma_mad::{Field, Kind, Mad, Value};
+
+    let number = |value: Value<'_>| match value {
+        Value::Id(number) | Value::Code(number, _) => Value::Number(number).to_string(),
+        value => value.to_string(),
+    };
+    for (&kind, round) in
+        Kind::ALL.iter().flat_map(|kind| (1..20u32).map(move |round| (kind, round)))
+    {
+        let mut bytes = Field::blank(kind);
+        for (byte, at) in bytes.iter_mut().zip(0u32..).skip(24) {
+            *byte = (((at + 256 * round).wrapping_mul(0x9e37_79b9) >> 7).wrapping_mul(0x85eb_ca6b)
+                >> 24) as u8;
+        }
+        let mut copy = Field::blank(kind);
+        Field::all(kind).for_each(|field| field.write(&mut copy, field.read(&bytes)).unwrap());
+        let check = |name: &str, value: Value<'_>| {
+            let read = Field::named(kind, name).expect(name).read(&copy).to_string();
+            let is_cut = matches!(name, "ari" | "info") && read.starts_with(&number(value));
+            assert!(read == number(value) || is_cut, "{name} of a {kind}");
+        };
+        Mad::parse(&bytes).unwrap().message().for_each_field(|name, value| match value {
+            Value::Path(path) => {
+                path.for_each_field(|part, value| check(&format!("{name}_{part}"), value))
+            }
+            value => check(name, value),
+        });
+    }
+}

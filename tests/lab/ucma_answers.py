@@ -51,10 +51,10 @@ def show_queries(what, id):
 
 
 def show_qp(what, id):
+    # The PSNs are random, and on RoCE the LID and the rate mean nothing. Linux also allows remote
+    # flushes, if the device has them.
+    random = (24, 8), (64, 2), (68, 1), (37, 1)
     for state in (0, 1, 2, 3, 6):
-        # The PSNs are random, and on RoCE the LID and the rate mean nothing. Linux also allows
-        # remote flushes, if the device has them.
-        random = (24, 8), (64, 2), (68, 1), (37, 1)
         show(f"{what}, QP state {state}", lambda state=state: blank(id.qp_attr(state), *random))
 
 

@@ -119,6 +119,25 @@ def deaf():
     connected(76)
 
 
+def welcome():
+    channel = listening(int(sys.argv[3])).channel
+    print("listening", flush=True)
+    request = channel.expect("request")
+    print(request.pdata().rstrip(b"\0").decode())
+    Id(channel, request.id).accept(offer(18, b"welcome"))
+    channel.expect("established")
+    channel.expect("disconnected")
+
+
+def greet():
+    active = Channel().create().route_to(sockaddr(HOST, int(sys.argv[3])))
+    active.connect(offer(19, b"hello"))
+    print(active.channel.expect("response").pdata().rstrip(b"\0").decode())
+    active.accept()
+    active.disconnect()
+    active.channel.expect("disconnected")
+
+
 def welcome_by_gid():
     listener = Channel().create()
     listener.bind(sockaddr_ib(HOST, 0x01060000 + 7001))

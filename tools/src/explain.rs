@@ -8,14 +8,18 @@ mod stories;
 mod story;
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, BufWriter, Write};
+use std::path::Path;
 
 use anyhow::Context;
+use rdma_cep::mad::roce;
 use serde_json::json;
 
 pub(crate) use self::stories::Stories;
 use self::story::Story;
 use crate::capture::input::Input;
+use crate::capture::read::{self, CaptureError};
 use crate::cli::{ExplainArgs, Misuse};
 use crate::output::json::Object;
 use crate::output::{self, ladder, text};
@@ -34,6 +38,27 @@ pub(crate) fn run(args: &ExplainArgs) -> anyhow::Result<()> {
         return tell(&stories, args);
     }
     tell(&stories, args).and(read)
+}
+
+/// The connections of the capture at `path`, each as a line of `cepctl explain --json`. `stop` is
+/// asked now and then, and ends the reading early.
+pub fn connections(path: &Path, mut stop: impl FnMut() -> bool) -> io::Result<Vec<String>> {
+    let named =
+        |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
+    let (file, mut stories, mut taken) =
+        (File::open(path).map_err(named)?, Stories::default(), 0u16);
+    let result = read::read(file, roce::PORT, &mut |item| {
+        stories.take(&item);
+        taken = taken.wrapping_add(1);
+        if taken == 0 && stop() { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
+    });
+    match result {
+        Ok(_) | Err(CaptureError::Sink(_)) => {}
+        Err(CaptureError::Read(error)) => return Err(named(error)),
+        Err(error) => return Err(named(io::Error::new(io::ErrorKind::InvalidData, error))),
+    }
+    let line = |story: &Story| String::from_utf8_lossy(&story.json().into_line()).into_owned();
+    Ok(stories.iter().map(line).collect())
 }
 
 fn tell(stories: &Stories, args: &ExplainArgs) -> anyhow::Result<()> {

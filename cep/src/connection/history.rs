@@ -38,9 +38,22 @@ pub(crate) struct MessageStore {
     mads: Vec<Mad>,
     /// It has room for every slot, so that freeing a message never allocates.
     vacant: Vec<Slot>,
+    limit: Option<usize>,
 }
 
 impl MessageStore {
+    pub(crate) fn reserve(&mut self, messages: usize) {
+        self.mads.reserve_exact(messages.saturating_sub(self.mads.len()));
+        self.vacant.reserve_exact(messages.saturating_sub(self.vacant.len()));
+        self.limit = Some(messages);
+    }
+
+    /// Whether one more would pass what was reserved.
+    #[inline]
+    pub(crate) fn is_full(&self) -> bool {
+        self.limit.is_some_and(|limit| self.mads.len() - self.vacant.len() >= limit)
+    }
+
     /// Makes `mad` the newest message, in place of any other of its kind and direction.
     #[inline]
     pub(crate) fn keep(&mut self, history: &mut History, direction: Direction, mad: &Mad) {

@@ -5,7 +5,7 @@ use core::time::Duration;
 
 use rdma_mad::{AprStatus, Mad, Path, TimeExponent};
 
-use super::Manager;
+use super::{IS_WHOLE, Manager};
 use crate::connection::history::Direction;
 use crate::connection::machine::calls::Call;
 use crate::connection::machine::{Outgoing, Role, Step};
@@ -68,6 +68,11 @@ impl Manager {
         request: &Mad,
         timeout: Option<Duration>,
     ) -> Result<Cid, CallError> {
+        if !IS_WHOLE && cep.awaits_path() {
+            return Err(CallError::Invalid(
+                "the `small` build asks for no path: use `Target::path`",
+            ));
+        }
         let is_full = self.ceps.len() >= self.settings.config.max_connections;
         self.refuse_at(is_full.then_some(Counter::ConnectionsFull).or(self.full_queue()))?;
         cep.set_deadline(now, timeout, &self.settings.config);
@@ -276,6 +281,7 @@ impl Manager {
         fill: impl FnOnce(&mut Mad) -> Result<(), CallError>,
     ) -> Result<(), CallError> {
         let slot = self.slot_for(cid, call)?;
+        self.refuse_at(self.messages.is_full().then_some(Counter::MemoryFull))?;
         let cep = &mut self.ceps[slot].cep;
         let (before, mut after) = (cep.machine.state(), cep.machine);
         let step = after.call(call)?;

@@ -4,10 +4,10 @@ use core::mem;
 
 use rdma_mad::{CmRetries, Kind, Mad, Psn, Rej, RejectReason, Route};
 
-use super::Manager;
 use super::tables::ceps::Entry;
 use super::tables::footprint::{Change, Footprint};
 use super::tables::peers::PeerId;
+use super::{IS_WHOLE, Manager};
 use crate::connection::history::Direction;
 use crate::connection::machine::{Machine, Outgoing, Role, Step, Timer, Verdict};
 use crate::connection::peer_address::PeerAddress;
@@ -64,7 +64,8 @@ impl Manager {
         let cep = &self.ceps[slot].cep;
         let is_unknown_to_peer = before == State::ReqSent
             && (cep.awaits_path() || self.windows.queued_for(slot).is_some());
-        if cep.search.is_some() && (heard.is_some() || cep.machine.is_over()) {
+        if IS_WHOLE && cep.search.is_some() && (heard.is_some() || cep.machine.awaited().is_none())
+        {
             // A LID that has passed to another port draws REJ 12.
             let was_path_wrong = matches!(
                 step.event,
@@ -110,7 +111,7 @@ impl Manager {
             self.counters.count_event(kind, entry.listener.is_none());
             self.events.push(slot, entry, kind);
         }
-        if self.settings.config.keepalive.is_some() {
+        if IS_WHOLE && self.settings.config.keepalive.is_some() {
             self.follow_for_keepalive(now, slot, before);
         }
         self.update_tables(slot);
@@ -158,8 +159,7 @@ impl Manager {
         }
         count_sent(&mut self.counters, mad);
         self.counters.add(Counter::Retry(mad.kind()), is_repeat.into());
-        let datagram = self.outbox.push(route, mad);
-        if is_repeat {
+        if let Some(datagram) = self.outbox.push(route, mad).filter(|_| is_repeat) {
             *datagram = datagram.repeated();
         }
     }
@@ -224,6 +224,8 @@ impl Manager {
     pub(super) fn full_queue(&self) -> Option<Counter> {
         if self.events.len() >= self.settings.config.max_queued_events {
             Some(Counter::EventsFull)
+        } else if self.messages.is_full() {
+            Some(Counter::MemoryFull)
         } else {
             self.is_outbox_full().then_some(Counter::SendQueueFull)
         }

@@ -6,8 +6,8 @@ use core::time::Duration;
 use rdma_mad::sa::{PathRecord, Subnet};
 use rdma_mad::{Kind, Req, Route};
 
-use super::Manager;
 use super::tables::footprint::{Change, Footprint};
+use super::{IS_WHOLE, Manager};
 use crate::connection::compose;
 use crate::connection::history::Direction;
 use crate::connection::machine::Timer;
@@ -54,10 +54,15 @@ impl Manager {
         self.paths.doubt(now, wanted);
     }
 
+    #[inline]
+    pub(super) fn paths_due(&self) -> Option<Instant> {
+        IS_WHOLE.then(|| self.paths.poll_timeout()).flatten()
+    }
+
     /// Asks for the path of a CEP's request, if it goes by GID.
     pub(super) fn seek_path(&mut self, now: Instant, slot: Slot) {
         let cep = &self.ceps[slot].cep;
-        let Some(search) = &cep.search else { return };
+        let Some(search) = cep.search.as_ref().filter(|_| IS_WHOLE) else { return };
         let left = cep.times.deadline.duration_since(now);
         let timeout = if cep.times.deadline_is_callers { left } else { left.min(PATIENCE) };
         if search.found.is_some() {

@@ -3,6 +3,7 @@
 use rdma_mad::{Guid, Kind, Mad, Req, Route, ServiceId, SidrReq, Unreachable};
 
 use super::Manager;
+use super::tables::ceps::Entry;
 use crate::connection::history::Direction;
 use crate::connection::machine::Role;
 use crate::connection::record::Cep;
@@ -87,6 +88,17 @@ impl Manager {
         let negotiated =
             cep.negotiated(&self.messages, &self.settings.config).ok_or(not_a_connection)?;
         negotiated.attrs(stage, state, cep.machine.role() == Role::Passive || cep.has_rep)
+    }
+
+    /// The cid that [`Cid::to_bits`] made this integer of, unless it has been destroyed. An integer
+    /// comes again only after 2^36 other cids.
+    pub fn cid(&self, bits: u64) -> Option<Cid> {
+        let slot = Cid::slot_in(bits)?;
+        let held = |entry: &Entry| {
+            Some(Cid { serial: entry.serial, slot }).filter(|&cid| self.ceps.held(cid).is_some())
+        };
+        let cid = self.ceps.get(slot).and_then(held).or_else(|| self.listeners.in_slot(slot))?;
+        (cid.to_bits() == bits).then_some(cid)
     }
 
     /// The CEP of `cid`, or `None` if it names a listener.

@@ -3,9 +3,9 @@
 use rdma_mad::sa::SaMad;
 use rdma_mad::{AprStatus, CommId, Kind, Mad, Message, Rej, Rep, Req, Route, Unreachable};
 
-use super::Manager;
 use super::effects::Heard;
 use super::tables::ceps::Adapter;
+use super::{IS_WHOLE, Manager};
 use crate::connection::compose;
 use crate::connection::history::Direction;
 use crate::connection::machine::Verdict;
@@ -24,6 +24,9 @@ impl Manager {
         let Some((mad, message)) = parsed else { return self.on_other_class(now, route, bytes) };
         let heard = Heard { route, mad };
         self.counters.count(Counter::Rx(mad.kind()));
+        if self.cannot_take_mads() {
+            return self.counters.count(Counter::MemoryFull);
+        }
         match message {
             Received::Req | Received::SidrReq => return self.on_request(now, heard, message),
             Received::Rej(reason) => self.counters.count(Counter::rej_rx(reason)),
@@ -52,7 +55,7 @@ impl Manager {
 
     #[cold]
     fn on_other_class(&mut self, now: Instant, route: &Route, bytes: &[u8]) {
-        if self.paths.handle_mad(now, route, bytes) {
+        if IS_WHOLE && self.paths.handle_mad(now, route, bytes) {
             self.serve_paths(now);
         } else if SaMad::parse(bytes).is_some_and(SaMad::is_response) {
             self.counters.count(Counter::Unexpected);
@@ -87,7 +90,7 @@ impl Manager {
     }
 
     fn on_unmatched(&mut self, now: Instant, heard @ Heard { route, mad }: Heard<'_>) {
-        if self.take_probe_answer(now, heard) {
+        if IS_WHOLE && self.take_probe_answer(now, heard) {
             return;
         }
         if mad.kind() != Kind::Dreq {
@@ -159,6 +162,7 @@ impl Manager {
             {
                 return;
             }
+            Received::Mra(..) if self.is_reserved => return,
             // What has been answered is never repeated again, so its answer can have its memory.
             Received::Drep => self.messages.forget(&mut cep.history, Direction::Sent, Kind::Dreq),
             Received::Rtu => self.messages.forget(&mut cep.history, Direction::Sent, Kind::Rep),

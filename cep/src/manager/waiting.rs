@@ -2,9 +2,9 @@
 
 use rdma_mad::Mra;
 
-use super::Manager;
 use super::effects::Heard;
 use super::tables::windows::Purpose;
+use super::{IS_WHOLE, Manager};
 use crate::connection::machine::calls::Expiry;
 use crate::connection::machine::{Outgoing, Timer};
 use crate::values::cid::Slot;
@@ -18,7 +18,7 @@ impl Manager {
     /// would look like silence from its peers.
     pub fn handle_timeout(&mut self, now: Instant) {
         // This comes first, so that a request which never had a path ends for that reason.
-        if self.paths.poll_timeout().is_some() {
+        if self.paths_due().is_some() {
             self.paths.handle_timeout(now);
             self.serve_paths(now);
         }
@@ -26,7 +26,8 @@ impl Manager {
         for _ in 0..self.settings.config.max_timers_per_call.max(1) {
             if let Some((_, slot)) = self.timers.first().filter(is_due) {
                 self.expire(now, slot);
-            } else if let Some((_, peer)) = self.watches.first().filter(is_due) {
+            } else if let Some((_, peer)) = self.watches.first().filter(|it| IS_WHOLE && is_due(it))
+            {
                 self.serve_watch(now, peer);
             } else {
                 return;

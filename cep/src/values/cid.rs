@@ -16,6 +16,8 @@ pub struct Cid {
 
 /// Listeners have a table of their own. Their slots count from here, where no CEP's can reach.
 const FIRST_LISTENER: usize = 1 << 31;
+/// In a cid as an integer. The other bits tell 134 million places apart.
+const SERIAL_BITS: u32 = 36;
 
 impl Cid {
     pub(crate) fn listener(serial: Serial, index: usize) -> Self {
@@ -25,6 +27,20 @@ impl Cid {
     /// Its position in the table of listeners, if it names one.
     pub(crate) fn listener_index(self) -> Option<usize> {
         self.slot.index().checked_sub(FIRST_LISTENER)
+    }
+
+    /// The cid as an integer, never 0, for callers in other languages.
+    /// [`Manager::cid`](crate::Manager::cid) turns it back.
+    pub fn to_bits(self) -> u64 {
+        let index = self.listener_index().unwrap_or(self.slot.index()) as u64;
+        let place = index << 1 | u64::from(self.listener_index().is_some());
+        (place + 1) << SERIAL_BITS | self.serial.get() & ((1 << SERIAL_BITS) - 1)
+    }
+
+    /// The slot of the cid that gave `bits`.
+    pub(crate) fn slot_in(bits: u64) -> Option<Slot> {
+        let place = (bits >> SERIAL_BITS).checked_sub(1)? as usize;
+        Some(Slot::new((place >> 1) + (place & 1) * FIRST_LISTENER))
     }
 
     /// Its number, counting from 1, for logs.
@@ -85,6 +101,11 @@ impl<T: Default> BySlot<T> {
         if self.0.len() <= slot.index() {
             self.0.resize_with(slot.index() + 1, T::default);
         }
+    }
+
+    /// Allocates for `slots`, and no more.
+    pub(crate) fn reserve(&mut self, slots: usize) {
+        self.0.reserve_exact(slots.saturating_sub(self.0.len()));
     }
 
     pub(crate) fn values(&self) -> &[T] {

@@ -139,6 +139,8 @@ counters! {
         PathQueries "path.queries",
         /// Waits for a path that ended without one.
         PathFailures "path.failures",
+        /// MADs dropped and calls refused because the memory of `Manager::reserve` was used up.
+        MemoryFull "limit.memory",
     }
 }
 

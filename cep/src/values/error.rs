@@ -8,6 +8,7 @@ fn limit_of(counter: Counter) -> &'static str {
     match counter {
         Counter::EventsFull => "max_queued_events",
         Counter::SendQueueFull => "max_queued_datagrams",
+        Counter::MemoryFull => "messages",
         _ => "max_connections",
     }
 }

@@ -2,7 +2,7 @@
 
 use core::net::SocketAddr;
 
-use crc32fast::Hasher;
+use super::Hasher;
 use zerocopy::IntoBytes;
 
 use super::data::{Bth, DataPacket};
@@ -60,7 +60,8 @@ impl Flow {
     /// The same, written straight into a send buffer.
     #[inline]
     pub fn write_frame(&self, frame: &mut Frame, mad: &[u8; MAD_LEN], ip_id: u16) {
-        let id = if self.network.is_ipv4() { icrc::difference_of_id(ip_id) } else { 0 };
+        let id =
+            if self.network.is_ipv4() && ip_id != 0 { icrc::difference_of_id(ip_id) } else { 0 };
         frame.headers = self.headers;
         frame.mad = *mad;
         frame.icrc.set(icrc::finish(self.after_transport.clone(), mad) ^ id);

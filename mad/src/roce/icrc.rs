@@ -3,8 +3,7 @@
 //! A socket neither sets nor shows the identification, yet the ICRC covers it. A CRC is linear, so
 //! the ICRC for identification `i` is the ICRC for 0, XOR a value that depends only on `i`.
 
-use crc32fast::Hasher;
-
+use super::Hasher;
 use super::frame::FRAME_LEN;
 use crate::MAD_LEN;
 

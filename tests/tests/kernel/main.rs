@@ -1,5 +1,6 @@
 //! Interoperation with real kernels. `tests/run` sets the lab up and runs these.
 
+mod bindings;
 mod faults;
 mod handshake;
 mod meeting;
@@ -90,6 +91,8 @@ fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
         programs::the_socket_cm_moves_data_beside_ib_cm,
         programs::unreachable_peers_delay_no_other,
         programs::the_examples_run,
+        bindings::firmware_connects_and_accepts,
+        bindings::the_python_client_reaches_linux,
         serve::our_answers_are_the_kernels,
         serve::stock_programs_run_on_us,
         serve::two_programs_on_one_host_connect,

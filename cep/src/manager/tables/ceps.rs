@@ -68,6 +68,13 @@ impl Ceps {
         }
     }
 
+    pub(crate) fn reserve(&mut self, ceps: usize) {
+        self.entries.reserve_exact(ceps.saturating_sub(self.len()));
+        for index in [&mut self.by_local_id, &mut self.by_remote_id, &mut self.by_remote_qp] {
+            index.reserve(ceps);
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.entries.len()
     }

@@ -45,6 +45,10 @@ impl Events {
         }
     }
 
+    pub(crate) fn reserve(&mut self, events: usize) {
+        self.queue.reserve_exact(events.saturating_sub(self.len()));
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.queue.len()
     }

@@ -32,6 +32,14 @@ impl Default for Index {
 }
 
 impl Index {
+    /// Allocates for `slots`, so that inserting them does not.
+    pub(crate) fn reserve(&mut self, slots: usize) {
+        self.links.reserve(slots);
+        if 2 * slots > self.buckets.len() {
+            self.resize((2 * slots).next_power_of_two());
+        }
+    }
+
     fn bucket(&self, hash: u32) -> usize {
         // The number of buckets is a power of two.
         hash as usize & (self.buckets.len() - 1)
@@ -49,7 +57,7 @@ impl Index {
         debug_assert!(self.chain(hash).all(|other| other != slot), "{slot:?} is listed twice");
         self.len += 1;
         if self.len * 2 > self.buckets.len() {
-            self.grow();
+            self.resize(self.buckets.len() * 2);
         }
         self.links.cover(slot);
         self.link(hash, slot);
@@ -61,9 +69,8 @@ impl Index {
     }
 
     #[cold]
-    fn grow(&mut self) {
-        let doubled = vec![None; self.buckets.len() * 2];
-        for mut next in mem::replace(&mut self.buckets, doubled) {
+    fn resize(&mut self, buckets: usize) {
+        for mut next in mem::replace(&mut self.buckets, vec![None; buckets]) {
             while let Some(slot) = next {
                 next = self.links[slot].next;
                 self.link(self.links[slot].hash, slot);

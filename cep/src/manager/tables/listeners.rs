@@ -1,7 +1,6 @@
 //! Which listener takes a request.
 
 use alloc::boxed::Box;
-use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::net::IpAddr;
 
@@ -9,7 +8,7 @@ use rdma_mad::{Kind, ServiceId};
 use slab::Slab;
 
 use super::footprint::{Change, Footprint};
-use crate::values::cid::Serial;
+use crate::values::cid::{Serial, Slot};
 use crate::{CallError, Cid, ListenParams, rdma_cm};
 
 /// The service IDs that are assigned on request, as in Linux.
@@ -52,10 +51,17 @@ impl Listener {
 #[derive(Default)]
 pub(crate) struct Listeners {
     all: Slab<Listener>,
-    by_service: BTreeMap<u64, Vec<usize>>,
+    /// Sorted. Listeners are few and seldom change, and a tree would cost firmware kilobytes of code.
+    by_service: Vec<(ServiceId, usize)>,
 }
 
 impl Listeners {
+    pub(crate) fn reserve(&mut self, listeners: usize) {
+        let more = listeners.saturating_sub(self.all.len());
+        self.all.reserve_exact(more);
+        self.by_service.reserve_exact(more);
+    }
+
     pub(crate) fn add(
         &mut self,
         serial: Serial,
@@ -81,24 +87,26 @@ impl Listeners {
         if self.of_service(listener.service).any(|other| listener.clashes_with(other)) {
             return Err(CallError::ServiceInUse(listener.service));
         }
-        self.by_service.entry(listener.service.get()).or_default().push(self.all.insert(listener));
+        let entry = (listener.service, self.all.insert(listener));
+        self.by_service.insert(self.by_service.partition_point(|other| *other < entry), entry);
         Ok(cid)
     }
 
     /// Whether `cid` was a listener.
     pub(crate) fn remove(&mut self, cid: Cid) -> bool {
         let Some(index) = self.get(cid).and(cid.listener_index()) else { return false };
-        let service = self.all.remove(index).service.get();
-        let others = self.by_service.entry(service).or_default();
-        others.retain(|&other| other != index);
-        if others.is_empty() {
-            self.by_service.remove(&service);
-        }
+        let entry = (self.all.remove(index).service, index);
+        self.by_service.remove(self.by_service.partition_point(|other| *other < entry));
         true
     }
 
     pub(crate) fn get(&self, cid: Cid) -> Option<&Listener> {
         self.all.get(cid.listener_index()?).filter(|listener| listener.cid == cid)
+    }
+
+    pub(crate) fn in_slot(&self, slot: Slot) -> Option<Cid> {
+        let index = Cid { serial: Serial::MIN, slot }.listener_index()?;
+        self.all.get(index).map(|listener| listener.cid)
     }
 
     /// Counts a change in one of the requests that the listener `cid` took. It may be gone by now.
@@ -124,14 +132,15 @@ impl Listeners {
     }
 
     fn of_service(&self, service: ServiceId) -> impl Iterator<Item = &Listener> {
-        let indexes = self.by_service.get(&service.get()).map_or(&[][..], Vec::as_slice);
-        indexes.iter().map(|&index| &self.all[index])
+        let first = self.by_service.partition_point(|(other, _)| *other < service);
+        let own = self.by_service[first..].iter().take_while(move |(other, _)| *other == service);
+        own.map(|&(_, index)| &self.all[index])
     }
 
     /// Panics unless the invariant holds. `unanswered` counts a listener's waiting requests.
     #[cfg(debug_assertions)]
     pub(crate) fn audit(&self, unanswered: impl Fn(Cid) -> usize) {
-        assert_eq!(self.by_service.values().map(Vec::len).sum::<usize>(), self.all.len());
+        assert!(self.by_service.is_sorted() && self.by_service.len() == self.all.len());
         for (_, listener) in &self.all {
             let clashing =
                 self.of_service(listener.service).filter(|other| listener.clashes_with(other));

@@ -13,25 +13,39 @@ pub(crate) struct Outbox {
     places: Vec<Datagram>,
     start: usize,
     end: usize,
+    limit: Option<usize>,
 }
 
 impl Outbox {
-    pub(crate) fn push(&mut self, route: &Route, mad: &Mad) -> &mut Datagram {
+    pub(crate) fn reserve(&mut self, datagrams: usize) {
+        self.places.reserve_exact(datagrams.saturating_sub(self.places.len()));
+        self.limit = Some(datagrams.max(self.places.len()));
+    }
+
+    pub(crate) fn push(&mut self, route: &Route, mad: &Mad) -> Option<&mut Datagram> {
         self.push_bytes(route, mad.as_bytes())
     }
 
-    pub(crate) fn push_bytes(&mut self, route: &Route, mad: &[u8; MAD_LEN]) -> &mut Datagram {
+    /// Past a reserved limit the MAD is lost, which the protocol's repeats make up for.
+    pub(crate) fn push_bytes(
+        &mut self,
+        route: &Route,
+        mad: &[u8; MAD_LEN],
+    ) -> Option<&mut Datagram> {
         // A caller that never takes the last one would otherwise make it grow for ever.
-        if self.start > self.len() {
+        if self.start > self.len() || Some(self.end) == self.limit {
             self.places.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.len());
+            if Some(self.end) == self.limit {
+                return None;
+            }
         }
         match self.places.get_mut(self.end) {
             Some(place) => place.set(*route, mad),
             None => self.places.push(Datagram::new(*route, mad)),
         }
         self.end += 1;
-        &mut self.places[self.end - 1]
+        self.places.get_mut(self.end - 1)
     }
 
     /// Removes up to `count` of the oldest.

@@ -63,6 +63,11 @@ impl Peers {
         Self { peers: Slab::new(), by_address: Index::default(), hash, total: Tally::default() }
     }
 
+    pub(crate) fn reserve(&mut self, peers: usize) {
+        self.peers.reserve_exact(peers.saturating_sub(self.peers.len()));
+        self.by_address.reserve(peers);
+    }
+
     pub(crate) fn total(&self) -> Tally {
         self.total
     }

@@ -26,6 +26,11 @@ impl Timers {
         self.heap.reserve(self.positions.values().len() - self.heap.len());
     }
 
+    pub(crate) fn reserve_all(&mut self, slots: usize) {
+        self.positions.reserve(slots);
+        self.heap.reserve_exact(slots.saturating_sub(self.heap.len()));
+    }
+
     /// The timer that is due first.
     pub(crate) fn first(&self) -> Option<(Instant, Slot)> {
         self.heap.first().copied()

@@ -52,6 +52,11 @@ impl Windows {
         Self { size: size.max(1), by_peer: BySlot::default(), tickets: BySlot::default() }
     }
 
+    pub(crate) fn reserve_all(&mut self, ceps: usize) {
+        self.by_peer.reserve(ceps);
+        self.tickets.reserve(ceps);
+    }
+
     /// Makes room for a new CEP and its peer.
     pub(crate) fn reserve(&mut self, peer: PeerId, slot: Slot) {
         self.by_peer.cover(peer.slot());

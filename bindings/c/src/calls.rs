@@ -1,0 +1,212 @@
+//! Listening, connecting and ending. On an endpoint, `now` is ignored.
+
+use core::ffi::{c_int, c_void};
+use core::net::SocketAddr;
+
+use rdma_cep::mad::ServiceId;
+use rdma_cep::mad::sa::PathRecord;
+use rdma_cep::{CallError, Cid, Instant, ListenParams, Manager, RejectParams, State, Target};
+
+use crate::error::{Error, RCEP_ERR_NO_ROOM, Result};
+use crate::handle::{Inner, enter, rcep_manager};
+use crate::pointers::{self, NULL};
+use crate::types::{Offer, rcep_address, rcep_cid, rcep_params};
+
+impl rcep_manager {
+    fn listen(&mut self, params: &ListenParams<'_>, cid: Option<&mut rcep_cid>) -> Result<c_int> {
+        let spare = self.spare_listeners.checked_sub(1).ok_or(Error::Code(RCEP_ERR_NO_ROOM))?;
+        let cid = self.check_room().and(cid.ok_or(NULL))?;
+        (*cid, self.spare_listeners) = (self.manager().listen(params)?.to_bits(), spare);
+        Ok(0)
+    }
+
+    fn connect(
+        &mut self,
+        now: u64,
+        target: &Target,
+        offer: &Offer<'_>,
+        cid: Option<&mut rcep_cid>,
+    ) -> Result<c_int> {
+        let (now, cid) = (self.time(now), self.check_room().and(cid.ok_or(NULL))?);
+        *cid = self.manager().connect(now, target, &offer.connect()?)?.to_bits();
+        Ok(0)
+    }
+
+    fn call(
+        &mut self,
+        now: u64,
+        cid: rcep_cid,
+        call: impl FnOnce(&mut Manager, Instant, Cid) -> core::result::Result<(), CallError>,
+    ) -> Result<c_int> {
+        let (now, cid) = (self.time(now), self.cid(cid)?);
+        self.check_room()?;
+        Ok(call(self.manager(), now, cid).map(|()| 0)?)
+    }
+}
+
+/// Listens on an address, which may be a wildcard, and its port. Each request brings an
+/// `RCEP_EVENT_REQUEST`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_listen(
+    manager: *mut rcep_manager,
+    address: rcep_address,
+    cid: *mut rcep_cid,
+) -> c_int {
+    let params =
+        ListenParams::new(ServiceId::tcp(address.port)).address(SocketAddr::from(address).ip());
+    // SAFETY: as the header demands.
+    unsafe { enter(manager, |it| it.listen(&params, cid.as_mut())) }
+}
+
+/// Listens on a bare service ID.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_listen_service(
+    manager: *mut rcep_manager,
+    service_id: u64,
+    cid: *mut rcep_cid,
+) -> c_int {
+    let params = ListenParams::new(ServiceId::new(service_id));
+    // SAFETY: as the header demands.
+    unsafe { enter(manager, |it| it.listen(&params, cid.as_mut())) }
+}
+
+/// Sends a REQ from `local`, whose port may be any, to `peer`. `RCEP_EVENT_REPLY` or
+/// `RCEP_EVENT_ENDED` follows. An endpoint finds its own address, and uses only the port of `local`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_connect(
+    manager: *mut rcep_manager,
+    now: u64,
+    local: rcep_address,
+    peer: rcep_address,
+    params: *const rcep_params,
+    cid: *mut rcep_cid,
+) -> c_int {
+    let target = |it: &mut rcep_manager| match &mut it.inner {
+        Inner::Bare(_) if SocketAddr::from(local).is_ipv4() != SocketAddr::from(peer).is_ipv4() => {
+            Err(crate::error::invalid("both addresses must be of one IP version"))
+        }
+        Inner::Bare(_) => Ok(Target::ip(local.into(), peer.into())),
+        #[cfg(feature = "linux")]
+        Inner::Endpoint(driver) => crate::endpoint::target(driver, local.port, peer.into()),
+    };
+    // SAFETY: as the header demands.
+    unsafe {
+        enter(manager, |it| {
+            let target = target(it)?;
+            it.connect(now, &target, &Offer::read(params)?, cid.as_mut())
+        })
+    }
+}
+
+/// Sends a REQ for a bare service ID over InfiniBand, along the 64 bytes of a PathRecord.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_connect_path(
+    manager: *mut rcep_manager,
+    now: u64,
+    path_record: *const u8,
+    service_id: u64,
+    params: *const rcep_params,
+    cid: *mut rcep_cid,
+) -> c_int {
+    // SAFETY: as the header demands.
+    unsafe {
+        enter(manager, |it| {
+            let record =
+                PathRecord::from_bytes(path_record.cast::<[u8; 64]>().as_ref().ok_or(NULL)?);
+            let target = Target::path(record, ServiceId::new(service_id));
+            it.connect(now, &target, &Offer::read(params)?, cid.as_mut())
+        })
+    }
+}
+
+/// Accepts a request. The peer may send data as soon as it has the REP, so ready the QP first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_accept(
+    manager: *mut rcep_manager,
+    now: u64,
+    cid: rcep_cid,
+    params: *const rcep_params,
+) -> c_int {
+    // SAFETY: as the header demands.
+    unsafe {
+        enter(manager, |it| {
+            let offer = Offer::read(params)?;
+            let params = offer.accept()?;
+            it.call(now, cid, |manager, now, cid| manager.accept(now, cid, &params))
+        })
+    }
+}
+
+/// Confirms a reply with an RTU, once the QP is ready. The connection is then up.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_confirm(
+    manager: *mut rcep_manager,
+    now: u64,
+    cid: rcep_cid,
+) -> c_int {
+    // SAFETY: as the header demands.
+    unsafe {
+        enter(manager, |it| it.call(now, cid, |manager, now, cid| manager.confirm(now, cid, &[])))
+    }
+}
+
+/// Says that data has arrived on an accepted connection, whose RTU may be lost.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_notify_established(
+    manager: *mut rcep_manager,
+    now: u64,
+    cid: rcep_cid,
+) -> c_int {
+    // SAFETY: as the header demands.
+    unsafe { enter(manager, |it| it.call(now, cid, Manager::notify_established)) }
+}
+
+/// Refuses a request or a reply, with up to 148 bytes of private data, or withdraws our own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_reject(
+    manager: *mut rcep_manager,
+    now: u64,
+    cid: rcep_cid,
+    pdata: *const c_void,
+    pdata_len: usize,
+) -> c_int {
+    // SAFETY: as the header demands.
+    unsafe {
+        enter(manager, |it| {
+            let params = RejectParams::new().pdata(pointers::input(pdata.cast(), pdata_len)?);
+            it.call(now, cid, |manager, now, cid| manager.reject(now, cid, &params))
+        })
+    }
+}
+
+/// Sends a DREQ, or answers the peer's. `RCEP_EVENT_ENDED` follows, unless it has come.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_disconnect(
+    manager: *mut rcep_manager,
+    now: u64,
+    cid: rcep_cid,
+) -> c_int {
+    // SAFETY: as the header demands.
+    unsafe {
+        enter(manager, |it| {
+            it.call(now, cid, |manager, now, cid| manager.disconnect(now, cid, &[]))
+        })
+    }
+}
+
+/// Gives up a cid, in any state, and rejects or disconnects whatever is under way. Every cid needs
+/// this once, and it never fails for lack of room.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_destroy(
+    manager: *mut rcep_manager,
+    now: u64,
+    cid: rcep_cid,
+) -> c_int {
+    let destroy = |it: &mut rcep_manager| {
+        let (now, cid) = (it.time(now), it.cid(cid)?);
+        it.spare_listeners += u32::from(it.manager().state(cid) == Ok(State::Listening));
+        Ok(it.manager().destroy(now, cid).map(|()| 0)?)
+    };
+    // SAFETY: as the header demands.
+    unsafe { enter(manager, destroy) }
+}

@@ -1,0 +1,128 @@
+//! A manager that has a transport and a clock of its own. It has no thread.
+
+use core::cell::RefCell;
+use core::ffi::c_int;
+use core::net::SocketAddr;
+use core::ptr;
+use core::time::Duration;
+use std::boxed::Box;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::string::{String, ToString};
+
+use rdma_cep::Target;
+use rdma_cep::transport::{Transport, UdpOptions, Umad};
+
+use crate::error::{Error, RCEP_ERR_IO, Result, invalid};
+use crate::handle::{Inner, enter, guarded, rcep_manager};
+use crate::pointers::{self, NULL};
+use crate::types::{rcep_address, rcep_config};
+
+/// RoCEv2 from a plain UDP socket.
+pub const RCEP_VIA_UDP: c_int = 1;
+/// QP 1 of an RDMA port, with ib_cm unloaded.
+pub const RCEP_VIA_UMAD: c_int = 2;
+
+/// How long a close waits for the peers to acknowledge their disconnects.
+const CLOSE_LIMIT: Duration = Duration::from_millis(250);
+
+pub(crate) type Driver = rdma_cep::Driver<Box<dyn Transport>>;
+
+std::thread_local!(pub(crate) static LAST_IO_ERROR: RefCell<String> = const { RefCell::new(String::new()) });
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        LAST_IO_ERROR.set(error.to_string());
+        Self::Code(RCEP_ERR_IO)
+    }
+}
+
+impl rcep_manager {
+    fn driver(&mut self) -> Result<&mut Driver> {
+        match &mut self.inner {
+            Inner::Endpoint(driver) => Ok(driver),
+            Inner::Bare(_) => Err(invalid("a bare manager has no transport: use rcep_open")),
+        }
+    }
+}
+
+pub(crate) fn target(driver: &mut Driver, local_port: u16, peer: SocketAddr) -> Result<Target> {
+    Ok(Target::along(&driver.transport_mut().route(peer.ip())?, local_port, peer.port()))
+}
+
+/// Linux only. Opens an endpoint on a local address, which may be a wildcard and whose port is
+/// ignored. `via` is one of `RCEP_VIA_`, and a null `config` gives the defaults. `rcep_process` then
+/// carries its packets and keeps its time, so the `now` of other calls is ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_open(
+    manager: *mut *mut rcep_manager,
+    via: c_int,
+    local: rcep_address,
+    config: *const rcep_config,
+) -> c_int {
+    let open = || {
+        // SAFETY: as the header demands.
+        let (manager, config) = unsafe {
+            let config =
+                if config.is_null() { rcep_config::default() } else { pointers::read(config)? };
+            (manager.as_mut().ok_or(NULL)?, config)
+        };
+        let ip = SocketAddr::from(local).ip();
+        let transport: Box<dyn Transport> = match via {
+            RCEP_VIA_UDP => Box::new(UdpOptions::new().port(config.udp_port).bind(ip)?),
+            RCEP_VIA_UMAD => Box::new(Umad::open(ip)?),
+            _ => return Err(invalid("via must be one of RCEP_VIA_")),
+        };
+        let inner = Inner::Endpoint(Driver::new(transport, config.to_config()?)?);
+        *manager = Box::into_raw(Box::new(rcep_manager::new(inner, ptr::null_mut(), u32::MAX)));
+        Ok(0)
+    };
+    guarded(open).unwrap_or_else(Error::code)
+}
+
+/// Sends what the calls have queued, then serves the packets and timers. If there are none, it first
+/// waits for up to `timeout_ms`, or with -1 for ever. Poll the events after it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_process(manager: *mut rcep_manager, timeout_ms: c_int) -> c_int {
+    let timeout = u64::try_from(timeout_ms).ok().map(Duration::from_millis);
+    // SAFETY: as the header demands.
+    unsafe { enter(manager, |it| Ok(it.driver()?.turn(timeout).map(|_| 0)?)) }
+}
+
+/// For an event loop of your own: the descriptor that is readable when `rcep_process` has work.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_fd(manager: *mut rcep_manager) -> c_int {
+    // SAFETY: as the header demands.
+    unsafe { enter(manager, |it| Ok(it.driver()?.transport().as_fd().as_raw_fd())) }
+}
+
+/// Sends what the calls have queued, and gives the longest that `poll` may wait on `rcep_fd`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_timeout_ms(manager: *mut rcep_manager) -> c_int {
+    let left = |it: &mut rcep_manager| {
+        let driver = it.driver()?;
+        driver.flush()?;
+        let left = driver.manager().poll_timeout().map(|due| due.duration_since(driver.now()));
+        Ok(left
+            .and_then(|left| left.as_micros().div_ceil(1000).try_into().ok())
+            .unwrap_or(c_int::MAX))
+    };
+    // SAFETY: as the header demands.
+    unsafe { enter(manager, left) }
+}
+
+/// Rejects or disconnects all that an endpoint has, waits up to a quarter of a second for the peers, and
+/// frees it. It gives how many did not answer. It does nothing to null, or to a bare manager.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_close(manager: *mut rcep_manager) -> c_int {
+    // SAFETY: as the header demands.
+    if !unsafe { manager.as_ref() }.is_some_and(|it| matches!(it.inner, Inner::Endpoint(_))) {
+        return 0;
+    }
+    // SAFETY: `rcep_open` boxed it.
+    let close = || match unsafe { Box::from_raw(manager) }.inner {
+        Inner::Endpoint(driver) => Ok(driver.shutdown(CLOSE_LIMIT)? as c_int),
+        Inner::Bare(_) => Ok(0),
+    };
+    guarded(close).unwrap_or_else(Error::code)
+}

@@ -1,0 +1,108 @@
+//! Error codes and their texts.
+
+use core::ffi::{CStr, c_char, c_int};
+
+use rdma_cep::CallError;
+use rdma_cep::mad::RangeError;
+use rdma_cep::mad::roce::FrameError;
+
+/// A pointer is null.
+pub const RCEP_ERR_NULL: c_int = -1;
+/// A buffer or a structure is too small.
+pub const RCEP_ERR_SHORT_BUFFER: c_int = -2;
+/// The cid was never given out, or has been destroyed.
+pub const RCEP_ERR_UNKNOWN_CID: c_int = -3;
+/// The connection's state does not allow the call.
+pub const RCEP_ERR_WRONG_STATE: c_int = -4;
+/// The private data does not fit the message.
+pub const RCEP_ERR_TOO_LONG: c_int = -5;
+/// A limit is reached.
+pub const RCEP_ERR_NO_ROOM: c_int = -6;
+/// The port or the service has a listener.
+pub const RCEP_ERR_IN_USE: c_int = -7;
+/// A value is out of range, or makes no sense.
+pub const RCEP_ERR_INVALID: c_int = -8;
+/// The packet is not a MAD for QP 1. It may be for your data path.
+pub const RCEP_ERR_NOT_CM: c_int = -9;
+/// The packet's ICRC is wrong.
+pub const RCEP_ERR_BAD_ICRC: c_int = -10;
+/// The system refused, or the transport is dead.
+pub const RCEP_ERR_IO: c_int = -11;
+/// A fault in this library. The manager can only be closed.
+pub const RCEP_ERR_INTERNAL: c_int = -12;
+
+/// A failure, kept so that its words can be asked for later.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Error {
+    Code(c_int),
+    Call(CallError),
+    Range(RangeError),
+}
+
+pub(crate) type Result<T> = core::result::Result<T, Error>;
+
+impl Error {
+    pub(crate) fn code(self) -> c_int {
+        match self {
+            Self::Code(code) => code,
+            Self::Call(CallError::UnknownCid(_)) => RCEP_ERR_UNKNOWN_CID,
+            Self::Call(CallError::WrongState { .. }) => RCEP_ERR_WRONG_STATE,
+            Self::Call(CallError::TooLong(_)) => RCEP_ERR_TOO_LONG,
+            Self::Call(CallError::Busy(_)) => RCEP_ERR_NO_ROOM,
+            Self::Call(CallError::ServiceInUse(_)) => RCEP_ERR_IN_USE,
+            Self::Call(_) | Self::Range(_) => RCEP_ERR_INVALID,
+        }
+    }
+}
+
+pub(crate) fn invalid(why: &'static str) -> Error {
+    Error::Call(CallError::Invalid(why))
+}
+
+impl From<CallError> for Error {
+    fn from(error: CallError) -> Self {
+        Self::Call(error)
+    }
+}
+
+impl From<RangeError> for Error {
+    fn from(error: RangeError) -> Self {
+        Self::Range(error)
+    }
+}
+
+impl From<FrameError> for Error {
+    fn from(error: FrameError) -> Self {
+        let is_damaged = matches!(error, FrameError::Icrc { .. });
+        Self::Code(if is_damaged { RCEP_ERR_BAD_ICRC } else { RCEP_ERR_NOT_CM })
+    }
+}
+
+pub(crate) fn text(code: c_int) -> &'static CStr {
+    match code {
+        0.. => c"success",
+        RCEP_ERR_NULL => c"a pointer is null",
+        RCEP_ERR_SHORT_BUFFER => {
+            c"a buffer or a structure is too small: see rdma_cep.h for its size"
+        }
+        RCEP_ERR_UNKNOWN_CID => c"the cid is unknown, or was destroyed",
+        RCEP_ERR_WRONG_STATE => c"the connection's state does not allow that: follow its events",
+        RCEP_ERR_TOO_LONG => c"the private data does not fit the message",
+        RCEP_ERR_NO_ROOM => {
+            c"a limit is reached: take the packets and events, and destroy what has ended"
+        }
+        RCEP_ERR_IN_USE => c"the port has a listener: choose another",
+        RCEP_ERR_INVALID => c"a value is out of range, or makes no sense",
+        RCEP_ERR_NOT_CM => c"the packet is not a MAD for QP 1",
+        RCEP_ERR_BAD_ICRC => c"the packet's ICRC is wrong",
+        RCEP_ERR_IO => c"the system refused: see rcep_last_error",
+        RCEP_ERR_INTERNAL => c"a fault in the library: close the manager, and report it",
+        _ => c"an unknown error code",
+    }
+}
+
+/// The text of an error code. It is never null, and never freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn rcep_strerror(code: c_int) -> *const c_char {
+    text(code).as_ptr()
+}

@@ -1,0 +1,136 @@
+//! Packets and time, in and out of a bare manager.
+
+use core::ffi::{c_int, c_void};
+use core::net::SocketAddr;
+
+use rdma_cep::Instant;
+use rdma_cep::mad::Route;
+use rdma_cep::mad::roce::{self, Flow, Packet};
+
+use crate::error::{Error, RCEP_ERR_NOT_CM, Result};
+use crate::handle::{enter, rcep_manager};
+use crate::pointers::{self, Growable, Output};
+use crate::types::rcep_route;
+
+/// The size of a MAD.
+pub const RCEP_MAD_LEN: usize = 256;
+/// The size of the longest packet, which is one over IPv6.
+pub const RCEP_MAX_PACKET: usize = 328;
+
+/// The first of the UDP source ports that RoCEv2 uses.
+const SOURCE_PORT: u16 = 0xc000;
+
+impl rcep_manager {
+    fn take(&mut self, now: u64, route: &Route, mad: &[u8]) -> Result<c_int> {
+        let now = self.check_room().and(Ok(self.time(now)))?;
+        self.manager().handle_mad(now, route, mad);
+        Ok(0)
+    }
+}
+
+/// Takes an IPv4 or IPv6 packet that is addressed to us, from its IP header on, and checks its ICRC.
+/// One that is not for the CM gives `RCEP_ERR_NOT_CM`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_handle_packet(
+    manager: *mut rcep_manager,
+    now: u64,
+    packet: *const c_void,
+    len: usize,
+) -> c_int {
+    let take = |it: &mut rcep_manager, bytes| {
+        let packet = Packet::parse(bytes)?;
+        if packet.destination().port() != roce::PORT {
+            return Err(Error::Code(RCEP_ERR_NOT_CM));
+        }
+        packet.verify()?;
+        let mut route = Route::ip(packet.destination().ip(), packet.source().ip());
+        route.pkey = packet.frame().pkey();
+        it.take(now, &route, packet.frame().mad())
+    };
+    // SAFETY: as the header demands.
+    unsafe { enter(manager, |it| take(it, pointers::input(packet.cast(), len)?)) }
+}
+
+/// Takes a MAD whose packet you have already checked.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_handle_mad(
+    manager: *mut rcep_manager,
+    now: u64,
+    route: *const rcep_route,
+    mad: *const c_void,
+    len: usize,
+) -> c_int {
+    // SAFETY: as the header demands.
+    unsafe {
+        enter(manager, |it| {
+            it.take(now, &pointers::read(route)?.to_route()?, pointers::input(mad.cast(), len)?)
+        })
+    }
+}
+
+/// Gives the next RoCEv2 packet to send, from its IP header to its ICRC, and its length, or 0 if there
+/// is none. `size` is at least `RCEP_MAX_PACKET`. Take them all after each other call: only a few
+/// can wait, and more are lost.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_poll_packet(
+    manager: *mut rcep_manager,
+    packet: *mut c_void,
+    size: usize,
+) -> c_int {
+    let give = |it: &mut rcep_manager, output: Output| {
+        let Some(datagram) = it.manager().poll_transmit() else { return Ok(0) };
+        let route = datagram.route();
+        let from = SocketAddr::new(route.local_gid.ip(), SOURCE_PORT);
+        let flow = Flow::new(from, SocketAddr::new(route.remote_gid.ip(), roce::PORT))?;
+        let flow = flow.in_partition(route.pkey).in_class(route.traffic_class, route.flow_label);
+        output.put_bytes(flow.packet(datagram.mad(), 0).as_bytes())
+    };
+    // SAFETY: as the header demands.
+    unsafe { enter(manager, |it| give(it, Output::new(packet, size, RCEP_MAX_PACKET)?)) }
+}
+
+/// The same, as a MAD and its route. It gives `RCEP_MAD_LEN`, or 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_poll_mad(
+    manager: *mut rcep_manager,
+    route: *mut rcep_route,
+    route_size: usize,
+    mad: *mut c_void,
+    size: usize,
+) -> c_int {
+    let give = |it: &mut rcep_manager, route: Output, mad: Output| {
+        let Some(datagram) = it.manager().poll_transmit() else { return Ok(0) };
+        route.put(&rcep_route::of(datagram.route(), route_size));
+        mad.put_bytes(datagram.mad())
+    };
+    // SAFETY: as the header demands.
+    unsafe {
+        enter(manager, |it| {
+            give(
+                it,
+                Output::new(route, route_size, rcep_route::LEAST)?,
+                Output::new(mad, size, RCEP_MAD_LEN)?,
+            )
+        })
+    }
+}
+
+/// Serves some of the timers that are due. Give it the packets that came before `now` first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_handle_timeout(manager: *mut rcep_manager, now: u64) -> c_int {
+    let serve = |it: &mut rcep_manager| {
+        let now = it.time(now);
+        it.manager().handle_timeout(now);
+        Ok(0)
+    };
+    // SAFETY: as the header demands.
+    unsafe { enter(manager, serve) }
+}
+
+/// When to call `rcep_handle_timeout`, or UINT64_MAX if no timer runs.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_next_deadline(manager: *mut rcep_manager) -> u64 {
+    // SAFETY: as the header demands.
+    let due = unsafe { manager.as_mut() }.and_then(|it| it.manager().poll_timeout());
+    due.map_or(u64::MAX, |due| due.duration_since(Instant::ORIGIN).as_nanos() as u64)
+}

@@ -1,0 +1,297 @@
+//! The structures of the header. New fields go at their ends, and leave no padding.
+
+use core::ffi::c_int;
+use core::net::SocketAddr;
+use core::time::Duration;
+
+use rdma_cep::mad::{
+    CmRetries, FlowLabel, Gid, Guid, Lid, Mtu, PKey, Psn, QpType, RetryCount, Route, ServiceLevel,
+    TimeExponent,
+};
+use rdma_cep::{AcceptParams, Config, ConnectParams, Qpn};
+
+use crate::error::{Result, invalid};
+use crate::pointers::{self, Growable, Output};
+
+/// Names a connection or a listener. It is never 0, and a stale one is an error.
+pub type rcep_cid = u64;
+
+/// In `rcep_params.psn`: draw one.
+pub const RCEP_RANDOM_PSN: u32 = 0xffff_ffff;
+/// Reliable connected, the default.
+pub const RCEP_QP_RC: u8 = 0;
+/// Unreliable connected.
+pub const RCEP_QP_UC: u8 = 1;
+/// Extended reliable connected.
+pub const RCEP_QP_XRC: u8 = 2;
+
+/// An IP address or a GID, and an rdma_cm port.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, Default)]
+pub struct rcep_address {
+    /// In network order. IPv4 is written ::ffff:a.b.c.d, as `rcep_ipv4` does.
+    pub ip: [u8; 16],
+    /// In the machine's own order.
+    pub port: u16,
+}
+
+impl From<rcep_address> for SocketAddr {
+    fn from(address: rcep_address) -> Self {
+        Self::new(Gid::new(address.ip).ip(), address.port)
+    }
+}
+
+/// The address a.b.c.d:port.
+#[unsafe(no_mangle)]
+pub extern "C" fn rcep_ipv4(a: u8, b: u8, c: u8, d: u8, port: u16) -> rcep_address {
+    rcep_address { ip: Gid::from(core::net::IpAddr::from([a, b, c, d])).octets(), port }
+}
+
+/// The settings of a manager. Begin with `rcep_config_init`.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct rcep_config {
+    /// The size of this structure.
+    pub size: u32,
+    /// The most connections, with those that have ended and still linger. By default 0, which is 8
+    /// for a bare manager and two million for an endpoint.
+    pub max_connections: u32,
+    /// The GUID that peers know us by. By default 0: the adapter's, or else a random one.
+    pub ca_guid: u64,
+    /// The most listeners that a bare manager has memory for. Default 1.
+    pub max_listeners: u32,
+    /// An endpoint's UDP port, and its peers'. Default 4791.
+    pub udp_port: u16,
+    /// How long either side may take to answer: 4.096 us times two to this power. Default 20, 4.3 s.
+    pub response_timeout: u8,
+    /// How often a message is repeated, up to 15. Default 15.
+    pub max_cm_retries: u8,
+}
+
+impl Default for rcep_config {
+    fn default() -> Self {
+        let Config { response_timeout, max_cm_retries, .. } = Config::default();
+        Self {
+            size: size_of::<Self>() as u32,
+            max_connections: 0,
+            ca_guid: 0,
+            max_listeners: 1,
+            udp_port: rdma_cep::mad::roce::PORT,
+            response_timeout: response_timeout.get(),
+            max_cm_retries: max_cm_retries.get(),
+        }
+    }
+}
+
+impl Growable for rcep_config {
+    const LEAST: usize = 24;
+}
+
+impl rcep_config {
+    pub(crate) fn to_config(self) -> Result<Config> {
+        let mut config = Config::default();
+        config.ca_guid = (self.ca_guid != 0).then_some(Guid::new(self.ca_guid));
+        config.response_timeout = TimeExponent::new(self.response_timeout)?;
+        config.max_cm_retries = CmRetries::new(self.max_cm_retries)?;
+        if self.max_connections != 0 {
+            config.max_connections = self.max_connections as usize;
+        }
+        Ok(config)
+    }
+}
+
+/// Fills `config` with the defaults. `size` is `sizeof *config`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_config_init(config: *mut rcep_config, size: usize) -> c_int {
+    // SAFETY: as the header demands.
+    let output = unsafe { Output::new(config, size, rcep_config::LEAST) };
+    let defaults = rcep_config { size: size as u32, ..rcep_config::default() };
+    output.map(|output| output.put(&defaults)).map_or_else(|error| error.code(), |()| 0)
+}
+
+/// What a connect or an accept offers. Begin with `rcep_params_init`.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct rcep_params {
+    /// The size of this structure.
+    pub size: u32,
+    /// Our QP.
+    pub qpn: u32,
+    /// The first PSN that our QP expects. Default `RCEP_RANDOM_PSN`.
+    pub psn: u32,
+    /// Connect: how long to wait for the reply. By default 0: until the retries run out.
+    pub timeout_ms: u32,
+    /// Private data: up to 56 bytes in a connect to an IP address, 92 in another, and 196 in an accept.
+    pub pdata: *const core::ffi::c_void,
+    /// Its length.
+    pub pdata_len: usize,
+    /// Connect: the path MTU in bytes. By default 0: the path's own, or else 1024.
+    pub mtu: u16,
+    /// How many reads and atomics we serve at once. Default 16.
+    pub responder_resources: u8,
+    /// How many reads and atomics we have outstanding. Default 16.
+    pub initiator_depth: u8,
+    /// Connect: the retry count of both QPs. Default 7.
+    pub retry_count: u8,
+    /// The RNR retry count of the peer's QP. Default 7.
+    pub rnr_retry_count: u8,
+    /// Connect: the traffic class, which is IP's type of service. By default 0: the path's own.
+    pub traffic_class: u8,
+    /// Connect: one of `RCEP_QP_`.
+    pub qp_type: u8,
+}
+
+impl Default for rcep_params {
+    fn default() -> Self {
+        let (depth, retries) = (Config::default().read_depth, RetryCount::MAX.get());
+        Self {
+            size: size_of::<Self>() as u32,
+            qpn: 0,
+            psn: RCEP_RANDOM_PSN,
+            timeout_ms: 0,
+            pdata: core::ptr::null(),
+            pdata_len: 0,
+            mtu: 0,
+            responder_resources: depth,
+            initiator_depth: depth,
+            retry_count: retries,
+            rnr_retry_count: retries,
+            traffic_class: 0,
+            qp_type: RCEP_QP_RC,
+        }
+    }
+}
+
+impl Growable for rcep_params {
+    const LEAST: usize = 24 + 2 * size_of::<usize>();
+}
+
+/// Fills `params` with the defaults, for the QP `qpn`. `size` is `sizeof *params`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_params_init(
+    params: *mut rcep_params,
+    size: usize,
+    qpn: u32,
+) -> c_int {
+    // SAFETY: as the header demands.
+    let output = unsafe { Output::new(params, size, rcep_params::LEAST) };
+    let defaults = rcep_params { size: size as u32, qpn, ..rcep_params::default() };
+    output.map(|output| output.put(&defaults)).map_or_else(|error| error.code(), |()| 0)
+}
+
+/// An `rcep_params`, with the private data that it points to.
+pub(crate) struct Offer<'a>(rcep_params, &'a [u8]);
+
+impl Offer<'_> {
+    /// # Safety
+    /// `params` and its private data are null, or valid.
+    pub(crate) unsafe fn read(params: *const rcep_params) -> Result<Self> {
+        // SAFETY: the caller promises both.
+        unsafe {
+            let params = pointers::read(params)?;
+            Ok(Self(params, pointers::input(params.pdata.cast(), params.pdata_len)?))
+        }
+    }
+
+    fn psn(&self) -> Result<Option<Psn>> {
+        Ok((self.0.psn != RCEP_RANDOM_PSN).then(|| Psn::new(self.0.psn)).transpose()?)
+    }
+
+    pub(crate) fn connect(&self) -> Result<ConnectParams<'_>> {
+        let Self(offer, pdata) = *self;
+        let qp_type = match offer.qp_type {
+            RCEP_QP_RC => QpType::Rc,
+            RCEP_QP_UC => QpType::Uc,
+            RCEP_QP_XRC => QpType::Xrc,
+            _ => return Err(invalid("qp_type must be one of RCEP_QP_")),
+        };
+        let mut params = ConnectParams::new(Qpn::new(offer.qpn)?)
+            .pdata(pdata)
+            .qp_type(qp_type)
+            .responder_resources(offer.responder_resources)
+            .initiator_depth(offer.initiator_depth)
+            .retry_count(RetryCount::new(offer.retry_count)?)
+            .rnr_retry_count(RetryCount::new(offer.rnr_retry_count)?);
+        if offer.mtu != 0 {
+            let mtu = Mtu::of_bytes(offer.mtu.into());
+            params = params.mtu(mtu.ok_or(invalid("mtu must be 256, 512, 1024, 2048 or 4096"))?);
+        }
+        if offer.timeout_ms != 0 {
+            params = params.timeout(Duration::from_millis(offer.timeout_ms.into()));
+        }
+        if offer.traffic_class != 0 {
+            params = params.traffic_class(offer.traffic_class);
+        }
+        Ok(self.psn()?.map_or(params, |psn| params.psn(psn)))
+    }
+
+    pub(crate) fn accept(&self) -> Result<AcceptParams<'_>> {
+        let Self(offer, pdata) = *self;
+        let params = AcceptParams::new(Qpn::new(offer.qpn)?)
+            .pdata(pdata)
+            .responder_resources(offer.responder_resources)
+            .initiator_depth(offer.initiator_depth)
+            .rnr_retry_count(RetryCount::new(offer.rnr_retry_count)?);
+        Ok(self.psn()?.map_or(params, |psn| params.psn(psn)))
+    }
+}
+
+/// The addresses of the packet round a MAD, from our end whichever way it goes. Begin with zeros, and
+/// set `size`.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, Default)]
+pub struct rcep_route {
+    /// The size of this structure.
+    pub size: u32,
+    /// The flow label.
+    pub flow_label: u32,
+    /// Our GID, which on RoCEv2 is an IP address.
+    pub local_gid: [u8; 16],
+    /// The peer's, or zeros for an InfiniBand packet that has no global route header.
+    pub remote_gid: [u8; 16],
+    /// Our LID, or 0 on RoCE.
+    pub local_lid: u16,
+    /// The peer's LID, or 0 on RoCE.
+    pub remote_lid: u16,
+    /// The partition. 0 stands for the default one.
+    pub pkey: u16,
+    /// The service level.
+    pub service_level: u8,
+    /// The traffic class.
+    pub traffic_class: u8,
+    /// The hop limit of a global route header.
+    pub hop_limit: u32,
+}
+
+impl Growable for rcep_route {
+    const LEAST: usize = 52;
+}
+
+impl rcep_route {
+    pub(crate) fn to_route(self) -> Result<Route> {
+        let mut route = Route::ip(Gid::new(self.local_gid).ip(), Gid::new(self.remote_gid).ip());
+        (route.local_lid, route.remote_lid) = (Lid::new(self.local_lid), Lid::new(self.remote_lid));
+        route.pkey = if self.pkey == 0 { PKey::DEFAULT } else { PKey::new(self.pkey) };
+        route.service_level = ServiceLevel::new(self.service_level)?;
+        route.flow_label = FlowLabel::new(self.flow_label)?;
+        route.traffic_class = self.traffic_class;
+        route.hop_limit = self.hop_limit.try_into().or(Err(invalid("hop_limit is over 255")))?;
+        Ok(route)
+    }
+
+    /// `size` is the caller's, so that it can pass the route back in.
+    pub(crate) fn of(route: &Route, size: usize) -> Self {
+        Self {
+            size: size as u32,
+            flow_label: route.flow_label.get(),
+            local_gid: route.local_gid.octets(),
+            remote_gid: route.remote_gid.octets(),
+            local_lid: route.local_lid.get(),
+            remote_lid: route.remote_lid.get(),
+            pkey: route.pkey.get(),
+            service_level: route.service_level.get(),
+            traffic_class: route.traffic_class,
+            hop_limit: route.hop_limit.into(),
+        }
+    }
+}

@@ -1,0 +1,220 @@
+// The C API, as a program uses it and misuses it. It is valid C++ too.
+#include <poll.h>
+#include <rdma_cep.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CHECK(holds) ((holds) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #holds), exit(1)))
+#define SECOND 1000000000ull
+
+// Each has exactly the memory that it asks for, at an odd address, so that an overrun is caught.
+typedef struct {
+    rcep_manager *cm;
+    char *memory;
+} side;
+
+static side bare(uint8_t name, uint32_t connections, uint32_t listeners) {
+    uint8_t seed[16] = {name};
+    rcep_config config;
+    CHECK(rcep_config_init(&config, sizeof config) == 0);
+    config.max_connections = connections;
+    config.max_listeners = listeners;
+    size_t size = rcep_manager_size(&config);
+    CHECK(size == RCEP_MEMORY((size_t)connections, listeners));
+    side made = {NULL, (char *)malloc(size + 1)};
+    CHECK(rcep_manager_init(&made.cm, &config, seed, made.memory + 1, size - 1) == RCEP_ERR_SHORT_BUFFER);
+    CHECK(rcep_manager_init(&made.cm, &config, seed, made.memory + 1, size) == 0);
+    return made;
+}
+
+static int carry(side from, side to, uint64_t now) {
+    uint8_t packet[RCEP_MAX_PACKET];
+    int len, count = 0;
+    for (; (len = rcep_poll_packet(from.cm, packet, sizeof packet)) > 0; count++)
+        CHECK(rcep_handle_packet(to.cm, now, packet, len) == 0);
+    return count;
+}
+
+static rcep_event next(rcep_manager *cm, uint32_t kind) {
+    rcep_event event;
+    CHECK(rcep_poll_event(cm, &event, sizeof event) == 1 && event.kind == kind);
+    return event;
+}
+
+static rcep_params offer(uint32_t qpn, const char *pdata) {
+    rcep_params params;
+    CHECK(rcep_params_init(&params, sizeof params, qpn) == 0);
+    params.pdata = pdata;
+    params.pdata_len = strlen(pdata);
+    return params;
+}
+
+static int has_pdata(rcep_manager *cm, rcep_cid cid, int len, const char *text) {
+    char pdata[RCEP_MAX_PDATA];
+    return rcep_get_pdata(cm, cid, pdata, sizeof pdata) == len && strcmp(pdata, text) == 0;
+}
+
+#define CLIENT rcep_ipv4(192, 0, 2, 1, 50000)
+#define SERVER rcep_ipv4(192, 0, 2, 2, 7471)
+
+static void a_lost_request_is_repeated_and_the_connection_comes_up_and_ends(void) {
+    side a = bare(1, 8, 0), p = bare(2, 8, 1);
+    rcep_params request = offer(0x11, "hello"), reply = offer(0x22, "welcome");
+    rcep_cid listener, active;
+    uint8_t packet[RCEP_MAX_PACKET];
+    request.psn = 100, request.mtu = 2048, request.traffic_class = 104, reply.psn = 200;
+    CHECK(rcep_listen(p.cm, SERVER, &listener) == 0 && rcep_next_deadline(p.cm) == UINT64_MAX);
+    CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &request, &active) == 0);
+    CHECK(rcep_poll_packet(a.cm, packet, sizeof packet) == 308 && packet[1] == 104);
+    packet[200] ^= 1;
+    CHECK(rcep_handle_packet(p.cm, 0, packet, 308) == RCEP_ERR_BAD_ICRC);
+    CHECK(rcep_handle_packet(p.cm, 0, packet, 100) == RCEP_ERR_NOT_CM);
+
+    uint64_t now = rcep_next_deadline(a.cm);
+    CHECK(now / SECOND == 4 && rcep_handle_timeout(a.cm, now) == 0 && carry(a, p, now) == 1);
+    rcep_event asked = next(p.cm, RCEP_EVENT_REQUEST);
+    CHECK(asked.listener == listener && has_pdata(p.cm, asked.cid, 56, "hello"));
+    CHECK(rcep_accept(p.cm, now, asked.cid, &reply) == 0 && carry(p, a, now) == 1);
+    CHECK(next(a.cm, RCEP_EVENT_REPLY).cid == active && has_pdata(a.cm, active, 196, "welcome"));
+    rcep_qp_attrs attrs;
+    CHECK(rcep_get_qp_attrs(a.cm, active, &attrs, sizeof attrs) == 0);
+    CHECK(attrs.dest_qp_num == 0x22 && attrs.rq_psn == 100 && attrs.sq_psn == 200 && attrs.path_mtu == 2048);
+    CHECK(attrs.dgid[15] == 2 && attrs.traffic_class == 104 && attrs.retry_cnt == 7);
+
+    // As MADs this time. A route is from its own end, so the ends change places.
+    rcep_route route, back;
+    CHECK(rcep_confirm(a.cm, now, active) == 0 && rcep_get_route(p.cm, asked.cid, &back, sizeof back) == 0);
+    CHECK(rcep_poll_mad(a.cm, &route, sizeof route, packet, RCEP_MAD_LEN) == RCEP_MAD_LEN);
+    CHECK(memcmp(route.local_gid, back.remote_gid, 16) == 0);
+    CHECK(rcep_handle_mad(p.cm, now, &back, packet, RCEP_MAD_LEN) == 0);
+    next(a.cm, RCEP_EVENT_ESTABLISHED), next(p.cm, RCEP_EVENT_ESTABLISHED);
+
+    CHECK(rcep_disconnect(a.cm, now, active) == 0 && carry(a, p, now) == 1);
+    CHECK(next(p.cm, RCEP_EVENT_ENDED).outcome == RCEP_OUTCOME_DISCONNECTED);
+    CHECK(rcep_destroy(p.cm, now, asked.cid) == 0 && carry(p, a, now) == 1);
+    CHECK(next(a.cm, RCEP_EVENT_ENDED).outcome == RCEP_OUTCOME_DISCONNECTED);
+    free(a.memory), free(p.memory);
+}
+
+static void each_mistake_has_its_code_and_its_words(void) {
+    side a = bare(1, 1, 1);
+    rcep_params params = offer(0x11, "");
+    rcep_cid cid, other;
+    rcep_event event;
+    char text[200];
+    CHECK(rcep_confirm(NULL, 0, 1) == RCEP_ERR_NULL && rcep_next_deadline(NULL) == UINT64_MAX);
+    CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, NULL, &cid) == RCEP_ERR_NULL);
+    CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &params, NULL) == RCEP_ERR_NULL);
+    params.pdata = text, params.pdata_len = 57;
+    memset(text, 0, sizeof text);
+    CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &params, &cid) == RCEP_ERR_TOO_LONG);
+    params = offer(1 << 24, "");
+    CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &params, &cid) == RCEP_ERR_INVALID);
+    CHECK(strstr(rcep_last_error(a.cm, text, sizeof text), "QPN") && strlen(rcep_last_error(a.cm, text, 4)) == 3);
+
+    // A program that was built for a later release works, until it sets a field that is new.
+    struct { rcep_params known; uint64_t newer; } later;
+    CHECK(rcep_params_init(&later.known, sizeof later, 0x11) == 0 && later.newer == 0);
+    CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &later.known, &cid) == 0);
+    later.newer = 1;
+    CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &later.known, &other) == RCEP_ERR_INVALID);
+
+    CHECK(rcep_poll_packet(a.cm, text, sizeof text) == RCEP_ERR_SHORT_BUFFER);
+    CHECK(rcep_poll_event(a.cm, &event, 8) == RCEP_ERR_SHORT_BUFFER);
+    CHECK(rcep_confirm(a.cm, 0, cid) == RCEP_ERR_WRONG_STATE && rcep_process(a.cm, 0) == RCEP_ERR_INVALID);
+    params = offer(0x12, "");
+    CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &params, &other) == RCEP_ERR_NO_ROOM);
+    CHECK(rcep_destroy(a.cm, 0, cid) == 0);
+    uint8_t packet[RCEP_MAX_PACKET];
+    while (rcep_poll_packet(a.cm, packet, sizeof packet) > 0) {}
+    CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &params, &other) == 0 && other != cid);
+    CHECK(rcep_destroy(a.cm, 0, cid) == RCEP_ERR_UNKNOWN_CID && rcep_destroy(a.cm, 0, 0) == RCEP_ERR_UNKNOWN_CID);
+    CHECK(rcep_destroy(a.cm, 0, UINT64_MAX) == RCEP_ERR_UNKNOWN_CID);
+    CHECK(rcep_listen(a.cm, SERVER, &cid) == 0 && rcep_listen_service(a.cm, 5, &other) == RCEP_ERR_NO_ROOM);
+    for (int code = -12; code < 0; code++) CHECK(strcmp(rcep_strerror(code), rcep_strerror(-99)) != 0);
+    free(a.memory);
+}
+
+// The server takes as many as it has room for, from peers that never stop asking, and keeps working.
+static void a_full_manager_refuses_and_recovers(uint32_t room, uint32_t listeners) {
+    side a = bare(1, 2 * room + 8, 0), p = bare(2, room, listeners);
+    rcep_cid cid, listener, *held = (rcep_cid *)calloc(room, sizeof *held);
+    rcep_event event;
+    uint32_t up = 0;
+    for (uint32_t service = 1; service < listeners; service++) CHECK(rcep_listen_service(p.cm, service, &cid) == 0);
+    CHECK(rcep_listen(p.cm, SERVER, &listener) == 0);
+    for (uint32_t n = 0; n < 2 * room + 8; n++) {
+        rcep_params params = offer(n + 2, "hello");
+        CHECK(rcep_connect(a.cm, 0, rcep_ipv4(10, 0, n >> 8, n, 1), SERVER, &params, &cid) == 0);
+        if (carry(a, p, 0) == 0 || rcep_poll_event(p.cm, &event, sizeof event) == 0) continue;
+        CHECK(up < room && rcep_accept(p.cm, 0, held[up++] = event.cid, &params) == 0 && carry(p, a, 0) == 1);
+        CHECK(rcep_confirm(a.cm, 0, next(a.cm, RCEP_EVENT_REPLY).cid) == 0 && carry(a, p, 0) == 1);
+        next(a.cm, RCEP_EVENT_ESTABLISHED), next(p.cm, RCEP_EVENT_ESTABLISHED);
+    }
+    CHECK(up == room);
+
+    // Now anything, in any order, with events and packets often left where they are.
+    uint64_t now = 0;
+    srand(room);
+    for (uint32_t step = 0; step < 20000; step++) {
+        side one = rand() % 2 ? a : p, other = one.cm == a.cm ? p : a;
+        rcep_params params = offer(rand() % 5000 + 2, "again");
+        int result = 0;
+        switch (rand() % 8) {
+        case 0: result = rcep_connect(a.cm, now, rcep_ipv4(10, 1, 0, rand() % 4, 1), SERVER, &params, &cid); break;
+        case 1: case 2: carry(one, other, now); break;
+        case 3: result = rcep_handle_timeout(one.cm, now += SECOND / 2); break;
+        case 4: rcep_destroy(p.cm, now, held[rand() % room]); break;
+        case 5: if (rand() % 50 == 0 && rcep_destroy(p.cm, now, listener) == 0) CHECK(rcep_listen(p.cm, SERVER, &listener) == 0); break;
+        default:
+            if (rcep_poll_event(one.cm, &event, sizeof event) != 1) break;
+            if (event.kind == RCEP_EVENT_REQUEST) result = rcep_accept(one.cm, now, event.cid, &params);
+            if (event.kind == RCEP_EVENT_REPLY) result = rcep_confirm(one.cm, now, event.cid);
+            if (event.kind == RCEP_EVENT_ESTABLISHED) result = rcep_disconnect(one.cm, now, event.cid);
+            if (event.kind == RCEP_EVENT_ENDED || result < 0) CHECK(rcep_destroy(one.cm, now, event.cid) == 0);
+        }
+        CHECK(result == 0 || result == RCEP_ERR_NO_ROOM || result == RCEP_ERR_WRONG_STATE);
+    }
+    free(a.memory), free(p.memory), free(held);
+}
+
+static rcep_event polled(rcep_manager *cm, uint32_t kind) {
+    rcep_event event;
+    while (rcep_poll_event(cm, &event, sizeof event) == 0) {
+        struct pollfd watched = {rcep_fd(cm), POLLIN, 0};
+        CHECK(poll(&watched, 1, rcep_timeout_ms(cm)) >= 0 && rcep_process(cm, 0) == 0);
+    }
+    CHECK(event.kind == kind);
+    return event;
+}
+
+static void an_endpoint_is_polled_and_passes_on_a_refusal(void) {
+    rcep_address here = rcep_ipv4(127, 0, 0, 1, 7471);
+    rcep_params params = offer(0x11, "me");
+    rcep_manager *cm;
+    rcep_config config;
+    rcep_cid listener, cid;
+    char text[200];
+    rcep_config_init(&config, sizeof config);
+    config.udp_port = 0;
+    CHECK(rcep_open(&cm, RCEP_VIA_UDP, rcep_ipv4(203, 0, 113, 77, 0), &config) == RCEP_ERR_IO);
+    CHECK(strstr(rcep_last_error(NULL, text, sizeof text), "203.0.113.77"));
+    CHECK(rcep_open(&cm, RCEP_VIA_UDP, here, &config) == 0 && rcep_listen(cm, here, &listener) == 0);
+    CHECK(rcep_listen(cm, here, &cid) == RCEP_ERR_IN_USE && rcep_connect(cm, 0, here, here, &params, &cid) == 0);
+    rcep_cid asked = polled(cm, RCEP_EVENT_REQUEST).cid;
+    CHECK(rcep_get_pdata(cm, asked, text, 55) == RCEP_ERR_SHORT_BUFFER);
+    CHECK(rcep_reject(cm, 0, asked, "no", 2) == 0 && rcep_destroy(cm, 0, asked) == 0);
+    rcep_event ended = polled(cm, RCEP_EVENT_ENDED);
+    CHECK(ended.outcome == RCEP_OUTCOME_REJECTED && ended.reject_reason == 28 && has_pdata(cm, cid, 148, "no"));
+    CHECK(rcep_close(cm) == 0);
+}
+
+int main(void) {
+    a_lost_request_is_repeated_and_the_connection_comes_up_and_ends();
+    each_mistake_has_its_code_and_its_words();
+    const uint32_t sizes[][2] = {{1, 1}, {3, 5}, {8, 1}, {9, 2}, {17, 33}, {129, 1}, {1025, 1}};
+    for (size_t n = 0; n < sizeof sizes / sizeof *sizes; n++) a_full_manager_refuses_and_recovers(sizes[n][0], sizes[n][1]);
+    an_endpoint_is_polled_and_passes_on_a_refusal();
+    puts("passed");
+}

@@ -1,0 +1,79 @@
+"""Messages, right or wrong, and captures."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from . import _native
+from ._values import Address, host_and_port
+
+_MAD_LEN = 256
+
+
+class Message:
+    """A CM message, such as `Message("REQ", local_qpn=17)`. `bytes` gives its MAD.
+
+    Its fields are attributes, named as `cepctl decode --json` names them, and are 0 unless set. Each
+    takes any value that fits, so a message can be wrong. GIDs are strings, and private data `bytes`.
+    """
+
+    __slots__ = ("_mad", "kind")
+    kind: str
+    _mad: bytes
+
+    def __init__(self, kind: str, **fields: int | str | bytes) -> None:
+        self.kind, self._mad = kind, _native.blank(kind)
+        for name, value in fields.items():
+            setattr(self, name, value)
+
+    @classmethod
+    def parse(cls, data: bytes, *, check_icrc: bool = True) -> Message:
+        """Reads a MAD, or a RoCEv2 packet from its IP header on."""
+        mad = bytes(data) if len(data) == _MAD_LEN else _native.unframe(bytes(data), check_icrc)
+        message = cls(_native.kind_of(mad))
+        message._mad = mad
+        return message
+
+    def packet(self, source: str, destination: str, *, traffic_class: int = 0) -> bytes:
+        """The RoCEv2 packet between two IP addresses, from its IP header to its ICRC."""
+        return _native.frame(self._mad, source, destination, traffic_class, 0)
+
+    def fields(self) -> dict[str, Any]:
+        return dict(_native.fields(self.kind, self._mad))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.__slots__ and name in (fields := self.fields()):
+            return fields[name]
+        raise AttributeError(f"this message has no field {name!r}: see its fields()")
+
+    def __setattr__(self, name: str, value: int | str | bytes) -> None:
+        if name not in self.__slots__:
+            name, value = "_mad", _native.with_field(self.kind, self._mad, name, value)
+        super().__setattr__(name, value)
+
+    def __bytes__(self) -> bytes:
+        return self._mad
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Message) and self._mad == other._mad
+
+    def __repr__(self) -> str:
+        blank = Message(self.kind).fields()
+        shown = [
+            f", {name}={value.rstrip(bytes(1)) if isinstance(value, bytes) else value!r}"
+            for name, value in self.fields().items()
+            if value != blank[name]
+        ]
+        return f"Message({self.kind!r}{''.join(shown)})"
+
+
+def ip_cm_header(source: Address, destination: str) -> bytes:
+    """The 36 bytes with which the private data of a request to an IP address must begin."""
+    return _native.ip_cm_header(host_and_port(source), destination)
+
+
+def explain(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """A capture's connections, as `cepctl explain --json` gives them."""
+    return [json.loads(line) for line in _native.explain(path)]

@@ -1,0 +1,21 @@
+//! The native half of the Python package. It turns values, and `rdma_cep/*.py` makes them pleasant.
+
+mod endpoint;
+mod manager;
+mod messages;
+mod values;
+mod wait;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::endpoint::{Connection, Endpoint, Listener, Reply, Request};
+    #[pymodule_export]
+    use crate::manager::Manager;
+    #[pymodule_export]
+    use crate::messages::{
+        blank, explain, fields, frame, ip_cm_header, kind_of, unframe, with_field,
+    };
+    #[pymodule_export]
+    use crate::wait::{Bell, Wait};
+}

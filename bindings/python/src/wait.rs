@@ -1,0 +1,136 @@
+//! One wait, for blocking callers and for asyncio.
+
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use rdma_cep::Error;
+
+use crate::values::{self, raise};
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A result that has yet to become a Python object, which needs the GIL.
+type Finish = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
+
+trait Pending: Send {
+    fn block(&mut self, time: Duration) -> Option<Finish>;
+    fn poll(&mut self, waker: &Waker) -> Option<Finish>;
+}
+
+struct Mapped<T, U>(rdma_cep::Wait<T>, fn(T) -> U);
+
+impl<T: Send + 'static, U: for<'py> IntoPyObject<'py> + 'static> Mapped<T, U> {
+    fn finish(&self, result: Result<T, Error>) -> Finish {
+        let map = self.1;
+        Box::new(move |py| result.map(map).map_err(raise)?.into_py_any(py))
+    }
+}
+
+impl<T: Send + 'static, U: for<'py> IntoPyObject<'py> + 'static> Pending for Mapped<T, U> {
+    fn block(&mut self, time: Duration) -> Option<Finish> {
+        self.0.wait_timeout(time).map(|result| self.finish(result))
+    }
+
+    fn poll(&mut self, waker: &Waker) -> Option<Finish> {
+        let Poll::Ready(result) = Pin::new(&mut self.0).poll(&mut Context::from_waker(waker))
+        else {
+            return None;
+        };
+        Some(self.finish(result))
+    }
+}
+
+/// Each method gives a list of the one result, or an empty one if there is none yet.
+#[pyclass(frozen)]
+pub(crate) struct Wait(Mutex<Option<Box<dyn Pending>>>);
+
+impl Wait {
+    pub(crate) fn new<T: Send + 'static, U: for<'py> IntoPyObject<'py> + 'static>(
+        wait: rdma_cep::Wait<T>,
+        map: fn(T) -> U,
+    ) -> Self {
+        Self(Mutex::new(Some(Box::new(Mapped(wait, map)))))
+    }
+
+    fn look(
+        &self,
+        py: Python<'_>,
+        look: impl FnOnce(&mut dyn Pending) -> Option<Finish> + Send,
+    ) -> PyResult<Vec<Py<PyAny>>> {
+        let finish = py.detach(|| lock(&self.0).as_deref_mut().map(|pending| look(pending)));
+        finish
+            .ok_or_else(|| raise(Error::Cancelled))?
+            .map(|finish| finish(py))
+            .into_iter()
+            .collect()
+    }
+}
+
+#[pymethods]
+impl Wait {
+    fn block(&self, py: Python<'_>, seconds: f64) -> PyResult<Vec<Py<PyAny>>> {
+        let time = values::seconds(seconds)?;
+        self.look(py, |pending| pending.block(time))
+    }
+
+    /// If there is no result, `bell` rings with `key` when there may be.
+    fn poll(&self, py: Python<'_>, bell: &Bell, key: u64) -> PyResult<Vec<Py<PyAny>>> {
+        let waker = Waker::from(Arc::new(Ringer(Arc::clone(&bell.0), key)));
+        self.look(py, |pending| pending.poll(&waker))
+    }
+
+    fn cancel(&self, py: Python<'_>) {
+        py.detach(|| drop(lock(&self.0).take()));
+    }
+}
+
+struct Rung {
+    keys: Mutex<Vec<u64>>,
+    /// It holds a byte exactly while there are keys.
+    pipe: (UnixStream, UnixStream),
+}
+
+/// Wakes an event loop through a descriptor, so that the endpoint's thread never needs the GIL.
+#[pyclass(frozen)]
+pub(crate) struct Bell(Arc<Rung>);
+
+struct Ringer(Arc<Rung>, u64);
+
+impl Wake for Ringer {
+    fn wake(self: Arc<Self>) {
+        let mut keys = lock(&self.0.keys);
+        if keys.is_empty() {
+            let _ = (&self.0.pipe.1).write(&[1]);
+        }
+        keys.push(self.1);
+    }
+}
+
+#[pymethods]
+impl Bell {
+    #[new]
+    fn new() -> PyResult<Self> {
+        Ok(Self(Arc::new(Rung { keys: Mutex::default(), pipe: UnixStream::pair()? })))
+    }
+
+    fn fileno(&self) -> i32 {
+        self.0.pipe.0.as_raw_fd()
+    }
+
+    fn take(&self) -> PyResult<Vec<u64>> {
+        let mut keys = lock(&self.0.keys);
+        if !keys.is_empty() {
+            (&self.0.pipe.0).read_exact(&mut [0])?;
+        }
+        Ok(std::mem::take(&mut keys))
+    }
+}

@@ -1,0 +1,41 @@
+//! A manager whose tables never grow, for a caller that has only so much memory.
+
+use super::Manager;
+
+/// The most events of one connection that follow its first without a packet to cause them.
+const LATER_EVENTS: usize = 3;
+
+impl Manager {
+    /// Allocates each table once and for all: for the config's `max_connections`,
+    /// `max_queued_datagrams` and `max_queued_events`, for `listeners`, and for `messages` cached
+    /// MADs. A connection holds two of those while it is up, and a third as it ends. MRAs are not kept.
+    ///
+    /// From then on, what would not fit is refused. A call fails with [`Busy`](crate::CallError::Busy),
+    /// and a MAD is dropped, as if it were lost. Only further listeners, alternate paths, paths found by GID,
+    /// the keepalive and a connection's sixth message still allocate, a little at a time.
+    ///
+    /// # Panics
+    ///
+    /// If the limits are too large to allocate, as a `Vec` does.
+    pub fn reserve(&mut self, messages: usize, listeners: usize) {
+        let config = &self.settings.config;
+        let ceps = config.max_connections;
+        self.ceps.reserve(ceps);
+        self.peers.reserve(ceps);
+        self.windows.reserve_all(ceps);
+        self.timers.reserve_all(ceps);
+        self.listeners.reserve(listeners);
+        self.messages.reserve(messages);
+        self.outbox.reserve(config.max_queued_datagrams);
+        self.events.reserve(config.max_queued_events + LATER_EVENTS * ceps + 1);
+        self.is_reserved = true;
+    }
+
+    /// Whether a manager with reserved tables must drop the next MAD.
+    #[inline]
+    pub(super) fn cannot_take_mads(&self) -> bool {
+        self.is_reserved
+            && (self.messages.is_full()
+                || self.events.len() >= self.settings.config.max_queued_events)
+    }
+}
