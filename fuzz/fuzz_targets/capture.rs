@@ -5,11 +5,17 @@
 #[allow(dead_code)]
 mod cepctl {
     pub(crate) mod read;
+    pub(crate) mod services;
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let mut last = 0;
+    let (mut last, mut service) = (0, None);
     let result = cepctl::read::read(bytes, 4791, &mut |item| {
+        if let cepctl::read::Content::Message(seen) = &item.content {
+            service = cepctl::services::recognise(seen.mad, service);
+            let words = service.and_then(|it| it.service.why_refused(Some(seen.mad), seen.mad));
+            assert!(words.is_none_or(|words| words.is_ascii()));
+        }
         assert!(item.number > std::mem::replace(&mut last, item.number));
         Ok(())
     });

@@ -1,5 +1,7 @@
-//! Captures and hex dumps: opening them, reading them, and `cepctl decode`.
+//! Captures and hex dumps: opening them, reading them, `cepctl decode` and `cepctl encode`.
 
 pub(crate) mod decode;
+pub(crate) mod encode;
 pub(crate) mod input;
 pub(crate) mod read;
+pub(crate) mod services;

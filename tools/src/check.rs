@@ -2,22 +2,24 @@
 
 mod attempt;
 mod cases;
+mod client_cases;
 mod probe;
 
 use std::io::{self, Write};
 
-use anyhow::bail;
+use anyhow::{Context, bail};
+use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus};
 
-use self::cases::CASES;
 use self::probe::{Failure, Probe};
 use crate::cli::{CheckArgs, Misuse};
 use crate::output::json::Object;
 use crate::output::text;
 
 pub(crate) fn run(args: &CheckArgs) -> anyhow::Result<()> {
-    if let Some(unknown) = args.case.iter().find(|name| CASES.iter().all(|case| case.name != *name))
+    let cases = if args.listen { client_cases::CASES } else { cases::CASES };
+    if let Some(unknown) = args.case.iter().find(|name| cases.iter().all(|case| case.name != *name))
     {
-        let names: Vec<_> = CASES.iter().map(|case| case.name).collect();
+        let names: Vec<_> = cases.iter().map(|case| case.name).collect();
         return Err(Misuse(format!(
             "there is no case {unknown:?}: choose from {}",
             names.join(", ")
@@ -28,26 +30,34 @@ pub(crate) fn run(args: &CheckArgs) -> anyhow::Result<()> {
     if !args.json {
         writeln!(
             io::stdout(),
-            "Checking {}. What is expected is Linux's behaviour, not a specification's.",
+            "Checking {}{}. What is expected is Linux's behaviour, not a specification's.",
+            if args.listen { "a client that keeps connecting to " } else { "" },
             args.address
         )?;
     }
     let (mut passed, mut failed, mut skipped) = (0u32, 0u32, 0u32);
-    let mut unreachable = false;
-    for case in CASES
+    let (mut unreachable, mut suite) = (false, quick_junit::TestSuite::new("cepctl check"));
+    for case in cases
         .iter()
         .filter(|case| args.case.is_empty() || args.case.iter().any(|name| name == case.name))
     {
         // Every other case begins with a handshake, and would only fail in the same way.
-        let result = (!unreachable).then(|| probe.run(case.run)).transpose()?;
-        unreachable |= case.name == "handshake" && matches!(result, Some(Err(_)));
+        let result = (!unreachable).then(|| probe.run(case.run)).transpose()?.flatten();
+        unreachable |= case.name.ends_with("handshake") && matches!(result, Some(Err(_)));
         let (verdict, tally) = match &result {
             Some(Ok(())) => ("pass", &mut passed),
             Some(Err(_)) => ("fail", &mut failed),
             None => ("skip", &mut skipped),
         };
         *tally += 1;
+        suite.add_test_case(for_junit(case, &result));
         show(args.json, case, verdict, result.and_then(Result::err).as_ref())?;
+    }
+    if let Some(path) = &args.junit {
+        let mut report = quick_junit::Report::new("cepctl check");
+        report.add_test_suite(suite);
+        std::fs::write(path, report.to_string()?)
+            .with_context(|| format!("cannot write {}", path.display()))?;
     }
     if args.json {
         let mut object = Object::new();
@@ -67,6 +77,20 @@ pub(crate) fn run(args: &CheckArgs) -> anyhow::Result<()> {
         bail!("{} failed; {evidence}", text::count(failed, "case"));
     }
     Ok(())
+}
+
+fn for_junit(case: &cases::Case, result: &Option<Result<(), Failure>>) -> TestCase {
+    let mut status = match result {
+        Some(Ok(())) => TestCaseStatus::success(),
+        Some(Err(_)) => TestCaseStatus::non_success(NonSuccessKind::Failure),
+        None => TestCaseStatus::skipped(),
+    };
+    if let Some(Err(Failure { sent, expected, got })) = result {
+        status
+            .set_message(format!("sent {sent}; expected {expected}; got {got}"))
+            .set_description(case.rule);
+    }
+    TestCase::new(case.name, status)
 }
 
 fn show(

@@ -1,5 +1,7 @@
 //! The commands and their flags.
 
+mod offer;
+mod reading;
 mod serve;
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -7,9 +9,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
-use rdma_cep::mad::{Kind, PKey, TooLong};
+use rdma_cep::mad::{Kind, PKey, RetryCount};
 use rdma_cep::{Qpn, SocketCm};
 
+pub(crate) use self::offer::{PdataArgs, QpArgs};
+pub(crate) use self::reading::{EncodeArgs, ExplainArgs, FilterArgs, InputArgs};
 pub(crate) use self::serve::{RunArgs, ServeArgs, StatusArgs};
 
 /// A mistake on the command line that the parser cannot see. The exit status is 2.
@@ -51,9 +55,11 @@ pub(crate) enum Command {
     Bench(BenchArgs),
     /// Print every CM message of a capture or a hex dump
     Decode(InputArgs),
+    /// Turn the JSON of `decode` back into hex or a pcap file
+    Encode(EncodeArgs),
     /// Tell the story of each connection in a capture
     Explain(ExplainArgs),
-    /// Test another CM's listener against Linux's behaviour
+    /// Test another CM, in either role, against Linux's behaviour
     Check(CheckArgs),
     /// Print a shell's completion script
     Completions {
@@ -109,12 +115,10 @@ pub(crate) struct LinkArgs {
 pub(crate) struct OfferArgs {
     #[command(flatten)]
     pub(crate) link: LinkArgs,
-    /// Private data to send, as text
-    #[arg(long, value_name = "TEXT", conflicts_with = "pdata_hex")]
-    pdata: Option<String>,
-    /// Private data to send, in hex
-    #[arg(long, value_name = "HEX", value_parser = parse_hex)]
-    pdata_hex: Option<Box<[u8]>>,
+    #[command(flatten)]
+    pdata: PdataArgs,
+    #[command(flatten)]
+    pub(crate) qp: QpArgs,
     /// The QP number to offer; a listener counts up from it [default: random]
     #[arg(long, value_name = "N", value_parser = parse_qpn)]
     qpn: Option<Qpn>,
@@ -132,15 +136,8 @@ pub(crate) struct OfferArgs {
 impl OfferArgs {
     /// The private data, if it fits a `kind` of message, which has room for `limit` bytes in a MAD.
     pub(crate) fn pdata(&self, kind: Kind, limit: usize) -> Result<Vec<u8>, Misuse> {
-        let bytes = self
-            .pdata
-            .as_ref()
-            .map(String::as_bytes)
-            .or(self.pdata_hex.as_deref())
-            .unwrap_or_default();
-        let limit = if self.link.via == Via::Socket { SocketCm::MAX_PDATA } else { limit };
-        TooLong::check_pdata(kind, bytes, limit).map_err(|error| Misuse(error.to_string()))?;
-        Ok(bytes.to_vec())
+        self.pdata
+            .bytes(kind, if self.link.via == Via::Socket { SocketCm::MAX_PDATA } else { limit })
     }
 
     /// A fixed default would be taken for a stale connection after a crash.
@@ -188,7 +185,7 @@ pub(crate) struct ConnectArgs {
     #[arg(value_name = "ADDR:PORT", value_parser = parse_address)]
     pub(crate) address: SocketAddr,
     /// The local address [default: the one that routes to the listener]
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = parse_ip)]
     pub(crate) from: Option<IpAddr>,
     /// Stay connected this long, as in 500ms or 2s
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
@@ -199,6 +196,9 @@ pub(crate) struct ConnectArgs {
     /// The connection's traffic class, which is the TOS byte: DSCP 26 is 104 [default: 0]
     #[arg(long, value_name = "N")]
     pub(crate) traffic_class: Option<u8>,
+    /// The retry count of both QPs
+    #[arg(long, value_name = "N", default_value = "7", value_parser = offer::parse_retries)]
+    pub(crate) retry_count: RetryCount,
     #[command(flatten)]
     pub(crate) offer: OfferArgs,
 }
@@ -215,7 +215,7 @@ pub(crate) struct BenchArgs {
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pub(crate) cycles: Option<u64>,
     /// The local address
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = parse_ip)]
     pub(crate) from: Option<IpAddr>,
     #[command(flatten)]
     pub(crate) link: LinkArgs,
@@ -225,44 +225,27 @@ pub(crate) struct BenchArgs {
 }
 
 #[derive(Debug, Args)]
-pub(crate) struct InputArgs {
-    /// A pcap or pcapng file, gzipped or not, or a hex dump; - for standard input
-    #[arg(default_value = "-")]
-    pub(crate) file: PathBuf,
-    /// The UDP port that carries RoCEv2
-    #[arg(long, value_name = "N", default_value_t = rdma_cep::mad::roce::PORT)]
-    pub(crate) udp_port: u16,
-    /// Print one JSON object a line
-    #[arg(long)]
-    pub(crate) json: bool,
-}
-
-#[derive(Debug, Args)]
-pub(crate) struct ExplainArgs {
-    #[command(flatten)]
-    pub(crate) input: InputArgs,
-    /// Draw the ladder diagrams in an SVG file too
-    #[arg(long, value_name = "FILE")]
-    pub(crate) svg: Option<PathBuf>,
-    /// Show at most this many connections, troubled ones first [default: 20, or all with --json]
-    #[arg(long, value_name = "N")]
-    pub(crate) limit: Option<usize>,
-    /// Show only the connection with this number
-    #[arg(long, value_name = "N")]
-    pub(crate) connection: Option<usize>,
-}
-
-#[derive(Debug, Args)]
 pub(crate) struct CheckArgs {
     /// A listener that accepts every request, and lets go when its peer disconnects
     #[arg(value_name = "ADDR:PORT", value_parser = parse_address)]
     pub(crate) address: SocketAddr,
     /// The local address [default: the one that routes to the listener]
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = parse_ip)]
     pub(crate) from: Option<IpAddr>,
     /// The UDP port of both sides, in place of 4791
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
     pub(crate) udp_port: Option<u16>,
+    /// Listen on the address, and test a client that connects to it again and again
+    #[arg(long, conflicts_with = "from")]
+    pub(crate) listen: bool,
+    #[command(flatten)]
+    pub(crate) pdata: PdataArgs,
+    /// How long each answer may take, up to a day
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_patience)]
+    pub(crate) timeout: Duration,
+    /// Write the results as JUnit XML too
+    #[arg(long, value_name = "FILE")]
+    pub(crate) junit: Option<PathBuf>,
     /// Run only this case; may be repeated
     #[arg(long, value_name = "NAME")]
     pub(crate) case: Vec<String>,
@@ -283,16 +266,31 @@ fn parse_keepalive(text: &str) -> Result<Duration, String> {
     }
 }
 
-fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
-    text.parse()
-        .or(Err("write an IP address and a port, as in 192.0.2.2:7471 or [2001:db8::2]:7471"))
+fn parse_patience(text: &str) -> Result<Duration, humantime::DurationError> {
+    humantime::parse_duration(text).map(|time| time.min(Duration::from_secs(24 * 3600)))
 }
 
-fn parse_hex(text: &str) -> Result<Box<[u8]>, &'static str> {
-    let digits = text.replace([' ', ':'], "");
-    const_hex::decode(digits)
-        .map(Vec::into)
-        .or(Err("write two hex digits for each byte, as in 00ff41"))
+/// A zone may be an interface's name, as in `[fe80::2%eth0]:7471`.
+fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let mut text = text.to_owned();
+    if let Some((zone, _)) = text.split_once('%').and_then(|(_, rest)| rest.split_once(']'))
+        && zone.parse::<u32>().is_err()
+    {
+        let unknown = format!("there is no interface {zone:?}: see `ip link`");
+        let index = nix::net::if_::if_nametoindex(zone).or(Err(unknown))?;
+        text = text.replace(&format!("%{zone}]"), &format!("%{index}]"));
+    }
+    text.parse().or(Err(
+        "write an IP address and a port, as in 192.0.2.2:7471 or [2001:db8::2]:7471".into(),
+    ))
+}
+
+/// A local address is in the peer's zone, so its own is only checked.
+fn parse_ip(text: &str) -> Result<IpAddr, String> {
+    match text.contains('%') {
+        true => parse_address(&format!("[{text}]:0")).map(|address| address.ip()),
+        false => text.parse().or(Err("write an IP address, as in 192.0.2.1".into())),
+    }
 }
 
 fn parse_pkey(text: &str) -> Result<PKey, &'static str> {
@@ -301,8 +299,6 @@ fn parse_pkey(text: &str) -> Result<PKey, &'static str> {
     pkey.ok().filter(names_a_partition).ok_or("write a P_Key in hex, as in 0x8123")
 }
 
-fn parse_qpn(text: &str) -> Result<Qpn, Box<dyn std::error::Error + Send + Sync>> {
-    let number =
-        text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u32::from_str_radix(hex, 16))?;
-    Ok(Qpn::new(number)?)
+fn parse_qpn(text: &str) -> Result<Qpn, String> {
+    offer::fitting(text, Qpn::new)
 }

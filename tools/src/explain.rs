@@ -1,13 +1,16 @@
 //! `cepctl explain`.
 
+mod copies;
 mod diagnosis;
 mod finding;
-mod lint;
+pub(crate) mod lint;
 mod paths;
+mod selection;
 mod stories;
 mod story;
+mod traffic;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
@@ -25,10 +28,11 @@ use crate::output::json::Object;
 use crate::output::{self, ladder, text};
 
 const DEFAULT_LIMIT: usize = 20;
+const MAX_CAUSES: usize = 10;
 
 pub(crate) fn run(args: &ExplainArgs) -> anyhow::Result<()> {
     let mut stories = Stories::default();
-    let read = Input::open(&args.input)?.read(true, &mut |item| {
+    let read = Input::open(&args.input)?.stopping_at_ctrl_c()?.read(true, &mut |item| {
         stories.take(&item);
         Ok(())
     });
@@ -62,9 +66,12 @@ pub fn connections(path: &Path, mut stop: impl FnMut() -> bool) -> io::Result<Ve
 }
 
 fn tell(stories: &Stories, args: &ExplainArgs) -> anyhow::Result<()> {
-    let tally = Tally::of(stories);
+    let matching: Vec<_> =
+        stories.iter().filter(|story| selection::matches(story, &args.filter)).collect();
+    let tally = Tally::of(stories, &matching);
     let mut output = BufWriter::new(io::stdout().lock());
-    let shown = choose(stories, args, if args.input.json { usize::MAX } else { DEFAULT_LIMIT })?;
+    let shown =
+        choose(&tally, &matching, args, if args.input.json { usize::MAX } else { DEFAULT_LIMIT })?;
     if args.input.json {
         tally.json().write(&mut output)?;
         shown.iter().try_for_each(|story| story.json().write(&mut output))?;
@@ -75,8 +82,10 @@ fn tell(stories: &Stories, args: &ExplainArgs) -> anyhow::Result<()> {
         })?;
     }
     if let Some(path) = &args.svg {
-        let ladders: Vec<_> =
-            choose(stories, args, DEFAULT_LIMIT)?.iter().map(|story| story.ladder()).collect();
+        let ladders: Vec<_> = choose(&tally, &matching, args, DEFAULT_LIMIT)?
+            .iter()
+            .map(|story| story.ladder())
+            .collect();
         let heading =
             if args.connection.is_some() { Vec::new() } else { tally.lines(ladders.len()) };
         let mut file = output::create(path)?;
@@ -87,23 +96,29 @@ fn tell(stories: &Stories, args: &ExplainArgs) -> anyhow::Result<()> {
     Ok(output.flush()?)
 }
 
-/// The stories to show, in their own order. Where not all fit, the troubled ones are kept.
+/// The stories to show, in their own order. Where not all fit, one of each cause is kept, and then
+/// the other troubled ones.
 fn choose<'a>(
-    stories: &'a Stories,
+    tally: &Tally<'_>,
+    matching: &[&'a Story],
     args: &ExplainArgs,
     limit: usize,
 ) -> Result<Vec<&'a Story>, Misuse> {
-    let mut chosen: Vec<_> = stories
+    let mut chosen: Vec<_> = matching
         .iter()
+        .copied()
         .filter(|story| args.connection.is_none_or(|only| story.number == only))
         .collect();
     if let (Some(number), []) = (args.connection, chosen.as_slice()) {
         return Err(Misuse(format!(
             "there is no connection {number}: the capture has {}",
-            stories.iter().count()
+            tally.stories.iter().count()
         )));
     }
-    chosen.sort_by_cached_key(|story| !story.diagnose().is_troubled());
+    let ranks: HashMap<_, _> =
+        tally.causes.iter().map(|cause| cause.first.number).zip(0..).collect();
+    let rank = |story: &Story| ranks.get(&story.number).copied().unwrap_or(usize::MAX);
+    chosen.sort_by_cached_key(|story| (rank(story), !story.diagnose().is_troubled()));
     chosen.truncate(args.limit.unwrap_or(limit));
     chosen.sort_by_key(|story| story.number);
     Ok(chosen)
@@ -116,13 +131,15 @@ struct Tally<'a> {
     outcomes: BTreeMap<&'static str, usize>,
     /// How many connections had each finding, and the first of them.
     findings: BTreeMap<&'static str, (usize, usize)>,
+    causes: Vec<selection::Cause<'a>>,
 }
 
 impl<'a> Tally<'a> {
-    fn of(stories: &'a Stories) -> Self {
-        let mut tally =
-            Self { stories, connections: 0, outcomes: BTreeMap::new(), findings: BTreeMap::new() };
-        for story in stories.iter() {
+    fn of(stories: &'a Stories, matching: &[&'a Story]) -> Self {
+        let (outcomes, findings, causes) =
+            (BTreeMap::new(), BTreeMap::new(), selection::causes(matching));
+        let mut tally = Self { stories, connections: 0, outcomes, findings, causes };
+        for story in matching {
             let diagnosis = story.diagnose();
             tally.connections += 1;
             *tally.outcomes.entry(diagnosis.outcome).or_default() += 1;
@@ -154,6 +171,26 @@ impl<'a> Tally<'a> {
                 text::count(*count, "connection")
             ));
         }
+        for cause in self.causes.iter().filter(|cause| cause.connections > 1).take(MAX_CAUSES) {
+            let (count, [_, listener]) =
+                (text::count(cause.connections, "connection"), cause.first.names());
+            let words: Vec<_> =
+                cause.first.diagnose().findings.into_iter().map(|finding| finding.words).collect();
+            lines.push(format!(
+                "{count} to {listener} went as number {} did: {}",
+                cause.first.number,
+                words.join(" ")
+            ));
+        }
+        if self.stories.copy_count > 0 {
+            lines.push(format!(
+                "Left out as copies from another interface: {}.",
+                text::count(self.stories.copy_count, "packet")
+            ));
+        }
+        if let left_out @ 1.. = self.stories.iter().count() - self.connections {
+            lines.push(format!("The filter leaves out {}.", text::count(left_out, "connection")));
+        }
         lines.extend(
             self.stories
                 .broken
@@ -182,6 +219,13 @@ impl<'a> Tally<'a> {
             .iter()
             .map(|(frame, why)| json!({ "frame": frame, "why": why }))
             .collect();
+        let cause = |cause: &selection::Cause<'_>| {
+            let ([_, passive], diagnosis) = (cause.first.names(), cause.first.diagnose());
+            json!({
+                "connections": cause.connections, "first": cause.first.number, "passive": passive,
+                "outcome": diagnosis.outcome, "findings": diagnosis.names(),
+            })
+        };
         let failed_paths = self.stories.paths.failures();
         let failed_paths =
             failed_paths.map(|(frame, words)| json!({ "frame": frame, "text": words }));
@@ -193,6 +237,8 @@ impl<'a> Tally<'a> {
             .value("skipped", self.stories.skipped)
             .value("outcomes", json!(self.outcomes))
             .value("findings", json!(findings))
+            .value("copies", self.stories.copy_count)
+            .value("causes", self.causes.iter().map(cause).collect::<Vec<_>>())
             .value("broken", broken)
             .value("failed_paths", failed_paths.collect::<Vec<_>>());
         object

@@ -133,21 +133,32 @@ fn unwritable(error: impl std::error::Error) -> io::Error {
 pub struct Tap<T, W: Write> {
     inner: T,
     recorder: Recorder<W>,
+    /// Whether `inner` gives its own packets, so that none has to be made up.
+    has_packets: bool,
 }
 
 impl<T, W: Write> Tap<T, W> {
-    /// Wraps `inner`, and starts a pcap file of the kind that suits its link on `output`.
+    /// Wraps `inner`, and starts a pcap file of the kind that suits its link on `output`. Over UDP
+    /// that has the packets as they crossed the wire, and those that were dropped as damaged too.
     pub fn of(mut inner: T, output: W) -> io::Result<Self>
     where
         T: Transport,
     {
         let start = if inner.subnet().is_some() { Recorder::infiniband } else { Recorder::new };
-        Ok(Self { inner, recorder: start(output)? })
+        Ok(Self { recorder: start(output)?, has_packets: inner.take_packets().is_some(), inner })
     }
 
     /// Wraps `inner`, and starts a pcap file of IP packets on `output`.
     pub fn new(inner: T, output: W) -> io::Result<Self> {
-        Ok(Self { inner, recorder: Recorder::new(output)? })
+        Ok(Self { inner, recorder: Recorder::new(output)?, has_packets: false })
+    }
+}
+
+impl<T: Transport, W: Write> Tap<T, W> {
+    fn record_packets(&mut self) -> io::Result<()> {
+        let (now, packets) = (SystemTime::now(), self.inner.take_packets().unwrap_or_default());
+        packets.iter().try_for_each(|packet| self.recorder.packet(now, packet))?;
+        self.recorder.flush()
     }
 }
 
@@ -161,11 +172,18 @@ impl<T: Transport, W: Write + Send> Transport for Tap<T, W> {
     fn send(&mut self, batch: &[Datagram]) -> io::Result<()> {
         let now = SystemTime::now();
         self.inner.send(batch)?;
+        if self.has_packets {
+            return self.record_packets();
+        }
         batch.iter().try_for_each(|sent| self.recorder.sent(now, sent.route(), sent.mad()))?;
         self.recorder.flush()
     }
 
     fn receive(&mut self, deliver: &mut Deliver<'_>) -> io::Result<usize> {
+        if self.has_packets {
+            let taken = self.inner.receive(deliver)?;
+            return self.record_packets().map(|()| taken);
+        }
         let mut recorded = Ok(());
         let taken = self.inner.receive(&mut |route, mad| {
             if recorded.is_ok() {

@@ -55,6 +55,13 @@ pub trait Transport: AsFd + Send {
         None
     }
 
+    /// For a recording: the IP packets that have crossed the wire since the last call, those that
+    /// were dropped as damaged too, but not a data path's. The first call starts them, so it must be
+    /// repeated after each send and receive. It is `None` if the transport does not see its packets.
+    fn take_packets(&mut self) -> Option<Vec<Vec<u8>>> {
+        None
+    }
+
     /// What has been dropped so far.
     fn stats(&self) -> Stats {
         Stats::default()
@@ -111,6 +118,10 @@ impl<T: Transport + ?Sized> Transport for Box<T> {
 
     fn subnet(&mut self) -> Option<Subnet> {
         T::subnet(self)
+    }
+
+    fn take_packets(&mut self) -> Option<Vec<Vec<u8>>> {
+        T::take_packets(self)
     }
 
     fn stats(&self) -> Stats {

@@ -1,6 +1,7 @@
 //! RoCEv2 from an ordinary UDP socket.
 
 mod data;
+mod evidence;
 mod icmp;
 mod options;
 mod receive;
@@ -120,6 +121,10 @@ impl Transport for Udp {
         let family = self.local.is_ipv6() || ip.is_ipv4();
         let is_local = || UdpSocket::bind(source::scoped(ip, 0, self.scope_id)).is_ok();
         ip == self.local.ip() || (self.local.ip().is_unspecified() && family && is_local())
+    }
+
+    fn take_packets(&mut self) -> Option<Vec<Vec<u8>>> {
+        Some([self.receiver.sorter.evidence.take(), self.sender.evidence.take()].concat())
     }
 
     fn stats(&self) -> Stats {

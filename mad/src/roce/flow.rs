@@ -77,6 +77,20 @@ impl Flow {
         self.network.wrap(frame, ip_id)
     }
 
+    /// Appends the whole IP packet for any UDP `payload` to `packet`.
+    pub fn write_packet(&self, payload: &[u8], ip_id: u16, packet: &mut impl Extend<u8>) {
+        let headers = self.network.with_payload(payload.len(), ip_id).with_checksum(payload);
+        packet.extend(headers.as_bytes().iter().chain(payload).copied());
+    }
+
+    /// The IPv4 identification that a frame from a socket must have had, if any makes its ICRC right.
+    pub fn ip_id(&self, frame: &Frame) -> Option<u16> {
+        let headers =
+            icrc::over_transport_headers(self.after_network.clone(), frame.headers.as_bytes());
+        let difference = icrc::finish(headers, frame.mad()) ^ frame.icrc();
+        icrc::id_that_explains(difference).filter(|_| self.network.is_ipv4())
+    }
+
     /// Checks the ICRC and Q_Key of a frame that came from a socket.
     ///
     /// A socket hides the IPv4 identification, so the ICRC passes if any identification explains

@@ -117,6 +117,11 @@ pub(super) fn some_id_explains(difference: u32) -> bool {
     apply(&BACK, difference.to_le_bytes()) >> 16 == 0
 }
 
+/// The identification that changes the ICRC of a MAD's frame by `difference`, if one does.
+pub(super) fn id_that_explains(difference: u32) -> Option<u16> {
+    u16::try_from(apply(&BACK, difference.to_le_bytes())).ok().map(u16::swap_bytes)
+}
+
 /// The polynomial 1. A register holds its lowest power in its highest bit.
 const ONE: u32 = 1 << 31;
 

@@ -138,28 +138,32 @@ impl NetworkHeaders {
         self
     }
 
-    pub(super) fn wrap(&self, frame: &Frame, ip_id: u16) -> PacketBuf {
-        let mut packet = PacketBuf { bytes: [0; PacketBuf::MAX_LEN], len: self.len + FRAME_LEN };
-        let bytes = &mut packet.bytes[..packet.len];
-        bytes[..self.len].copy_from_slice(self.as_bytes());
-        bytes[self.len..].copy_from_slice(frame.as_bytes());
-        if self.is_ipv4() {
-            bytes[4..6].copy_from_slice(&ip_id.to_be_bytes());
-            let checksum = internet_checksum(0, &bytes[..size_of::<Ipv4>()]);
-            bytes[10..12].copy_from_slice(&checksum.to_be_bytes());
+    /// IPv4's, or on IPv6 UDP's: an ordinary IPv6 socket drops a datagram that has none.
+    pub(super) fn with_checksum(mut self, payload: &[u8]) -> Self {
+        let (at, checksum) = if self.is_ipv4() {
+            (10, internet_checksum(0, [&self.bytes[..size_of::<Ipv4>()], &[]]))
         } else {
-            // An ordinary IPv6 socket drops a datagram that has no checksum. The addresses and
-            // the datagram are contiguous, and the rest of the pseudo-header is constant.
-            let checksum = internet_checksum(UDP_LEN as u32 + u32::from(UDP), &bytes[8..]);
-            let checksum = if checksum == 0 { 0xffff } else { checksum };
-            bytes[self.len - 2..self.len].copy_from_slice(&checksum.to_be_bytes());
-        }
+            // The addresses and the UDP header are contiguous, and the rest of the pseudo-header is these.
+            let rest = (size_of::<Udp>() + payload.len()) as u32 + u32::from(UDP);
+            let checksum = internet_checksum(rest, [&self.bytes[8..], payload]);
+            (self.len - 2, if checksum == 0 { 0xffff } else { checksum })
+        };
+        self.bytes[at..at + 2].copy_from_slice(&checksum.to_be_bytes());
+        self
+    }
+
+    pub(super) fn wrap(&self, frame: &Frame, ip_id: u16) -> PacketBuf {
+        let headers = self.with_payload(FRAME_LEN, ip_id).with_checksum(frame.as_bytes());
+        let mut packet = PacketBuf { bytes: [0; PacketBuf::MAX_LEN], len: self.len + FRAME_LEN };
+        packet.bytes[..self.len].copy_from_slice(headers.as_bytes());
+        packet.bytes[self.len..packet.len].copy_from_slice(frame.as_bytes());
         packet
     }
 }
 
-fn internet_checksum(start: u32, bytes: &[u8]) -> u16 {
-    let words = bytes.as_chunks().0.iter().map(|&word| u32::from(u16::from_be_bytes(word)));
+fn internet_checksum(start: u32, parts: [&[u8]; 2]) -> u16 {
+    let word = |pair: &[u8]| u32::from(pair[0]) << 8 | u32::from(pair.get(1).copied().unwrap_or(0));
+    let words = parts.into_iter().flat_map(|part| part.chunks(2)).map(word);
     let sum = start + words.sum::<u32>();
     let folded = (sum & 0xffff) + (sum >> 16);
     !((folded & 0xffff) + (folded >> 16)) as u16

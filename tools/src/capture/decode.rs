@@ -3,10 +3,13 @@
 use std::fmt::{self, Write as _};
 use std::io::{self, BufWriter, IsTerminal, Write};
 
-use rdma_cep::mad::{IpCmError, Rej, Value};
+use rdma_cep::mad::{CommId, IpCmError, Kind, Mad, Rej, Value};
+use rustc_hash::FxHashMap;
 
+use crate::capture::encode;
 use crate::capture::input::{self, Input};
 use crate::capture::read::{Address, Content, Icrc, Item, Seen};
+use crate::capture::services::{self, Recognised};
 use crate::cli::InputArgs;
 use crate::output::json::Object;
 use crate::output::text;
@@ -17,13 +20,16 @@ pub(crate) fn run(args: &InputArgs) -> anyhow::Result<()> {
     let terminal = io::stdout().is_terminal();
     let eager = input.is_live() || terminal;
     let mut output = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-    let mut text = String::new();
+    let (mut text, mut requests) = (String::new(), Requests::default());
     let read = input.read(!terminal, &mut |item| {
         match &item.content {
-            Content::Message(seen) if args.json => json(&item, seen).write(&mut output)?,
+            Content::Message(seen) if args.json => {
+                json(&item, seen, requests.service_of(&item, seen.mad)).write(&mut output)?;
+            }
             Content::Message(seen) => {
                 text.clear();
-                plain(&item, seen, &mut text).map_err(io::Error::other)?;
+                plain(&item, seen, requests.service_of(&item, seen.mad), &mut text)
+                    .map_err(io::Error::other)?;
                 output.write_all(text.as_bytes())?;
             }
             Content::Administration(seen) if args.json => {
@@ -41,12 +47,42 @@ pub(crate) fn run(args: &InputArgs) -> anyhow::Result<()> {
             Content::Broken(why) => {
                 input::warn(format_args!("frame {} is not a valid CM message: {why}", item.number))
             }
-            Content::Data(_) => return Ok(()),
+            Content::Data(_) | Content::Iwarp => return Ok(()),
         }
         if eager { output.flush() } else { Ok(()) }
     });
     output.flush()?;
     read
+}
+
+/// The services of the latest requests, by which their answers are read.
+#[derive(Default)]
+struct Requests(FxHashMap<(Address, CommId), Recognised>);
+
+impl Requests {
+    const MAX_LEN: usize = 1 << 16;
+
+    fn service_of(&mut self, item: &Item<'_>, mad: &Mad) -> Option<Recognised> {
+        match mad.kind() {
+            Kind::Req => {
+                if self.0.len() >= Self::MAX_LEN {
+                    self.0.clear();
+                }
+                let (key, service) =
+                    ((item.source, mad.local_comm_id()), services::recognise(mad, None));
+                match service {
+                    Some(service) => self.0.insert(key, service),
+                    None => self.0.remove(&key),
+                };
+                service
+            }
+            Kind::Rep | Kind::Rej => services::recognise(
+                mad,
+                self.0.get(&(item.destination, mad.remote_comm_id())).copied(),
+            ),
+            _ => None,
+        }
+    }
 }
 
 fn json_heading<M>(item: &Item<'_>, name: &str, seen: &Seen<'_, M>, tid: u64) -> Object {
@@ -70,7 +106,7 @@ fn json_heading<M>(item: &Item<'_>, name: &str, seen: &Seen<'_, M>, tid: u64) ->
     object
 }
 
-fn json(item: &Item<'_>, seen: &Seen<'_>) -> Object {
+fn json(item: &Item<'_>, seen: &Seen<'_>, service: Option<Recognised>) -> Object {
     let mad = seen.mad;
     let mut object = json_heading(item, mad.kind().name(), seen, mad.tid());
     // Every line has both IDs, with 0 for one that its message does not carry.
@@ -93,6 +129,13 @@ fn json(item: &Item<'_>, seen: &Seen<'_>) -> Object {
         Err(IpCmError::NotIpRequest) => &mut object,
         Err(error) => object.text("ip_header_error", error),
     };
+    if let Some(Recognised { service, is_guess }) = service {
+        object.value("service", service.name).value("service_is_guess", u8::from(is_guess));
+        object.value("service_fields", services::to_json(&service.fields(mad)));
+    }
+    if let Some(bits) = encode::other_bits(mad) {
+        object.field("other_bits", Value::Bytes(&bits));
+    }
     object
 }
 
@@ -135,7 +178,12 @@ fn plain_heading<M>(
     Ok(())
 }
 
-fn plain(item: &Item<'_>, seen: &Seen<'_>, text: &mut String) -> fmt::Result {
+fn plain(
+    item: &Item<'_>,
+    seen: &Seen<'_>,
+    service: Option<Recognised>,
+    text: &mut String,
+) -> fmt::Result {
     let mad = seen.mad;
     plain_heading(item, mad.kind().name(), seen, text)?;
     let header = mad.ip_pdata();
@@ -155,6 +203,13 @@ fn plain(item: &Item<'_>, seen: &Seen<'_>, text: &mut String) -> fmt::Result {
         )?,
         Err(IpCmError::NotIpRequest) => {}
         Err(error) => writeln!(label(text, 2, "ip_cm_header"), "{error}")?,
+    }
+    if let Some(Recognised { service, is_guess }) = service {
+        let doubt = if is_guess { ", guessed from the port" } else { "" };
+        writeln!(label(text, 2, "service"), "{}{doubt}", service.title)?;
+        for (name, value) in service.fields(mad) {
+            writeln!(label(text, 4, name), "{value}")?;
+        }
     }
     writeln!(text)
 }

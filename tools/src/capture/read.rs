@@ -5,14 +5,15 @@ mod file;
 mod hex;
 mod item;
 mod reader;
+mod unpack;
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use flate2::bufread::MultiGzDecoder;
-
 use self::dissect::Dissector;
 #[allow(unused_imports, reason = "the fuzz target takes this module without its users")]
-pub(crate) use self::item::{Address, CaptureError, Carrier, Content, Icrc, Item, Seen, Summary};
+pub(crate) use self::item::{
+    Address, CaptureError, Carrier, Content, Data, Icrc, Item, Seen, Summary,
+};
 use self::reader::Reader;
 
 /// Streams a capture or a hex dump to `sink`. The content says which it is, never the name.
@@ -23,10 +24,11 @@ pub(crate) fn read(
 ) -> Result<Summary, CaptureError> {
     let mut reader =
         Reader { dissector: Dissector { udp_port }, summary: Summary::default(), sink };
-    let (mut magic, mut input) = sniff(input)?;
-    if magic.starts_with(&[0x1f, 0x8b]) {
-        (magic, input) = sniff(MultiGzDecoder::new(input))?;
-    }
+    let (magic, input) = sniff(input)?;
+    let (magic, input) = match unpack::unpack(&magic, input) {
+        Ok(unpacked) => sniff(unpacked)?,
+        Err(plain) => (magic, plain),
+    };
     match magic.as_slice() {
         [0xa1, 0xb2, 0xc3, 0xd4]
         | [0xd4, 0xc3, 0xb2, 0xa1]

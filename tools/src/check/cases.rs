@@ -21,6 +21,7 @@ macro_rules! cases {
         pub(super) const CASES: &[Case] = &[$(Case { name: stringify!($name), rule: $rule, run: $name },)*];
     };
 }
+pub(super) use cases;
 
 cases! {
     handshake: "a REQ gets a REP",

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use rdma_cep::mad::roce::{self, Flow, Frame};
 use rdma_cep::mad::{
-    CmRetries, CommId, Datagram, Drep, Guid, Kind, MAD_LEN, Mad, Message, Qpn, Rep, Route,
-    TimeExponent,
+    CmRetries, CommId, Datagram, Drep, Guid, IpCmHeader, Kind, MAD_LEN, Mad, Message, Qpn, Rep,
+    Route, TimeExponent,
 };
 use rdma_cep::transport::{Recorder, Transport, Udp};
 use rdma_cep::{Config, ConnectParams, Manager, Target};
@@ -19,8 +19,8 @@ use crate::cli::{CheckArgs, random_qpn};
 use crate::live::link::{self, Side};
 use crate::output::text;
 
-/// How long an answer may take. It may need the listener's application.
-const ANSWER: Duration = Duration::from_secs(5);
+/// How many times the patience a client has to begin, since a person may have to start it.
+const CLIENT_PATIENCE: u32 = 12;
 const MAX_INBOX: usize = 1024;
 
 pub(super) struct Failure {
@@ -32,6 +32,8 @@ pub(super) struct Failure {
 /// Why a case stopped.
 pub(super) enum Halt {
     Failed(Failure),
+    /// The peer did something that is right, but leaves nothing to test.
+    Skipped,
     Io(io::Error),
 }
 
@@ -43,8 +45,19 @@ impl From<io::Error> for Halt {
 
 pub(super) struct Probe {
     udp: Udp,
-    route: Route,
+    pub(super) route: Route,
+    /// The peer's address, or with `--listen` ours.
     listener: SocketAddr,
+    /// How long an answer may take. It may need the peer's application.
+    pub(super) patience: Duration,
+    pub(super) pdata: Vec<u8>,
+    pub(super) guid: Guid,
+    /// What ends a client's connection after the case.
+    pub(super) goodbye: Option<Mad>,
+    /// The requests that the cases have taken.
+    taken: VecDeque<Mad>,
+    is_listening: bool,
+    has_client: bool,
     recorder: Option<Recorder<BufWriter<File>>>,
     inbox: VecDeque<Mad>,
     /// What the running case has begun, and whether it sent the RTU.
@@ -55,11 +68,22 @@ pub(super) struct Probe {
 
 impl Probe {
     pub(super) fn open(args: &CheckArgs) -> anyhow::Result<Self> {
-        let mut udp = link::open_udp(
-            link::udp_options(args.udp_port),
-            Side::Connecting { peer: args.address, from: args.from },
-        )?;
-        let route = udp.route(args.address.ip())?;
+        let (side, kind, room) = match args.listen {
+            true => (Side::Listening(args.address), Kind::Rep, Kind::Rep.pdata_len()),
+            false => (
+                Side::Connecting { peer: args.address, from: args.from },
+                Kind::Req,
+                Kind::Req.pdata_len() - IpCmHeader::LEN,
+            ),
+        };
+        let pdata = args.pdata.bytes(kind, room)?;
+        let mut udp = link::open_udp(link::udp_options(args.udp_port), side)?;
+        // A client's route is known from its REQ.
+        let route = if args.listen {
+            Route::ip(args.address.ip(), args.address.ip())
+        } else {
+            udp.route(args.address.ip())?
+        };
         let recorder = args
             .pcap
             .as_deref()
@@ -71,6 +95,13 @@ impl Probe {
             udp,
             route,
             listener: args.address,
+            patience: args.timeout,
+            pdata,
+            guid: Guid::new(2 << 56 | fastrand::u64(..1 << 56)),
+            goodbye: None,
+            taken: VecDeque::new(),
+            is_listening: args.listen,
+            has_client: false,
             recorder,
             inbox: VecDeque::new(),
             open: Vec::new(),
@@ -78,26 +109,31 @@ impl Probe {
         })
     }
 
-    /// Runs a case, then closes whatever it left open.
+    /// Runs a case, then closes whatever it left open. `None` means that it was skipped.
     pub(super) fn run(
         &mut self,
         case: fn(&mut Self) -> Result<(), Halt>,
-    ) -> io::Result<Result<(), Failure>> {
+    ) -> io::Result<Option<Result<(), Failure>>> {
         let result = case(self);
+        if let Some(goodbye) = self.goodbye.take() {
+            self.send("", goodbye.as_bytes())?;
+        }
         while let Some((attempt, confirmed)) = self.open.pop() {
             if confirmed {
                 self.send("a DREQ", attempt.dreq().as_bytes())?;
-                self.next(&attempt, Duration::from_secs(1))?;
+                self.next(&attempt, self.patience / 5)?;
             } else {
                 self.send("a REJ", attempt.withdrawal().as_bytes())?;
             }
         }
         self.sent.clear();
-        self.inbox.clear();
+        // A client's next request may have come already.
+        self.inbox.retain(|mad| self.is_listening && mad.kind() == Kind::Req);
         self.recorder.as_mut().map(Recorder::flush).transpose()?;
         match result {
-            Ok(()) => Ok(Ok(())),
-            Err(Halt::Failed(failure)) => Ok(Err(failure)),
+            Ok(()) => Ok(Some(Ok(()))),
+            Err(Halt::Failed(failure)) => Ok(Some(Err(failure))),
+            Err(Halt::Skipped) => Ok(None),
             Err(Halt::Io(error)) => Err(error),
         }
     }
@@ -112,7 +148,10 @@ impl Probe {
             SocketAddr::new(self.route.local_gid.ip(), fastrand::u16(49152..)),
             self.listener,
         );
-        let params = ConnectParams::new(random_qpn()).initiator_depth(1).responder_resources(1);
+        let params = ConnectParams::new(random_qpn())
+            .initiator_depth(1)
+            .responder_resources(1)
+            .pdata(&self.pdata);
         manager
             .connect(rdma_cep::Instant::ORIGIN, &target, &params)
             .expect("a new manager has room");
@@ -170,11 +209,42 @@ impl Probe {
 
     /// The next message for `attempt` within `limit`. MRAs only ask for patience, and are passed over.
     pub(super) fn next(&mut self, attempt: &Attempt, limit: Duration) -> io::Result<Option<Mad>> {
+        self.next_that(|mad| mad.remote_comm_id() == attempt.id() && mad.kind() != Kind::Mra, limit)
+    }
+
+    /// A client's next new request.
+    pub(super) fn await_request(&mut self) -> Result<Mad, Halt> {
+        let (taken, port) = (std::mem::take(&mut self.taken), self.listener.port());
+        let is_new = |mad: &Mad| {
+            let is_for_us =
+                mad.requested_service().and_then(|service| service.port()) == Some(port);
+            mad.kind() == Kind::Req
+                && is_for_us
+                && taken.iter().all(|old| old.message() != mad.message())
+        };
+        let limit = self.patience * CLIENT_PATIENCE;
+        let request = self.next_that(is_new, limit);
+        self.taken = taken;
+        let Some(request) = request? else {
+            return self.fail(
+                "a new REQ, from a client that connects again and again",
+                format!("nothing in {}", text::time(limit)),
+            );
+        };
+        self.taken.push_front(request);
+        // Its repeats so far are not the case's doing.
+        self.inbox.retain(|mad| mad.message() != request.message());
+        Ok(request)
+    }
+
+    pub(super) fn next_that(
+        &mut self,
+        wanted: impl Fn(&Mad) -> bool,
+        limit: Duration,
+    ) -> io::Result<Option<Mad>> {
         let deadline = Instant::now() + limit;
         loop {
-            let wanted =
-                |mad: &Mad| mad.remote_comm_id() == attempt.id() && mad.kind() != Kind::Mra;
-            if let Some(position) = self.inbox.iter().position(wanted) {
+            if let Some(position) = self.inbox.iter().position(&wanted) {
                 return Ok(self.inbox.remove(position));
             }
             let Some(left) = deadline.checked_duration_since(Instant::now()) else {
@@ -183,6 +253,13 @@ impl Probe {
             self.udp.wait(Some(left))?;
             let mut arrived = Vec::new();
             self.udp.receive(&mut |route, mad| {
+                // The first host to send a REQ is the client.
+                if self.is_listening
+                    && !self.has_client
+                    && Mad::parse(mad).is_ok_and(|it| it.kind() == Kind::Req)
+                {
+                    (self.route, self.has_client) = (*route, true);
+                }
                 arrived.extend((route.remote_gid == self.route.remote_gid).then_some(*mad))
             })?;
             arrived.iter().try_for_each(|bytes| self.take(bytes))?;
@@ -209,7 +286,7 @@ impl Probe {
 
     pub(super) fn fail<T>(&self, expected: &str, got: impl Into<String>) -> Result<T, Halt> {
         Err(Halt::Failed(Failure {
-            sent: self.sent.join(", then "),
+            sent: if self.sent.is_empty() { "nothing".into() } else { self.sent.join(", then ") },
             expected: expected.into(),
             got: got.into(),
         }))
@@ -223,7 +300,7 @@ impl Probe {
         fits: impl Fn(&Mad) -> bool,
     ) -> Result<Mad, Halt> {
         let before = self.udp.stats();
-        match self.next(attempt, ANSWER)? {
+        match self.next(attempt, self.patience)? {
             Some(mad) if fits(&mad) => Ok(mad),
             Some(mad) => self.fail(expected, describe(&mad)),
             None if self.udp.stats().bad_icrc > before.bad_icrc => {
@@ -242,7 +319,7 @@ impl Probe {
                         attempt.id()
                     ),
                 ),
-                None => self.fail(expected, format!("nothing in {}", text::time(ANSWER))),
+                None => self.fail(expected, format!("nothing in {}", text::time(self.patience))),
             },
         }
     }
@@ -262,7 +339,7 @@ impl Probe {
         self.track(attempt, false);
         for _ in 0..3 {
             self.send("a REQ", attempt.req.as_bytes())?;
-            if let Some(answer) = self.next(attempt, Duration::from_secs(1))? {
+            if let Some(answer) = self.next(attempt, self.patience / 5)? {
                 self.inbox.push_front(answer);
                 break;
             }

@@ -36,8 +36,7 @@ fn side(step: &Step) -> &'static str {
 
 impl Story {
     fn all(&self, kind: Kind) -> impl Iterator<Item = &Step> {
-        // The recipient dropped a message with a bad ICRC.
-        self.steps.iter().filter(move |step| step.kind == Some(kind) && !step.bad_icrc)
+        self.steps.iter().filter(move |step| step.kind == Some(kind) && !self.was_dropped(step))
     }
 
     fn first(&self, kind: Kind) -> Option<&Step> {
@@ -53,17 +52,38 @@ impl Story {
     pub(super) fn diagnose(&self) -> Diagnosis {
         let mut diagnosis = Diagnosis { outcome: self.outcome(), findings: self.lint.clone() };
         if let Some(step) = self.steps.iter().find(|step| step.bad_icrc) {
-            let words = format!(
-                "The ICRC of frame {} is wrong, so its recipient drops it in silence.",
-                step.frame
-            );
-            diagnosis.add("bad_icrc", words);
+            let fate = match self.was_dropped(step) {
+                true => "so a recipient that checks it drops it in silence",
+                false => {
+                    "but it was answered: its recipient does not check, or it is put right after the capture"
+                }
+            };
+            diagnosis
+                .add("bad_icrc", format!("The ICRC of frame {} is wrong, {fate}.", step.frame));
         }
-        self.diagnose_request(&mut diagnosis);
+        match self.half_seen() {
+            Some(step) => diagnosis.add("one_direction", format!(
+                "The capture has only the {} side's packets. Frame {} shows that the other side's reached it.",
+                side(step),
+                step.frame
+            )),
+            None => self.diagnose_request(&mut diagnosis),
+        }
         self.diagnose_rejection(&mut diagnosis);
         self.diagnose_confirmation(&mut diagnosis);
+        diagnosis.findings.extend(self.data_findings());
         self.diagnose_disconnect(&mut diagnosis);
         diagnosis
+    }
+
+    /// If all the packets are from one side, the first that must have followed one of the other's.
+    fn half_seen(&self) -> Option<&Step> {
+        let answers = |step: &&Step| match (step.kind, step.gist) {
+            (Some(Kind::Rej), Gist::Rej(subject, _)) => subject != RejSubject::OTHER,
+            (Some(Kind::Dreq), _) => self.request.is_some(),
+            (kind, _) => !matches!(kind, None | Some(Kind::Req | Kind::SidrReq | Kind::Lap)),
+        };
+        self.seen_side().and_then(|_| self.steps.iter().find(answers))
     }
 
     fn outcome(&self) -> &'static str {
@@ -109,7 +129,7 @@ impl Story {
                 diagnosis.add("slow_listener", words);
             }
             (None, None) => diagnosis.add("no_answer", format!(
-                "The {kind} was sent {sent} and got no answer: it did not reach a CM, the CM dropped it, or the backlog was full."
+                "The {kind} was sent {sent} and got no answer: it did not reach a CM, the CM dropped it, or the backlog was full. Or the capture has only this direction."
             )),
             (Some(_), None) if self.all(kind).any(|step| step.repeat) => {
                 diagnosis.add("repeated_request", format!("The {kind} was sent {sent}: it or its answer was lost or late."));
@@ -147,7 +167,18 @@ impl Story {
                 let holder = self
                     .reuses_qp_of
                     .map_or("an older connection".into(), |old| format!("connection {old}"));
-                diagnosis.add("stale_qpn", format!("Stale QPN: the {what} offered a QP that {holder} still held. A retry should succeed."));
+                let advice =
+                    if self.shares_guid.is_none() { " A retry should succeed." } else { "" };
+                diagnosis.add(
+                    "stale_qpn",
+                    format!("Stale QPN: the {what} offered a QP that {holder} still held.{advice}"),
+                );
+                if let Some((other, own, guid)) = self.shares_guid.as_deref() {
+                    diagnosis.add("shared_guid", format!(
+                        "{own} and {other} offer the same CA GUID, {guid}, so one's QP is taken for the other's. \
+                         Unless they are one adapter, give each its own: a retry will not help for long."
+                    ));
+                }
             }
             RejectReason::TIMEOUT => diagnosis.add(
                 "gave_up",
@@ -160,9 +191,15 @@ impl Story {
                 );
             }
             RejectReason::CONSUMER => {
+                let why = self.service.zip(self.why_refused());
+                let why =
+                    why.map(|(it, why)| format!(" The reason of {} is {why}.", it.service.title));
                 diagnosis.add(
                     "application_rejected",
-                    format!("The {side} side's application rejected the {what}."),
+                    format!(
+                        "The {side} side's application rejected the {what}.{}",
+                        why.unwrap_or_default()
+                    ),
                 );
             }
             _ => diagnosis.add(
@@ -178,6 +215,8 @@ impl Story {
         let data = self.steps.iter().find(|step| step.kind.is_none());
         let went_on = data.is_some() || self.all(Kind::Dreq).any(|step| step.from_active);
         match rtu {
+            // With one direction, only the repeats tell that something is missing.
+            None if self.seen_side().is_some() && !last_rep.repeat => {}
             Some(rtu) if last_rep.frame > rtu.frame => {
                 diagnosis.add("lost_rtu", "An RTU was lost: the passive side repeated its REP after it was sent.");
             }
@@ -229,6 +268,8 @@ impl Story {
                         ),
                     );
                 }
+                None if self.seen_side().is_some()
+                    && !self.all(Kind::Dreq).any(|step| step.repeat) => {}
                 None if !crossed => diagnosis.add(
                     "no_drep",
                     format!("The capture has no DREP for the {} side's DREQ. {why}.", side(dreq)),

@@ -1,8 +1,8 @@
 //! Something that was wrong with a connection.
 
 #[derive(Clone)]
-pub(super) struct Finding {
+pub(crate) struct Finding {
     /// What scripts match on.
-    pub(super) name: &'static str,
-    pub(super) words: String,
+    pub(crate) name: &'static str,
+    pub(crate) words: String,
 }

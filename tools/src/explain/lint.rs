@@ -2,25 +2,37 @@
 
 use std::net::IpAddr;
 
-use rdma_cep::mad::{Gid, IpCmError, Lid, PKey, QKey, Req};
+use rdma_cep::mad::roce::Frame;
+use rdma_cep::mad::{Gid, IpCmError, Lid, Mad, PKey, QKey, Req};
 
 use super::finding::Finding;
 use crate::capture::read::{Address, Carrier, Item, Seen};
 
-/// The findings come in the order that Linux checks.
 pub(super) fn request(item: &Item<'_>, seen: &Seen<'_>) -> Vec<Finding> {
-    let (Carrier::RoceV2, Some(frame), Some(_), Address::Ip(source), Address::Ip(destination)) =
-        (seen.carrier, seen.frame, seen.mad.requested_service(), item.source, item.destination)
-    else {
-        return Vec::new();
-    };
+    match (seen.carrier, seen.mad.requested_service(), item.source, item.destination) {
+        (Carrier::RoceV2, Some(_), Address::Ip(source), Address::Ip(destination)) => {
+            between(source, destination, seen.mad, seen.frame)
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// The findings come in the order that Linux checks.
+pub(crate) fn between(
+    source: IpAddr,
+    destination: IpAddr,
+    mad: &Mad,
+    frame: Option<&Frame>,
+) -> Vec<Finding> {
+    let (qkey, pkey) = frame.map_or((QKey::MANAGEMENT, PKey::DEFAULT), |it| (it.qkey(), it.pkey()));
     // A recording of InfiniBand as IP packets has `fe80::LID` or GIDs for addresses.
     let is_unicast = |lid: Lid| (1..0xc000).contains(&lid.get());
-    let lids = seen
-        .mad
+    let lids = mad
         .get()
         .map(|req: &Req| [req.primary_path().local_lid(), req.primary_path().remote_lid()]);
-    if lids.is_some_and(|lids| lids.into_iter().all(is_unicast)) && source.is_ipv6() {
+    if lids.is_some_and(|lids| lids.into_iter().all(is_unicast))
+        && (source.is_ipv6() || frame.is_none())
+    {
         return Vec::new();
     }
     let mut faults = Vec::new();
@@ -37,13 +49,11 @@ pub(super) fn request(item: &Item<'_>, seen: &Seen<'_>) -> Vec<Finding> {
     };
     let foreign = |pkey: PKey| !pkey.same_partition(PKey::DEFAULT);
 
-    fault(frame.qkey() != QKey::MANAGEMENT, None, &|| {
-        format!("its Q_Key is {}, not {}", frame.qkey(), QKey::MANAGEMENT)
+    fault(qkey != QKey::MANAGEMENT, None, &|| {
+        format!("its Q_Key is {}, not {}", qkey, QKey::MANAGEMENT)
     });
-    fault(foreign(frame.pkey()), None, &|| {
-        format!("the packet's P_Key is {}, not 0xffff", frame.pkey())
-    });
-    if let Some(req) = seen.mad.get::<Req>() {
+    fault(foreign(pkey), None, &|| format!("the packet's P_Key is {}, not 0xffff", pkey));
+    if let Some(req) = mad.get::<Req>() {
         let (local, remote) = (req.primary_path().local_gid(), req.primary_path().remote_gid());
         fault(foreign(req.pkey()), Some(12), &|| {
             format!("its P_Key is {}, not 0xffff", req.pkey())
@@ -62,7 +72,7 @@ pub(super) fn request(item: &Item<'_>, seen: &Seen<'_>) -> Vec<Finding> {
             "its transport type is not RC, UC or XRC".into()
         });
     }
-    match seen.mad.ip_pdata() {
+    match mad.ip_pdata() {
         Err(IpCmError::NotIpRequest) => {}
         Err(error) => fault(true, Some(28), &|| error.to_string()),
         Ok((header, _)) => {
@@ -82,8 +92,7 @@ pub(super) fn request(item: &Item<'_>, seen: &Seen<'_>) -> Vec<Finding> {
             });
         }
     }
-    if let Some(local) = seen
-        .mad
+    if let Some(local) = mad
         .get::<Req>()
         .map(|req| req.primary_path().local_gid())
         .filter(|gid| *gid != Gid::from(source))

@@ -2,11 +2,14 @@
 
 use std::collections::HashMap;
 
-use rdma_cep::mad::{CommId, Guid, Kind, Message, Qpn, RejectReason};
+use rdma_cep::mad::{CommId, Guid, Kind, Message, Psn, Qpn, RejectReason};
+use rustc_hash::FxHashMap;
 
+use super::copies::Copies;
 use super::paths::PathQueries;
 use super::story::Story;
-use crate::capture::read::{Address, Content, Item, Seen};
+use super::traffic;
+use crate::capture::read::{Address, Content, Data, Item, Seen};
 
 /// With their steps, these take about 300 MB at most.
 const MAX_STORIES: usize = 200_000;
@@ -18,9 +21,14 @@ pub(crate) struct Stories {
     all: Vec<Story>,
     /// Each side's name for a connection.
     by_id: HashMap<(Address, CommId), usize>,
-    /// The connection that last offered a QP, by where its data goes and by its adapter.
-    by_data: HashMap<(Address, Qpn), usize>,
-    by_qp: HashMap<(Guid, Qpn), usize>,
+    /// The connection that last offered a QP, by where its data goes and by its adapter. The flag
+    /// says that the data is from the active side.
+    by_data: FxHashMap<(Address, Qpn), (usize, bool)>,
+    by_qp: HashMap<(Guid, Qpn), (usize, Address)>,
+    /// The connection whose first packet between two addresses should have a PSN.
+    by_psn: FxHashMap<([Address; 2], Psn), (usize, bool)>,
+    copies: Copies,
+    pub(super) copy_count: u64,
     steps: usize,
     pub(super) paths: PathQueries,
     pub(super) messages: u64,
@@ -39,6 +47,10 @@ impl Stories {
     }
 
     pub(crate) fn take(&mut self, item: &Item<'_>) {
+        if self.copies.is_copy(item) {
+            self.copy_count += 1;
+            return;
+        }
         match &item.content {
             Content::Message(seen) => self.take_message(item, seen),
             Content::Administration(seen) => self.paths.take(item.number, seen.mad),
@@ -46,11 +58,30 @@ impl Stories {
                 self.broken.push((item.number, why.clone()))
             }
             Content::Broken(_) => self.skipped += 1,
-            Content::Data(qpn) => {
-                if let Some(&index) = self.by_data.get(&(item.destination, *qpn)) {
-                    self.all[index].add_data(item);
-                }
-            }
+            Content::Data(data) => self.take_data(item, data),
+            Content::Iwarp => {}
+        }
+    }
+
+    fn take_data(&mut self, item: &Item<'_>, data: &Data<'_>) {
+        let by_qpn = self.by_data.get(&(item.destination, data.qpn)).copied();
+        let is_peer = |&(index, from_active): &(usize, bool)| {
+            self.all[index].ends[usize::from(!from_active)] == item.source
+        };
+        let by_qpn = by_qpn.filter(is_peer);
+        // A packet for no live QP may still have the PSN that a connection's first one should.
+        let by_psn = || {
+            let (index, from_active) =
+                *self.by_psn.get(&([item.source, item.destination], data.psn))?;
+            let story = &self.all[index];
+            let is_awaited = !story.has_data_from(from_active) && !story.has_ended();
+            (is_awaited && !traffic::is_response(data)).then_some((index, from_active))
+        };
+        let is_live = |&(index, from_active): &(usize, bool)| {
+            self.all[index].has_data_from(from_active) || !self.all[index].has_ended()
+        };
+        if let Some((index, from_active)) = by_qpn.filter(is_live).or_else(by_psn).or(by_qpn) {
+            self.all[index].add_data(item, data, from_active);
         }
     }
 
@@ -89,10 +120,21 @@ impl Stories {
         }
         match mad.message() {
             Message::Req(req) => {
-                self.note_offer(index, item.source, req.local_ca_guid(), req.local_qpn())
+                self.note_offer(index, false, req.local_ca_guid(), req.local_qpn())
             }
             Message::Rep(rep) => {
-                self.note_offer(index, item.source, rep.local_ca_guid(), rep.local_qpn())
+                self.note_offer(
+                    index,
+                    true,
+                    rep.local_ca_guid(),
+                    rep.local_qpn().max(rep.xrc_qpn()),
+                );
+                let [active, passive] = self.all[index].ends;
+                for (ends, from_active) in [([active, passive], true), ([passive, active], false)] {
+                    let agreed = self.all[index].agreed(from_active);
+                    self.by_psn
+                        .extend(agreed.map(|agreed| ((ends, agreed.psn), (index, from_active))));
+                }
             }
             Message::Rej(rej) if rej.reason() == RejectReason::STALE_CONNECTION => {
                 if let Some(old) = self.all[index].reuses_qp_of {
@@ -103,11 +145,17 @@ impl Stories {
         }
     }
 
-    fn note_offer(&mut self, index: usize, address: Address, guid: Guid, qpn: Qpn) {
-        self.by_data.insert((address, qpn), index);
-        let earlier = self.by_qp.insert((guid, qpn), index).filter(|&earlier| earlier != index);
-        if let Some(earlier) = earlier.filter(|&earlier| self.all[earlier].was_accepted()) {
+    /// Notes a QP of the passive side, or else of the active one.
+    fn note_offer(&mut self, index: usize, is_passive: bool, guid: Guid, qpn: Qpn) {
+        let address = self.all[index].ends[usize::from(is_passive)];
+        self.by_data.insert((address, qpn), (index, is_passive));
+        let earlier = self.by_qp.insert((guid, qpn), (index, address));
+        if let Some((earlier, other)) =
+            earlier.filter(|&(it, _)| it != index && self.all[it].was_accepted())
+        {
             self.all[index].reuses_qp_of = Some(earlier + 1);
+            self.all[index].shares_guid =
+                (other != address).then(|| Box::new((other, address, guid)));
         }
     }
 }

@@ -1,16 +1,19 @@
 //! One connection's messages.
 
+mod data;
 mod show;
 
 use std::time::Duration;
 
 use rdma_cep::mad::{
-    CommId, Kind, Mad, Message, MraSubject, Qpn, RejSubject, RejectReason, Rep, Req, SidrStatus,
+    CommId, Guid, Kind, Mad, Message, MraSubject, Qpn, RejSubject, RejectReason, Rep, Req,
+    SidrStatus,
 };
 
 use super::finding::Finding;
 use super::lint;
 use crate::capture::read::{Address, Icrc, Item, Seen};
+use crate::capture::services::{self, Recognised};
 use crate::output::text;
 
 /// Enough for every retry of every message.
@@ -42,16 +45,24 @@ pub(crate) struct Story {
     /// From 1.
     pub(super) number: usize,
     /// The active side, then the passive one. A guess, if the capture missed the request.
-    ends: [Address; 2],
+    pub(super) ends: [Address; 2],
     active_id: CommId,
     start: Duration,
     pub(super) request: Option<Box<Mad>>,
     reply: Option<Box<Rep>>,
+    /// The application's REJ, if a service is known that can give it a meaning.
+    refusal: Option<Box<Mad>>,
+    pub(super) service: Option<Recognised>,
+    data: Option<Box<data::DataStory>>,
     pub(super) steps: Vec<Step>,
+    /// Of the passive side, and of the active one.
+    ignores_icrc: [bool; 2],
     omitted: u64,
     data_packets: u64,
     pub(super) lint: Vec<Finding>,
     pub(super) reuses_qp_of: Option<usize>,
+    /// The other address, this one's, and the GUID, if that connection came from another address.
+    pub(super) shares_guid: Option<Box<(Address, Address, Guid)>>,
     pub(super) superseded_by: Option<usize>,
 }
 
@@ -73,7 +84,12 @@ impl Story {
             start: item.time.unwrap_or_default(),
             request: mad.requested_service().map(|_| Box::new(*mad)),
             reply: None,
+            refusal: None,
+            service: None,
+            data: None,
+            shares_guid: None,
             steps: Vec::new(),
+            ignores_icrc: [false; 2],
             omitted: 0,
             data_packets: 0,
             lint: lint::request(item, seen),
@@ -103,6 +119,10 @@ impl Story {
         if let Some(rep) = mad.get::<Rep>() {
             self.reply.get_or_insert_with(|| Box::new(*rep));
         }
+        self.service = services::recognise(mad, self.service);
+        if mad.kind() == Kind::Rej && self.service.is_some() && !from_active {
+            self.refusal.get_or_insert_with(|| Box::new(*mad));
+        }
         let pdata = mad.ip_pdata().map_or(mad.pdata(), |(_, users_bytes)| users_bytes);
         let (gist, fact) = self.gist(mad, from_active);
         let words = pdata.iter().any(|&byte| byte != 0).then(|| text::brief_bytes(pdata));
@@ -111,6 +131,28 @@ impl Story {
         if let Some(step) = self.steps.last_mut().filter(|step| step.frame == item.number) {
             step.bad_icrc = matches!(seen.icrc, Icrc::Bad { .. });
         }
+        self.note_answer(mad.kind(), from_active);
+    }
+
+    /// An answer to a message whose every copy had a wrong ICRC shows that its sender checks none.
+    fn note_answer(&mut self, answer: Kind, from_active: bool) {
+        let asked: &[Kind] = match answer {
+            Kind::Rep | Kind::Rej | Kind::Mra if !from_active => &[Kind::Req],
+            Kind::Rtu | Kind::Rej | Kind::Mra => &[Kind::Rep],
+            Kind::Drep => &[Kind::Dreq],
+            Kind::SidrRep => &[Kind::SidrReq],
+            _ => return,
+        };
+        let is_asked = |step: &&Step| {
+            step.from_active != from_active && step.kind.is_some_and(|it| asked.contains(&it))
+        };
+        let mut questions = self.steps.iter().filter(is_asked).peekable();
+        self.ignores_icrc[usize::from(from_active)] |=
+            questions.peek().is_some() && questions.all(|step| step.bad_icrc);
+    }
+
+    pub(super) fn was_dropped(&self, step: &Step) -> bool {
+        step.bad_icrc && !self.ignores_icrc[usize::from(!step.from_active)]
     }
 
     fn gist(&self, mad: &Mad, from_active: bool) -> (Gist, Option<String>) {
@@ -143,17 +185,33 @@ impl Story {
         }
     }
 
-    pub(super) fn add_data(&mut self, item: &Item<'_>) {
-        self.data_packets += 1;
-        if self.data_packets == 1 {
-            self.push(
-                item,
-                item.source == self.ends[0],
-                None,
-                Gist::None,
-                "the first packet".into(),
-            );
-        }
+    /// The only side, if the capture has the packets of just one.
+    pub(super) fn seen_side(&self) -> Option<bool> {
+        let first = self.steps.first()?.from_active;
+        self.steps.iter().all(|step| step.from_active == first).then_some(first)
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step.kind, Some(Kind::Dreq | Kind::Drep | Kind::Rej)))
+    }
+
+    /// Its packets' addresses, and its REQ's GIDs.
+    pub(super) fn hosts(&self) -> impl Iterator<Item = Address> {
+        let gids =
+            self.req().map(|req| [req.primary_path().local_gid(), req.primary_path().remote_gid()]);
+        self.ends.into_iter().chain(gids.into_iter().flatten().map(|gid| Address::Ip(gid.ip())))
+    }
+
+    /// Those of the active side and of the passive one.
+    pub(super) fn ports(&self) -> [Option<u16>; 2] {
+        let Some(request) = &self.request else { return [None; 2] };
+        let source = request.ip_pdata().ok().map(|(header, _)| header.source().port());
+        [source, request.requested_service().and_then(|service| service.port())]
+    }
+
+    /// The service's own reason for its REJ.
+    pub(super) fn why_refused(&self) -> Option<String> {
+        self.service?.service.why_refused(self.request.as_deref(), self.refusal.as_deref()?)
     }
 
     fn push(

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::bail;
 use rdma_cep::mad::{IpCmHeader, Kind};
-use rdma_cep::{CallError, Cid, Config, ConnectParams, DisconnectReason, Endpoint, Error, Outcome};
+use rdma_cep::{
+    CallError, Cid, Config, ConnectParams, DisconnectReason, Endpoint, Error, Outcome, Target,
+};
 
 use super::link::{self, Side};
 use super::report::{Report, Subject};
@@ -20,14 +22,14 @@ pub(crate) async fn run(args: ConnectArgs) -> anyhow::Result<()> {
             Misuse("the socket CM has no traffic class: use --via udp or umad".into()).into()
         );
     }
-    let provider =
+    let (provider, target) =
         link::open_provider(&args.offer, Side::Connecting { peer: args.address, from: args.from })?;
     let mut config = Config::default();
     config.max_wait = config.max_wait.max(args.timeout.unwrap_or_default());
     config.keepalive = args.offer.keepalive;
     let endpoint = Endpoint::on_tokio(provider, config)?;
-    let report = Report { json: args.offer.json };
-    let result = converse(&endpoint, &args, &pdata, report).await;
+    let report = Report::new(args.offer.json);
+    let result = converse(&endpoint, &args, target.as_ref(), &pdata, report).await;
     if report.json {
         report.counters(&endpoint.counters())?;
     }
@@ -37,14 +39,27 @@ pub(crate) async fn run(args: ConnectArgs) -> anyhow::Result<()> {
 async fn converse(
     endpoint: &Endpoint,
     args: &ConnectArgs,
+    target: Option<&Target>,
     pdata: &[u8],
     report: Report,
 ) -> anyhow::Result<()> {
     let (mut stop, qpn) = (Stop::new()?, args.offer.qpn());
-    let params =
-        ConnectParams::new(qpn).pdata(pdata).traffic_class(args.traffic_class.unwrap_or(0));
-    let mut connecting =
-        endpoint.connect(args.address, &args.timeout.map_or(params, |time| params.timeout(time)));
+    let qp = args.offer.qp;
+    let mut params = ConnectParams::new(qpn)
+        .pdata(pdata)
+        .traffic_class(args.traffic_class.unwrap_or(0))
+        .initiator_depth(qp.initiator_depth)
+        .responder_resources(qp.responder_resources)
+        .retry_count(args.retry_count)
+        .rnr_retry_count(qp.rnr_retry_count)
+        .qp_type(qp.qp_type.unwrap_or_default());
+    params = qp.psn.into_iter().fold(params, ConnectParams::psn);
+    params = qp.mtu.into_iter().fold(params, ConnectParams::mtu);
+    params = args.timeout.into_iter().fold(params, ConnectParams::timeout);
+    let mut connecting = match target {
+        Some(target) => endpoint.connect_to(target, &params),
+        None => endpoint.connect(args.address, &params),
+    };
     let cid = connecting.cid();
     let answer = async {
         tokio::select! {

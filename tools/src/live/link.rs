@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rdma_cep::mad::{Gid, roce};
 use rdma_cep::transport::{Tap, Transport, Udp, UdpOptions, Umad};
-use rdma_cep::{Provider, SocketCm};
+use rdma_cep::{Provider, SocketCm, Target};
 
 use crate::cli::{LinkArgs, Misuse, OfferArgs, Via};
 use crate::output;
@@ -49,7 +49,14 @@ pub(crate) fn open_udp(mut options: UdpOptions, side: Side) -> io::Result<Udp> {
             return Ok(udp);
         }
     }
-    options.bind(options.clone().port(0).bind(side.ip())?.route(peer.ip())?.local_gid.ip())
+    let local = options.clone().port(0).bind(side.ip())?.route(peer.ip())?.local_gid.ip();
+    options.bind(local).map_err(|error| match error.kind() {
+        io::ErrorKind::AddrInUse if local == peer.ip() => {
+            let why = format!("both sides need the UDP port, so they cannot both be on {local}: give --from another address of this host");
+            io::Error::new(error.kind(), why)
+        }
+        _ => error,
+    })
 }
 
 pub(crate) fn with_tap(
@@ -105,7 +112,11 @@ pub(crate) fn refuse_udp_flags(args: &LinkArgs) -> Result<(), Misuse> {
     Ok(())
 }
 
-pub(crate) fn open_provider(args: &OfferArgs, side: Side) -> anyhow::Result<Provider> {
+/// With a raw service ID, a connect also needs the target that it names.
+pub(crate) fn open_provider(
+    args: &OfferArgs,
+    side: Side,
+) -> anyhow::Result<(Provider, Option<Target>)> {
     match (args.link.via, args.gid, &args.link.pcap) {
         (Via::Socket, _, Some(_)) => Err(Misuse(
             "--pcap records MADs, and the socket CM has none: capture its TCP with tcpdump".into(),
@@ -115,13 +126,32 @@ pub(crate) fn open_provider(args: &OfferArgs, side: Side) -> anyhow::Result<Prov
             refuse_udp_flags(&args.link)?;
             refuse_stray_pkey(&args.link, side)?;
             let socket = SocketCm::new(side.ip());
-            Ok(match gid {
-                Some(gid) => socket.gid(Gid::new(gid.octets())),
-                None => socket,
+            if args.qp.service_id.is_some() {
+                return Err(Misuse(
+                    "the socket CM has no service IDs: use --via udp or umad".into(),
+                )
+                .into());
             }
-            .into())
+            Ok((
+                gid.into_iter()
+                    .fold(socket, |socket, gid| socket.gid(Gid::new(gid.octets())))
+                    .into(),
+                None,
+            ))
         }
         (_, Some(_), _) => Err(Misuse("--gid applies only to --via socket".into()).into()),
-        (_, None, _) => Ok(open_transport(&args.link, side)?.into()),
+        (_, None, _) => {
+            let mut transport = open_transport(&args.link, side)?;
+            let (Some(service), Side::Connecting { peer, .. }) = (args.qp.service_id, side) else {
+                return Ok((transport.into(), None));
+            };
+            let route = transport.route(peer.ip())?;
+            // Only a service of the IP CM takes its header.
+            let target = match service.port() {
+                None if route.is_roce() => Target::roce(route, service),
+                _ => Target::along(&route, fastrand::u16(49152..), peer.port()).service(service),
+            };
+            Ok((transport.into(), Some(target)))
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_cep::mad::Kind;
+use rdma_cep::mad::{Kind, Rej, RejectReason, Req};
 use rdma_cep::{AcceptParams, Config, Endpoint, Listener, Outcome, Qpn, RejectParams, Request};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -12,7 +12,9 @@ use super::link::{self, Side};
 use super::metrics;
 use super::report::{Report, Subject};
 use super::runtime::{SHUTDOWN_LIMIT, Stop};
-use crate::cli::{ListenArgs, next_qpn};
+use crate::cli::{ListenArgs, QpArgs, next_qpn};
+use crate::explain::lint;
+use crate::output::log::Log;
 
 /// How each request is answered.
 struct Service {
@@ -21,8 +23,59 @@ struct Service {
     pdata: Vec<u8>,
     reject: bool,
     delay: Option<Duration>,
+    qp: QpArgs,
     /// Cuts the delays short.
     closing: watch::Sender<bool>,
+}
+
+impl Service {
+    /// Warns of what Linux would hold against a request, and gives the reason if our flags refuse it.
+    fn review(&self, request: &Request, subject: Subject) -> anyhow::Result<Option<RejectReason>> {
+        let Some(mad) = self.endpoint.received(subject.cid, Kind::Req)? else { return Ok(None) };
+        for fault in lint::between(subject.peer.ip(), request.local_addr().ip(), &mad, None) {
+            self.report.warning(subject, fault.name, &fault.words)?;
+        }
+        let Some(req) = mad.get::<Req>() else { return Ok(None) };
+        let is_other_type = self.qp.qp_type.is_some_and(|own| req.qp_type() != Some(own));
+        let is_too_large = self.qp.mtu.is_some_and(|own| req.mtu() > own);
+        Ok((is_other_type.then_some(RejectReason::INVALID_TRANSPORT_TYPE))
+            .or(is_too_large.then_some(RejectReason::INVALID_MTU)))
+    }
+
+    fn offer(&self, qpn: Qpn) -> AcceptParams<'_> {
+        let params = AcceptParams::new(qpn)
+            .pdata(&self.pdata)
+            .initiator_depth(self.qp.initiator_depth)
+            .responder_resources(self.qp.responder_resources)
+            .rnr_retry_count(self.qp.rnr_retry_count);
+        self.qp.psn.into_iter().fold(params, AcceptParams::psn)
+    }
+
+    fn refuse(
+        &self,
+        request: Request,
+        subject: Subject,
+        reason: Option<RejectReason>,
+    ) -> anyhow::Result<()> {
+        // The peer may have given up while we waited.
+        let withdrawal = self
+            .endpoint
+            .received(subject.cid, Kind::Rej)?
+            .and_then(|mad| mad.get().map(Rej::reason));
+        if let Some(reason) = withdrawal {
+            return Ok(self.report.ended(&self.endpoint, subject, Outcome::Refused(reason))?);
+        }
+        request.reject(
+            &reason.map_or(RejectParams::new().pdata(&self.pdata), |it| {
+                RejectParams::new().reason(it)
+            }),
+        )?;
+        Ok(self.report.ended(
+            &self.endpoint,
+            subject,
+            reason.map_or(Outcome::Cancelled, Outcome::Refused),
+        )?)
+    }
 }
 
 type Tasks = JoinSet<anyhow::Result<()>>;
@@ -33,16 +86,18 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
     let mut config = Config::default();
     config.backlog = args.backlog.map_or(config.backlog, |backlog| backlog as usize);
     config.keepalive = args.offer.keepalive;
-    let endpoint = Endpoint::on_tokio(
-        link::open_provider(&args.offer, Side::Listening(args.address))?,
-        config,
-    )?;
-    let listener = endpoint.listen(args.address)?;
+    let (provider, _) = link::open_provider(&args.offer, Side::Listening(args.address))?;
+    let endpoint = Endpoint::on_tokio(provider, config)?;
+    let listener = match args.offer.qp.service_id {
+        Some(service) => endpoint.listen_on(service)?,
+        None => endpoint.listen(args.address)?,
+    };
     let counted = endpoint.clone();
     let metrics = args.metrics.map(|address| metrics::serve(address, move || counted.counters()));
     let metrics = metrics.transpose()?;
     let mut stop = Stop::new()?;
-    let report = Report { json: args.offer.json };
+    let log: &Log = Box::leak(Box::new(Log::start(args.offer.json)));
+    let report = Report::new(args.offer.json).through(log);
     report.listening(listener.local_addr(), metrics)?;
 
     let closing = watch::Sender::new(false);
@@ -52,10 +107,17 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
         pdata,
         reject: args.reject,
         delay: args.delay,
+        qp: args.offer.qp,
         closing,
     });
     let mut tasks = Tasks::new();
-    let served = stop.unless_signalled(serve(&service, &listener, &args, &mut tasks)).await;
+    let serving = async {
+        tokio::select! {
+            served = serve(&service, &listener, &args, &mut tasks) => served,
+            error = log.failure() => Err(error.into()),
+        }
+    };
+    let served = stop.unless_signalled(serving).await;
 
     // A second signal ends the wait for peers that do not answer.
     stop.unless_signalled(async {
@@ -65,8 +127,8 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
         closed.await
     })
     .await;
-    report.counters(&service.endpoint.counters())?;
-    served.unwrap_or(Ok(()))
+    let counted = if log.flush() { report.counters(&service.endpoint.counters()) } else { Ok(()) };
+    served.unwrap_or(Ok(())).and(counted.map_err(Into::into))
 }
 
 /// Returns once `--count` requests have ended.
@@ -103,22 +165,22 @@ fn answer(
 ) -> impl Future<Output = anyhow::Result<()>> {
     let subject = Subject { cid: request.cid(), peer: request.peer_addr() };
     async move {
-        let Service { endpoint, report, pdata, .. } = &*service;
+        let Service { endpoint, report, .. } = &*service;
         if let Some(offered) = endpoint.get_pdata_of(subject.cid, Kind::Req)? {
             report.offer(subject, &offered)?;
         }
+        let objection = service.review(&request, subject)?;
         if let Some(delay) = service.delay {
             let mut closing = service.closing.subscribe();
             let _ =
                 Box::pin(tokio::time::timeout(delay, closing.wait_for(|closing| *closing))).await;
         }
-        if service.reject {
-            request.reject(&RejectParams::new().pdata(pdata))?;
-            return Ok(report.ended(endpoint, subject, Outcome::Cancelled)?);
+        if service.reject || objection.is_some() {
+            return service.refuse(request, subject, objection);
         }
         let connection = {
             // The wait holds the cid, and with it the data of a REJ.
-            let mut accepting = request.accept(&AcceptParams::new(qpn).pdata(pdata));
+            let mut accepting = request.accept(&service.offer(qpn));
             match (&mut accepting).await {
                 Ok(connection) => connection,
                 Err(error) => {

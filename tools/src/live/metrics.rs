@@ -1,5 +1,6 @@
 //! The counters, served to Prometheus.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use prometheus_client::registry::Registry;
 use rdma_cep::Counters;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
 
 const MAX_CLIENTS: usize = 64;
 const MAX_REQUEST: u64 = 8192;
@@ -65,18 +66,23 @@ pub(crate) fn serve(
     let bound = listener.local_addr()?;
     let mut registry = Registry::default();
     registry.register_collector(Box::new(Source(counters)));
-    let (registry, clients) = (Arc::new(registry), Arc::new(Semaphore::new(MAX_CLIENTS)));
+    let registry = Arc::new(registry);
     tokio::spawn(async move {
-        while let Ok(place) = Arc::clone(&clients).acquire_owned().await {
+        let mut clients = VecDeque::new();
+        loop {
             let Ok((stream, _)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
             let registry = Arc::clone(&registry);
-            tokio::spawn(async move {
-                let _ = tokio::time::timeout(PATIENCE, respond(stream, &registry)).await;
-                drop(place);
-            });
+            let answer =
+                async move { tokio::time::timeout(PATIENCE, respond(stream, &registry)).await };
+            clients.push_back(tokio::spawn(answer));
+            // The oldest gives way, so that idle clients cannot keep a new one out.
+            if clients.len() > MAX_CLIENTS {
+                clients.pop_front().inspect(JoinHandle::abort);
+            }
+            tokio::task::yield_now().await;
         }
     });
     Ok(bound)

@@ -10,11 +10,14 @@ use rdma_cep::{
 };
 
 use crate::output::json::Object;
+use crate::output::log::Log;
 use crate::output::text;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Report {
     pub(crate) json: bool,
+    /// Without one, a line waits for its reader.
+    log: Option<&'static Log>,
 }
 
 /// A connection, as the lines name it.
@@ -25,6 +28,34 @@ pub(crate) struct Subject {
 }
 
 impl Report {
+    pub(crate) fn new(json: bool) -> Self {
+        Self { json, log: None }
+    }
+
+    pub(crate) fn through(self, log: &'static Log) -> Self {
+        Self { log: Some(log), ..self }
+    }
+
+    fn print(self, line: Vec<u8>) -> io::Result<()> {
+        match self.log {
+            Some(log) => log.print(line),
+            None => io::stdout().write_all(&line)?,
+        }
+        Ok(())
+    }
+
+    /// Something that Linux would hold against a request which we take.
+    pub(crate) fn warning(self, subject: Subject, name: &str, words: &str) -> io::Result<()> {
+        self.line(
+            "warning",
+            subject,
+            || format!("warning: {words}"),
+            |object| {
+                object.value("name", name).value("text", words);
+            },
+        )
+    }
+
     fn line(
         self,
         event: &str,
@@ -33,7 +64,8 @@ impl Report {
         fields: impl FnOnce(&mut Object),
     ) -> io::Result<()> {
         if !self.json {
-            return writeln!(io::stdout(), "cid {} {}: {}", subject.cid, subject.peer, words());
+            return self
+                .print(format!("cid {} {}: {}\n", subject.cid, subject.peer, words()).into());
         }
         let mut object = Object::new();
         fields(
@@ -42,7 +74,7 @@ impl Report {
                 .value("cid", subject.cid.number())
                 .text("peer", subject.peer),
         );
-        object.print()
+        self.print(object.into_line())
     }
 
     pub(crate) fn listening(

@@ -12,12 +12,21 @@ pub(crate) fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> any
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
 }
 
-/// SIGINT and SIGTERM, caught from the moment that this is made.
-pub(crate) struct Stop(Signal, Signal);
+/// SIGINT, SIGTERM and SIGHUP, caught from the moment that this is made.
+pub(crate) struct Stop(Signal, Signal, Option<Signal>);
+
+/// Whether SIGHUP is ignored, as under `nohup`.
+fn ignores_hangups() -> Option<bool> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"))?;
+    Some(u64::from_str_radix(ignored.trim(), 16).ok()? & 1 != 0)
+}
 
 impl Stop {
     pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self(signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?))
+        let hangup =
+            (ignores_hangups() != Some(true)).then(|| signal(SignalKind::hangup())).transpose()?;
+        Ok(Self(signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, hangup))
     }
 
     /// Runs `work`, or gives `None` at the next signal.
@@ -25,6 +34,7 @@ impl Stop {
         tokio::select! {
             _ = self.0.recv() => None,
             _ = self.1.recv() => None,
+            Some(()) = async { self.2.as_mut()?.recv().await } => None,
             result = work => Some(result),
         }
     }

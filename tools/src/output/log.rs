@@ -1,58 +1,110 @@
 //! Lines for standard output, from a thread that must never wait for whoever reads them.
 
 use std::io::{self, Write};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
-use std::thread;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+use std::{mem, thread};
 
-/// The most lines that wait. More are dropped, and a later line says how many.
-const MAX_WAITING: usize = 1 << 16;
+use tokio::sync::Notify;
+
+/// The most bytes that wait. More lines are dropped, and a later one says how many.
+const MAX_WAITING: usize = 16 << 20;
 /// Lines gather for this long between two writes.
-const PAUSE: Duration = Duration::from_millis(20);
+const PAUSE: Duration = Duration::from_millis(10);
 /// How long an exit waits for a reader that has stopped.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-pub(crate) struct Log {
-    lines: SyncSender<Vec<u8>>,
-    dropped: Arc<AtomicU64>,
-    /// Closed when the writer ends.
-    written: Receiver<()>,
+#[derive(Default)]
+struct Queue {
+    waiting: Vec<u8>,
+    dropped: u64,
+    is_writing: bool,
+    /// How many pieces have been written, so that a slow reader is told from a stopped one.
+    progress: u64,
+    failure: Option<io::Error>,
 }
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+    failed: Notify,
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write_for_ever(&self, json: bool) {
+        loop {
+            let idle = self.changed.wait_while(self.lock(), |queue| queue.waiting.is_empty());
+            let mut queue = idle.unwrap_or_else(PoisonError::into_inner);
+            let mut batch = mem::take(&mut queue.waiting);
+            batch.extend(
+                match (mem::take(&mut queue.dropped), json) {
+                    (0, _) => String::new(),
+                    (count, true) => format!("{{\"event\":\"dropped\",\"lines\":{count}}}\n"),
+                    (count, false) => format!("{count} lines were dropped: read faster\n"),
+                }
+                .into_bytes(),
+            );
+            queue.is_writing = true;
+            drop(queue);
+            let written = batch.chunks(1 << 14).try_for_each(|piece| {
+                io::stdout().write_all(piece).map(|()| self.lock().progress += 1)
+            });
+            let mut queue = self.lock();
+            queue.is_writing = false;
+            if let Err(error) = written {
+                queue.failure = Some(error);
+                self.failed.notify_one();
+            }
+            drop(queue);
+            self.changed.notify_all();
+            thread::sleep(PAUSE);
+        }
+    }
+}
+
+pub(crate) struct Log(Arc<Shared>);
 
 impl Log {
     pub(crate) fn start(json: bool) -> Self {
-        let ((lines, waiting), (done, written)) =
-            (mpsc::sync_channel(MAX_WAITING), mpsc::channel());
-        let dropped = Arc::<AtomicU64>::default();
-        let lost = Arc::clone(&dropped);
-        thread::spawn(move || {
-            let _done = done;
-            while let Ok(first) = waiting.recv() {
-                let mut batch: Vec<u8> = first;
-                batch.extend(waiting.try_iter().take(MAX_WAITING).flatten());
-                let _ = match (lost.swap(0, Relaxed), json) {
-                    (0, _) => Ok(()),
-                    (count, true) => writeln!(batch, r#"{{"event":"dropped","lines":{count}}}"#),
-                    (count, false) => writeln!(batch, "{count} lines were dropped: read faster"),
-                };
-                // With nobody to read, the work goes on.
-                let _ = io::stdout().write_all(&batch);
-                thread::sleep(PAUSE);
-            }
-        });
-        Self { lines, dropped, written }
+        let shared = Arc::<Shared>::default();
+        let writer = Arc::clone(&shared);
+        thread::spawn(move || writer.write_for_ever(json));
+        Self(shared)
     }
 
     /// `line` ends with its newline.
     pub(crate) fn print(&self, line: Vec<u8>) {
-        self.dropped.fetch_add(self.lines.try_send(line).is_err().into(), Relaxed);
+        let mut queue = self.0.lock();
+        if queue.waiting.is_empty() {
+            self.0.changed.notify_all();
+        }
+        match queue.waiting.len() < MAX_WAITING {
+            true => queue.waiting.extend(line),
+            false => queue.dropped += 1,
+        }
     }
 
-    /// Says whether all was written, and so whether standard output can be used again.
-    pub(crate) fn finish(self) -> bool {
-        drop(self.lines);
-        self.written.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Disconnected)
+    /// Waits until a write fails, as it does once the output is closed or its disk is full.
+    pub(crate) async fn failure(&self) -> io::Error {
+        self.0.failed.notified().await;
+        self.0.lock().failure.take().unwrap_or(io::ErrorKind::BrokenPipe.into())
+    }
+
+    /// Waits for all to be written, unless the reader has stopped. Says whether it was.
+    pub(crate) fn flush(&self) -> bool {
+        let is_busy = |queue: &mut Queue| queue.is_writing || !queue.waiting.is_empty();
+        loop {
+            let before = self.0.lock().progress;
+            let waited = self.0.changed.wait_timeout_while(self.0.lock(), PATIENCE, is_busy);
+            let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
+            if !is_busy(&mut queue) || queue.progress == before {
+                return !is_busy(&mut queue);
+            }
+        }
     }
 }

@@ -11,7 +11,17 @@ pub(crate) fn bytes(bytes: &[u8]) -> String {
     match used {
         [] => "none".into(),
         _ if printable * 4 >= used.len() * 3 => format!("\"{}\"", used.escape_ascii()),
-        _ => const_hex::encode_prefixed(used),
+        // With no spaces, or after `0x`, it would look like a number.
+        _ => {
+            let mut text = String::with_capacity(3 * used.len() + 1);
+            for (byte, before) in
+                used.iter().zip(std::iter::once('[').chain(std::iter::repeat(' ')))
+            {
+                text.push(before);
+                text.push_str(const_hex::Buffer::<1>::new().format(&[*byte]));
+            }
+            text + "]"
+        }
     }
 }
 

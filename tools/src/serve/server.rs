@@ -73,7 +73,7 @@ pub(crate) async fn run(args: ServeArgs) -> anyhow::Result<()> {
     let mut serving = tokio::task::spawn_blocking(move || {
         let served = server.serve(socket).and_then(|()| server.wind_down());
         let counters = server.device.host.driver.counters();
-        (served, server.log.finish(), counters)
+        (served, server.log.flush(), counters)
     });
     let (served, is_output_free, counters) = loop {
         match stop.unless_signalled(&mut serving).await {
@@ -82,7 +82,7 @@ pub(crate) async fn run(args: ServeArgs) -> anyhow::Result<()> {
         }
     };
     if is_output_free {
-        Report { json: args.json }.counters(&counters)?;
+        Report::new(args.json).counters(&counters)?;
     }
     Ok(served?)
 }

@@ -8,6 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use rdma_mad::roce::{DataPacket, Flow, Frame, FrameError};
 use rdma_mad::{QKey, Route};
 
+use super::evidence::Evidence;
 use super::icmp;
 use super::options::UdpOptions;
 use super::sys::{self, Incoming};
@@ -44,6 +45,7 @@ pub(super) struct Sorter {
     /// The mutex is never locked. It only lets a handler that is not `Sync` be in a `Udp`, which is.
     pub(super) handler: Mutex<Option<Handler>>,
     pub(super) mtus: Mtus,
+    pub(super) evidence: Evidence,
 }
 
 impl Receiver {
@@ -54,6 +56,7 @@ impl Receiver {
             flow: None,
             handler: Mutex::new(None),
             mtus: Mtus::new(options.max_mtu),
+            evidence: Evidence::default(),
         };
         let memory = vec![0; sys::BATCH * BUFFER_LEN].into_boxed_slice();
         Self { memory, buffers: MIN_BUFFERS, calls_until_icmp: 0, sorter }
@@ -108,6 +111,7 @@ impl Sorter {
             self.flow = Flow::new(incoming.from, to).ok().map(|flow| (ends, flow));
         }
         let (Some((_, flow)), false) = (&self.flow, incoming.bytes.is_empty()) else {
+            self.evidence.note(ends, (incoming.traffic_class, Default::default()), incoming.bytes);
             stats.malformed += 1;
             return 1;
         };
@@ -128,6 +132,7 @@ impl Sorter {
                 };
                 deliver(&route, frame.mad());
             });
+            let data_packets = stats.data_packets;
             let sorted = sorted.or_else(|error| {
                 let packet = DataPacket::parse(segment).ok();
                 let packet =
@@ -138,6 +143,9 @@ impl Sorter {
                 handler.iter_mut().for_each(|handler| handler(&route, &packet));
                 Ok(())
             });
+            if stats.data_packets == data_packets {
+                self.evidence.note(ends, (incoming.traffic_class, Default::default()), segment);
+            }
             match sorted {
                 Ok(()) => {}
                 Err(FrameError::Icrc { .. }) => stats.bad_icrc += 1,

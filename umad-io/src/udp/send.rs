@@ -7,6 +7,7 @@ use rdma_mad::{Datagram, Route, Unreachable};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
+use super::evidence::Evidence;
 use super::options::UdpOptions;
 use super::sys::{self, Outgoing};
 use super::{icmp, socket};
@@ -28,6 +29,7 @@ pub(super) struct Sender {
     /// It only grows, so that no frame is cleared before it is written.
     frames: Vec<Frame>,
     runs: Vec<Outgoing>,
+    pub(super) evidence: Evidence,
 }
 
 impl Sender {
@@ -41,6 +43,7 @@ impl Sender {
             flow: None,
             frames: Vec::new(),
             runs: Vec::new(),
+            evidence: Evidence::default(),
         }
     }
 
@@ -68,7 +71,10 @@ impl Sender {
             match result {
                 Ok(sent) => {
                     self.offload &= !probing;
-                    batch = &batch[self.runs[..sent].iter().map(|run| run.segments).sum()..];
+                    let done;
+                    (done, batch) =
+                        batch.split_at(self.runs[..sent].iter().map(|run| run.segments).sum());
+                    self.note_sent(done, port);
                     (probing, spare_is_new) = (false, false);
                 }
                 Err(Errno::INTR) => {}
@@ -110,6 +116,22 @@ impl Sender {
             }
         }
         lost
+    }
+
+    fn note_sent(&mut self, sent: &[Datagram], port: u16) {
+        if !self.evidence.is_wanted() {
+            return;
+        }
+        for (datagram, frame) in sent.iter().zip(&self.frames) {
+            let (route, ([mut from, to], _)) =
+                (datagram.route(), address(self.local, datagram.route()));
+            from.set_port(port);
+            self.evidence.note(
+                [from, to],
+                (route.traffic_class, route.flow_label),
+                frame.as_bytes(),
+            );
+        }
     }
 
     fn open_spare(&self) -> Option<(UdpSocket, u16)> {

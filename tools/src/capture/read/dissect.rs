@@ -2,12 +2,12 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
+use etherparse::{IpNumber, LaxNetSlice, LaxSlicedPacket, TransportSlice};
 use rdma_cep::mad::roce::{FRAME_LEN, Frame, FrameError, Packet};
 use rdma_cep::mad::sa::SaMad;
-use rdma_cep::mad::{Lid, Mad, Qpn};
+use rdma_cep::mad::{Lid, MAD_LEN, Mad, Psn, Qpn};
 
-use super::item::{Address, Carrier, Content, Icrc, Seen};
+use super::item::{Address, Carrier, Content, Data, Icrc, Seen};
 
 pub(super) const ETHERNET: u32 = 1;
 pub(super) const RAW_IP: u32 = 101;
@@ -15,6 +15,13 @@ pub(super) const LINUX_COOKED: u32 = 113;
 pub(super) const LINUX_COOKED_2: u32 = 276;
 pub(super) const INFINIBAND: u32 = 247;
 const ERF: u32 = 197;
+
+/// EtherTypes. The first also stands for an IP packet of either version.
+const IPV4: u16 = 0x0800;
+const BRIDGED_ETHERNET: u16 = 0x6558;
+const VXLAN_PORTS: [u16; 2] = [4789, 8472];
+/// Headers of any kind, one inside the other.
+const MAX_LAYERS: usize = 24;
 
 const LRH_LEN: usize = 8;
 const GRH_LEN: usize = 40;
@@ -43,67 +50,132 @@ impl Dissector {
         link_type: u32,
         bytes: &'a [u8],
     ) -> Result<Option<Found<'a>>, UnknownLinkType> {
-        Ok(match link_type {
-            ETHERNET => self.typed(bytes, 12, 14),
-            LINUX_COOKED => self.typed(bytes, 14, 16),
-            LINUX_COOKED_2 => self.typed(bytes, 0, 20),
+        let start = match link_type {
+            ETHERNET => Some(Layer::ethernet(bytes)),
+            LINUX_COOKED => Layer::typed(bytes, 14, 16),
+            LINUX_COOKED_2 => Layer::typed(bytes, 0, 20),
             // Some systems number raw IP 12 or 14, and each version has a type of its own too.
-            RAW_IP | 12 | 14 | 228 | 229 => self.ip(bytes),
+            RAW_IP | 12 | 14 | 228 | 229 => Some(Layer::Typed(IPV4, bytes)),
             // BSD loopback.
-            0 | 108 => bytes.get(4..).and_then(|bytes| self.ip(bytes)),
-            INFINIBAND => infiniband(bytes),
-            ERF => self.erf(bytes),
+            0 | 108 => bytes.get(4..).map(|bytes| Layer::Typed(IPV4, bytes)),
+            INFINIBAND => infiniband(bytes).map(Layer::Found),
+            ERF => erf(bytes),
             _ => return Err(UnknownLinkType),
-        })
+        };
+        let mut layer = start;
+        for _ in 0..MAX_LAYERS {
+            layer = match layer {
+                Some(Layer::Typed(ether_type, bytes)) => self.inside(ether_type, bytes),
+                Some(Layer::Found(found)) => return Ok(Some(found)),
+                None => break,
+            };
+        }
+        Ok(None)
     }
 
-    /// A header of `len` bytes with an EtherType at `type_at`, then any VLAN tags.
-    fn typed<'a>(&self, bytes: &'a [u8], type_at: usize, len: usize) -> Option<Found<'a>> {
-        let (mut ether_type, mut rest) = (be16(bytes, type_at)?, bytes.get(len..)?);
-        while matches!(ether_type, 0x8100 | 0x88a8 | 0x9100) {
-            (ether_type, rest) = (be16(rest, 2)?, rest.get(4..)?);
-        }
+    fn inside<'a>(&self, ether_type: u16, bytes: &'a [u8]) -> Option<Layer<'a>> {
         match ether_type {
-            0x0800 | 0x86dd => self.ip(rest),
-            0x8915 => global(rest, Carrier::RoceV1, None),
+            BRIDGED_ETHERNET => Layer::typed(bytes, 12, 14),
+            // VLAN tags.
+            0x8100 | 0x88a8 | 0x9100 => Layer::typed(bytes, 2, 4),
+            IPV4 | 0x86dd => self.ip(bytes),
+            0x8915 => global(bytes, Carrier::RoceV1, None).map(Layer::Found),
             _ => None,
         }
     }
 
-    fn erf<'a>(&self, bytes: &'a [u8]) -> Option<Found<'a>> {
-        // The top bit of the type, and of each extension header, says that another follows.
-        let (kind, mut rest) = (*bytes.get(8)?, bytes.get(16..)?);
-        let mut more = kind;
-        while more & 0x80 != 0 {
-            (more, rest) = (*rest.first()?, rest.get(8..)?);
-        }
-        match kind & 0x7f {
-            21 => infiniband(rest),
-            2 => self.typed(rest.get(2..)?, 12, 14),
-            _ => None,
-        }
-    }
-
-    fn ip<'a>(&self, bytes: &'a [u8]) -> Option<Found<'a>> {
+    fn ip<'a>(&self, bytes: &'a [u8]) -> Option<Layer<'a>> {
         let sliced = LaxSlicedPacket::from_ip(bytes).ok()?;
-        let Some(TransportSlice::Udp(udp)) = sliced.transport else { return None };
-        let ips: [IpAddr; 2] = match sliced.net? {
-            _ if udp.destination_port() != self.udp_port => return None,
-            LaxNetSlice::Ipv4(ip) => {
-                [ip.header().source_addr(), ip.header().destination_addr()].map(Into::into)
-            }
+        let (ips, traffic_class): ([IpAddr; 2], _) = match sliced.net.as_ref()? {
+            LaxNetSlice::Ipv4(ip) => (
+                [ip.header().source_addr(), ip.header().destination_addr()].map(Into::into),
+                bytes[1],
+            ),
             LaxNetSlice::Ipv6(ip) => {
-                [ip.header().source_addr(), ip.header().destination_addr()].map(Into::into)
+                let header = ip.header();
+                (
+                    [header.source_addr(), header.destination_addr()].map(Into::into),
+                    header.traffic_class(),
+                )
             }
             _ => return None,
         };
-        transport(udp.payload(), ips.map(Address::Ip), Carrier::RoceV2, |_| {
-            match Packet::parse(bytes).map(|packet| packet.verify()) {
-                Ok(Err(FrameError::Icrc { expected, .. })) => Icrc::Bad { expected },
-                Ok(_) => Icrc::Good,
-                Err(_) => Icrc::Unchecked,
+        let (ends, inner) = (ips.map(Address::Ip), sliced.ip_payload()?);
+        let udp = match &sliced.transport {
+            Some(TransportSlice::Udp(udp)) if udp.destination_port() == self.udp_port => udp,
+            Some(TransportSlice::Udp(udp)) if VXLAN_PORTS.contains(&udp.destination_port()) => {
+                return udp.payload().get(8..).map(Layer::ethernet);
             }
-        })
+            Some(TransportSlice::Tcp(tcp)) if tcp.payload().starts_with(b"MPA ID Re") => {
+                return Some(Layer::Found(Found { ends, content: Content::Iwarp }));
+            }
+            None if inner.ip_number == IpNumber::GRE && !inner.fragmented => {
+                return gre(inner.payload);
+            }
+            _ => return None,
+        };
+        let mut found =
+            transport(udp.payload(), ends, Carrier::RoceV2, |_| {
+                match Packet::parse(bytes).map(|packet| packet.verify()) {
+                    Ok(Err(FrameError::Icrc { expected, .. })) => Icrc::Bad { expected },
+                    Ok(_) => Icrc::Good,
+                    Err(_) => Icrc::Unchecked,
+                }
+            })?;
+        if let Content::Data(data) = &mut found.content {
+            (data.ip_packet, data.traffic_class) = (bytes, Some(traffic_class));
+            data.is_whole = !inner.incomplete;
+        }
+        Some(Layer::Found(found))
+    }
+}
+
+/// What is inside a header.
+enum Layer<'a> {
+    /// Bytes, and their EtherType.
+    Typed(u16, &'a [u8]),
+    Found(Found<'a>),
+}
+
+impl<'a> Layer<'a> {
+    fn ethernet(bytes: &'a [u8]) -> Self {
+        Self::Typed(BRIDGED_ETHERNET, bytes)
+    }
+
+    /// Inside a header of `len` bytes, with an EtherType at `type_at`.
+    fn typed(bytes: &'a [u8], type_at: usize, len: usize) -> Option<Self> {
+        Some(Self::Typed(be16(bytes, type_at)?, bytes.get(len..)?))
+    }
+}
+
+fn gre(bytes: &[u8]) -> Option<Layer<'_>> {
+    // A checksum, a key and a sequence number each take four bytes, if their bit is set.
+    let flags = *bytes.first()?;
+    let rest = bytes.get(4 + 4 * (flags & 0xb0).count_ones() as usize..)?;
+    let mirrored = match be16(bytes, 2)? {
+        // ERSPAN's type I has no sequence number, and no header of its own.
+        0x88be if flags & 0x10 == 0 => rest,
+        0x88be => rest.get(8..)?,
+        // Type III ends with a bit that says whether its platform adds 8 bytes.
+        0x22eb => rest.get(12 + 8 * usize::from(rest.get(11)? & 1)..)?,
+        ether_type => return Some(Layer::Typed(ether_type, rest)),
+    };
+    Some(Layer::ethernet(mirrored))
+}
+
+fn erf(bytes: &[u8]) -> Option<Layer<'_>> {
+    // The top bit of the type, and of each extension header, says that another follows.
+    let (kind, mut rest) = (*bytes.get(8)?, bytes.get(16..)?);
+    let mut more = kind;
+    while more & 0x80 != 0 {
+        (more, rest) = (*rest.first()?, rest.get(8..)?);
+    }
+    match kind & 0x7f {
+        21 => infiniband(rest).map(Layer::Found),
+        // Ethernet: plain, and with three kinds of colouring.
+        2 | 11 | 16 | 20 => rest.get(2..).map(Layer::ethernet),
+        22 | 23 => Some(Layer::Typed(IPV4, rest)),
+        _ => None,
     }
 }
 
@@ -159,12 +231,22 @@ pub(super) fn transport(
     carrier: Carrier,
     check: impl FnOnce(&Frame) -> Icrc,
 ) -> Option<Found<'_>> {
-    let &[opcode, _, _, _, _, high, middle, low] = bytes.first_chunk()?;
+    let &[opcode, _, _, _, _, high, middle, low, _, psn @ ..] = bytes.first_chunk::<12>()?;
     let qpn = Qpn::masked(u32::from_be_bytes([0, high, middle, low]));
     let for_the_cm = qpn.get() == 1 && bytes.get(21) == Some(&CM_CLASS);
     let content = match Frame::parse(bytes) {
         // The top three bits are the transport service: 0 is RC, 1 is UC and 5 is XRC.
-        _ if matches!(opcode >> 5, 0 | 1 | 5) && qpn.get() > 1 => Content::Data(qpn),
+        _ if matches!(opcode >> 5, 0 | 1 | 5) && qpn.get() > 1 => {
+            let psn = Psn::masked(u32::from_be_bytes([0, psn[0], psn[1], psn[2]]));
+            Content::Data(Data {
+                qpn,
+                psn,
+                bytes,
+                is_whole: false,
+                traffic_class: None,
+                ip_packet: &[],
+            })
+        }
         Ok(frame) if !for_the_cm => {
             let mad = SaMad::parse(frame.mad()).filter(|mad| mad.path_record().is_some())?;
             Content::Administration(Seen { mad, frame: Some(frame), carrier, icrc: check(frame) })
@@ -176,7 +258,13 @@ pub(super) fn transport(
             }
             Err(error) => Content::Broken(error.to_string()),
         },
-        Err(error) => Content::Broken(error.to_string()),
+        // A simulation, or a capture card, may leave the ICRC off.
+        Err(error) => match bytes.get(FRAME_LEN - 4 - MAD_LEN..).map(Mad::parse) {
+            Some(Ok(mad)) if matches!(error, FrameError::Length(_)) => {
+                Content::Message(Seen { mad, frame: None, carrier, icrc: Icrc::Unchecked })
+            }
+            _ => Content::Broken(error.to_string()),
+        },
     };
     Some(Found { ends, content })
 }

@@ -1,7 +1,8 @@
 //! The records of pcap and pcapng files.
 //!
-//! `pcap-file` parses each record. Its readers cannot tell a file that is cut short from a record
-//! that claims an absurd size, so the lengths are looked at here first.
+//! `pcap-file` parses a pcap's records. Its readers cannot tell a file that is cut short from a record
+//! that claims an absurd size, so the lengths are looked at here first. It refuses a whole pcapng for
+//! one option that it does not like, so the few fields that matter of those are read here.
 
 use std::error::Error;
 use std::io::{BufRead, ErrorKind, Read};
@@ -9,7 +10,6 @@ use std::time::Duration;
 
 use pcap_file::Endianness;
 use pcap_file::pcap::{PcapParser, PcapTsResolution};
-use pcap_file::pcapng::{Block, PcapNgParser};
 
 use super::item::CaptureError;
 use super::reader::{Reader, Record};
@@ -20,7 +20,9 @@ const MAX_INTERFACES: usize = 4096;
 
 const SECTION_HEADER: u32 = 0x0a0d_0d0a;
 const INTERFACE: u32 = 1;
-const PACKET_BLOCKS: [u32; 3] = [2, 3, 6];
+const OLD_PACKET: u32 = 2;
+const SIMPLE_PACKET: u32 = 3;
+const ENHANCED_PACKET: u32 = 6;
 /// Journal entries and custom blocks, which Wireshark numbers as frames too.
 const OTHER_FRAMES: [u32; 3] = [9, 0x0bad, 0x4000_0bad];
 
@@ -88,6 +90,7 @@ pub(super) fn read_pcap(input: impl BufRead, reader: &mut Reader<'_>) -> Result<
             + Duration::from_nanos(u64::from(packet.ts_frac) * tick);
         reader.record(&Record {
             link_type,
+            interface: 0,
             time: Some(time),
             original_len: packet.orig_len as usize,
             bytes: &packet.data,
@@ -101,7 +104,7 @@ pub(super) fn read_pcapng(
     reader: &mut Reader<'_>,
 ) -> Result<(), CaptureError> {
     let mut chunks = Chunks { input, chunk: Vec::new() };
-    let (mut parser, mut order) = (None, Endianness::Little);
+    let (mut interfaces, mut order) = (Vec::new(), Endianness::Little);
     while chunks.next(12, reader)? {
         let kind = chunks.word(0, order);
         if kind == SECTION_HEADER {
@@ -114,43 +117,92 @@ pub(super) fn read_pcapng(
         if !chunks.fill(len, reader)? {
             break;
         }
-        match (kind, &mut parser) {
-            (SECTION_HEADER, _) => {
-                parser = Some(
-                    PcapNgParser::new(&chunks.chunk).map_err(|error| unparsable(reader, &error))?.1,
+        let block = Block { bytes: &chunks.chunk[..len - 4], order };
+        match kind {
+            SECTION_HEADER => interfaces.clear(),
+            INTERFACE if interfaces.len() < MAX_INTERFACES => {
+                interfaces.push(
+                    block
+                        .interface()
+                        .ok_or_else(|| damaged(reader, "an interface is cut short"))?,
                 );
             }
-            (INTERFACE, Some(parser))
-                if parser.interfaces().len() >= MAX_INTERFACES || len > 1 << 12 =>
-            {
-                return Err(damaged(reader, "its interfaces are absurdly many or large"));
-            }
-            (_, Some(parser)) if kind == INTERFACE || PACKET_BLOCKS.contains(&kind) => {
-                let (_, block) =
-                    parser.next_block(&chunks.chunk).map_err(|error| unparsable(reader, &error))?;
-                let (interface, time, original_len, bytes) = match &block {
-                    Block::EnhancedPacket(p) => {
-                        (p.interface_id, Some(p.timestamp), p.original_len, &p.data)
-                    }
-                    Block::Packet(p) => {
-                        (p.interface_id.into(), Some(p.timestamp), p.original_len, &p.data)
-                    }
-                    Block::SimplePacket(p) => (0, None, p.original_len, &p.data),
-                    _ => continue,
-                };
-                let interface = parser.interfaces().get(interface as usize);
-                let link_type = interface
-                    .ok_or_else(|| damaged(reader, "a packet names no known interface"))?
-                    .linktype;
-                reader.record(&Record {
-                    link_type: link_type.into(),
-                    time,
-                    original_len: original_len as usize,
-                    bytes,
-                })?;
+            INTERFACE => return Err(damaged(reader, "it has over 4,096 interfaces")),
+            OLD_PACKET | SIMPLE_PACKET | ENHANCED_PACKET => {
+                let why = "a packet is longer than its block, or names no known interface";
+                reader.record(
+                    &block.packet(kind, &interfaces).ok_or_else(|| damaged(reader, why))?,
+                )?;
             }
             _ => reader.summary.frames += u64::from(OTHER_FRAMES.contains(&kind)),
         }
     }
     Ok(())
+}
+
+struct Interface {
+    link_type: u32,
+    ticks_per_second: u128,
+    offset_seconds: i64,
+}
+
+/// A pcapng block, less the length at its end.
+struct Block<'a> {
+    bytes: &'a [u8],
+    order: Endianness,
+}
+
+impl<'a> Block<'a> {
+    fn number(&self, offset: usize, len: usize) -> Option<u64> {
+        let (bytes, shift) =
+            (self.bytes.get(offset..offset + len)?.iter(), |sum: u64, byte: &u8| {
+                sum << 8 | u64::from(*byte)
+            });
+        Some(if self.order == Endianness::Big {
+            bytes.fold(0, shift)
+        } else {
+            bytes.rfold(0, shift)
+        })
+    }
+
+    fn interface(&self) -> Option<Interface> {
+        let link_type = self.number(8, 2)? as u32;
+        let (mut interface, mut at) =
+            (Interface { link_type, ticks_per_second: 1_000_000, offset_seconds: 0 }, 16);
+        while let Some((code @ 1.., len)) = self.number(at, 2).zip(self.number(at + 2, 2)) {
+            match (code, self.number(at + 4, len.min(8) as usize)?) {
+                // The resolution is a negative power of ten, or with its top bit of two.
+                (9, power @ ..0x80) => {
+                    interface.ticks_per_second = 10u128.saturating_pow(power as u32)
+                }
+                (9, power) => interface.ticks_per_second = 1 << (power & 0x7f),
+                (14, seconds) => interface.offset_seconds = seconds as i64,
+                _ => {}
+            }
+            at += 4 + (len as usize).next_multiple_of(4);
+        }
+        Some(interface)
+    }
+
+    fn packet(&self, kind: u32, interfaces: &[Interface]) -> Option<Record<'a>> {
+        if kind == SIMPLE_PACKET {
+            let (original_len, rest) = (self.number(8, 4)? as usize, self.bytes.get(12..)?);
+            let (link_type, bytes) =
+                (interfaces.first()?.link_type, &rest[..original_len.min(rest.len())]);
+            return Some(Record { link_type, interface: 0, time: None, original_len, bytes });
+        }
+        let interface = self.number(8, if kind == OLD_PACKET { 2 } else { 4 })? as u32;
+        let &Interface { link_type, ticks_per_second, offset_seconds } =
+            interfaces.get(interface as usize)?;
+        let ticks = u128::from(self.number(12, 4)? << 32 | self.number(16, 4)?);
+        let seconds = ((ticks / ticks_per_second) as u64).saturating_add_signed(offset_seconds);
+        let nanoseconds = ticks % ticks_per_second * 1_000_000_000 / ticks_per_second;
+        Some(Record {
+            link_type,
+            interface,
+            time: Some(Duration::new(seconds, nanoseconds as u32)),
+            original_len: self.number(24, 4)? as usize,
+            bytes: self.bytes.get(28..)?.get(..self.number(20, 4)? as usize)?,
+        })
+    }
 }

@@ -1,7 +1,12 @@
-//! MADs and frames that were typed or pasted as hex.
+//! MADs and frames that were typed or pasted as hex. Text of any length is read a batch of lines at a time.
 
-use std::io::Read;
+mod dump;
+mod plain;
 
+use std::io::{BufRead, BufReader, Read};
+use std::ops::Range;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use rdma_cep::mad::roce::FRAME_LEN;
 use rdma_cep::mad::{MAD_LEN, Mad};
 
@@ -9,72 +14,116 @@ use super::dissect::{self, Dissector, Found};
 use super::item::{Address, CaptureError, Carrier, Content, Icrc, Seen};
 use super::reader::Reader;
 
-const MAX_TEXT: usize = 8 << 20;
-const MAX_FRAME: usize = 1 << 16;
+/// A batch ends at the first frame's end after this much text, or at the latest after twice as much.
+const BATCH: usize = 4 << 20;
+const MAX_LINE: usize = 8 << 20;
+const MAX_UNREAD_NAMED: usize = 10;
 const UMAD_HEADER_LEN: usize = 64;
-
-/// Bytes, cut into pieces. One buffer holds them all, since a piece may be a single byte.
-#[derive(Default)]
-struct Pieces {
-    bytes: Vec<u8>,
-    ends: Vec<usize>,
-}
-
-impl Pieces {
-    fn push(&mut self, piece: &[u8]) {
-        self.bytes.extend(piece);
-        self.ends.push(self.bytes.len());
-    }
-
-    /// Those that are not empty.
-    fn iter(&self) -> impl Iterator<Item = &[u8]> {
-        cut(&self.bytes, &self.ends)
-    }
-}
-
-fn cut<'a>(bytes: &'a [u8], ends: &'a [usize]) -> impl Iterator<Item = &'a [u8]> {
-    let starts = std::iter::once(&0).chain(ends);
-    starts.zip(ends).map(|(&start, &end)| &bytes[start..end]).filter(|piece| !piece.is_empty())
-}
+/// The sizes of a message alone, in a umad record, and under the usual headers.
+const MESSAGE_SIZES: [usize; 11] = [256, 280, 308, 320, 322, 324, 326, 328, 342, 346, 348];
+/// No frame of one message is longer.
+const LONGEST_MESSAGE: usize = 500;
 
 pub(super) fn read(input: impl Read, reader: &mut Reader<'_>) -> Result<(), CaptureError> {
-    let mut bytes = Vec::new();
-    input.take(MAX_TEXT as u64 + 1).read_to_end(&mut bytes).map_err(CaptureError::Read)?;
-    let text = encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n").replace('\r', "\n");
-    // A dump that was pasted from a web page or an email has no-break spaces.
-    let text = text.replace('\u{a0}', " ");
-    if text.contains('\0') || bytes.len() > MAX_TEXT {
-        let why = "not a pcap or pcapng file, nor hex text under 8 MiB: convert it with `editcap -F pcap`";
-        return Err(CaptureError::Invalid(why.into()));
-    }
-    let frames = match dump(&text) {
-        Some(frames) => frames,
-        None => plain(&text).map(|lines| group(lines, &reader.dissector)),
-    };
-    let frames = frames.map_err(CaptureError::Invalid)?;
-    if !frames.iter().any(|frame| interpret(frame, &reader.dissector).is_some()) {
-        return Err(CaptureError::Invalid(nothing_found(&frames)));
-    }
-    for frame in frames.iter() {
-        reader.summary.frames += 1;
-        if let Some(found) = interpret(frame, &reader.dissector) {
-            reader.found(None, found)?;
+    let mut decoder = DecodeReaderBytesBuilder::new();
+    let mut input =
+        BufReader::new(decoder.encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(input));
+    let (mut batch, mut lines_before, mut last_len) = (String::new(), 0, 0);
+    loop {
+        let mut line = String::new();
+        let len =
+            (&mut input).take(MAX_LINE as u64).read_line(&mut line).map_err(CaptureError::Read)?;
+        if line.contains('\0') || len == MAX_LINE {
+            let why = "not a pcap or pcapng file, nor hex text with lines under 8 MiB: convert it with `editcap -F pcap`";
+            return Err(CaptureError::Invalid(why.into()));
         }
+        // A frame's last line is the shortest, unless each frame has one line.
+        let begins_frame = len > last_len || len > 2 * MAD_LEN;
+        if len == 0 || batch.len() > 2 * BATCH || (batch.len() > BATCH && begins_frame) {
+            // A dump that was pasted from a web page or an email has no-break spaces.
+            let text = std::mem::take(&mut batch)
+                .replace("\r\n", "\n")
+                .replace('\r', "\n")
+                .replace('\u{a0}', " ");
+            read_batch(&text, lines_before, reader)?;
+            lines_before += text.lines().count();
+        }
+        if len == 0 {
+            break;
+        }
+        (batch, last_len) = (batch + &line, len);
+    }
+    let summary = &reader.summary;
+    match summary.unread.first() {
+        _ if summary.messages + summary.data_packets > 0 => Ok(()),
+        Some(why) => Err(CaptureError::Invalid(why.clone())),
+        None if summary.frames > 0 => Ok(()),
+        None => {
+            Err(CaptureError::Invalid("empty: give a pcap or pcapng file, or a MAD in hex".into()))
+        }
+    }
+}
+
+fn read_batch(
+    text: &str,
+    lines_before: usize,
+    reader: &mut Reader<'_>,
+) -> Result<(), CaptureError> {
+    if let Some(frames) = dump::frames(text, lines_before) {
+        for rows in frames {
+            let bytes = dump::assemble(&rows).map_err(CaptureError::Invalid)?;
+            // One dump may be of several messages, end to end.
+            let ends =
+                end_to_end(&bytes, &reader.dissector).filter(|_| bytes.len() > LONGEST_MESSAGE);
+            for piece in pieces(&ends.unwrap_or(vec![bytes.len()])) {
+                take(&bytes[piece], rows[0].number, reader)?;
+            }
+        }
+        return Ok(());
+    }
+    let (bytes, line_ends) = plain::lines(text, lines_before).map_err(CaptureError::Invalid)?;
+    for piece in pieces(&frame_ends(&bytes, &line_ends, &reader.dissector)) {
+        let line = lines_before + line_ends.partition_point(|&end| end <= piece.start) + 1;
+        take(&bytes[piece], line, reader)?;
     }
     Ok(())
 }
 
-fn nothing_found(frames: &Pieces) -> String {
-    match frames.iter().next() {
-        None => "empty: give a pcap or pcapng file, or a MAD in hex".into(),
-        Some(frame) => match Mad::parse(frame) {
-            Err(error) if frame.len() == MAD_LEN => format!("not a CM MAD: {error}"),
-            _ => format!(
-                "its {} bytes of hex are neither a MAD (256 bytes) nor a whole frame with a CM message",
-                frame.len()
-            ),
-        },
+/// The ranges between `ends` that are not empty.
+fn pieces(ends: &[usize]) -> impl Iterator<Item = Range<usize>> {
+    let starts = std::iter::once(&0).chain(ends);
+    starts.zip(ends).map(|(&start, &end)| start..end).filter(|piece| !piece.is_empty())
+}
+
+/// Takes one frame, which began on `line`, or notes that it could not.
+fn take(frame: &[u8], line: usize, reader: &mut Reader<'_>) -> Result<(), CaptureError> {
+    reader.summary.frames += 1;
+    let (found, len) = (interpret(frame, &reader.dissector), frame.len());
+    let why = match (found.as_ref().map(|found| &found.content), Mad::parse(frame)) {
+        (Some(Content::Message(_)), _) if len > LONGEST_MESSAGE => Some(format!(
+            "only the first message of its {len} bytes was read: put a blank line after each"
+        )),
+        (Some(_), _) => None,
+        (None, Err(error)) if len == MAD_LEN => Some(format!("not a CM MAD: {error}")),
+        // Other traffic, under Ethernet or a cooked header.
+        _ if [12, 14, 0].iter().any(|&at| {
+            matches!(
+                frame.get(at..at + 2),
+                Some([8, 0 | 6] | [0x86, 0xdd] | [0x81, 0] | [0x88, 0xcc])
+            )
+        }) =>
+        {
+            None
+        }
+        _ => Some(format!(
+            "its {len} bytes of hex are neither a MAD (256 bytes) nor a whole frame with a CM message"
+        )),
+    };
+    reader.summary.unread_count += u64::from(why.is_some());
+    if reader.summary.unread.len() < MAX_UNREAD_NAMED {
+        reader.summary.unread.extend(why.map(|why| format!("line {line}: {why}")));
     }
+    found.map_or(Ok(()), |found| reader.found(None, None, found))
 }
 
 /// Hex says nothing of its link layer, so each is tried.
@@ -99,137 +148,65 @@ fn interpret<'a>(bytes: &'a [u8], dissector: &Dissector) -> Option<Found<'a>> {
     let framed =
         link_types.into_iter().filter_map(|link_type| dissector.frame(link_type, bytes).ok()?);
     let payload = dissect::transport(bytes, nobody, Carrier::None, |_| Icrc::Unchecked)
-        .filter(|_| bytes.len() == FRAME_LEN);
+        .filter(|_| [FRAME_LEN, FRAME_LEN - 4].contains(&bytes.len()));
     let readings = bare(bytes)
         .into_iter()
         .chain(payload)
         .chain(framed)
         .chain(bytes.get(UMAD_HEADER_LEN..).and_then(bare));
-    // Much could pass for data, so that is no evidence of the right link layer.
-    readings.into_iter().find(|found| !matches!(found.content, Content::Data(_)))
+    // Much could pass for data, unless it has an IP and a UDP header to vouch for it.
+    let is_doubtful = |found: &Found<'_>| matches!(found.content, Content::Data(data) if data.traffic_class.is_none());
+    readings.into_iter().find(|found| !is_doubtful(found))
 }
 
-/// Cuts lines of bytes into frames: at each line, at blank lines, every 256 bytes or not at all,
-/// whichever finds the most messages.
-fn group(Pieces { bytes, ends: lines }: Pieces, dissector: &Dissector) -> Pieces {
-    let len = bytes.len();
-    let blank_lines = lines.windows(2).filter(|pair| pair[0] == pair[1]).map(|pair| pair[0]);
-    let paragraphs = blank_lines.chain([len]).collect();
-    let mads = (MAD_LEN..=len).step_by(MAD_LEN).filter(|_| len.is_multiple_of(MAD_LEN)).collect();
-    let is_message = |frame: &&[u8]| {
-        matches!(interpret(frame, dissector), Some(Found { content: Content::Message(_), .. }))
-    };
-    // Of equals, the last wins.
-    let ways: [Vec<usize>; 4] = [mads, lines, paragraphs, vec![len]];
-    let best = ways.into_iter().max_by_key(|ends| cut(&bytes, ends).filter(is_message).count());
-    Pieces { ends: best.unwrap_or_default(), bytes }
-}
-
-/// The bytes of each line, where they are plain, spaced, `\x` or `0x` hex, maybe in a C array.
-fn plain(text: &str) -> Result<Pieces, String> {
-    let bytes_of = |(index, line): (usize, &str)| {
-        let code = ["//", "/*", "#"]
-            .iter()
-            .fold(line, |code, comment| code.split(comment).next().unwrap_or(code));
-        let list = match code.rsplit_once('=') {
-            // `xxd -i` declares the array's length after it.
-            Some((name, _)) if name.trim_end().to_lowercase().ends_with("_len") => "",
-            Some((_declaration, list)) => list,
-            None => code,
-        };
-        let mut bytes = Vec::new();
-        for word in list
-            .split(|c: char| c.is_whitespace() || ",;:-_{}[]\"'\\".contains(c))
-            .filter(|word| !word.is_empty())
+/// Where each message ends, if `bytes` are nothing but whole messages.
+fn end_to_end(bytes: &[u8], dissector: &Dissector) -> Option<Vec<usize>> {
+    let (mut ends, mut start) = (Vec::new(), 0);
+    while start < bytes.len() {
+        let is_whole = |&end: &usize| match bytes
+            .get(start..end)
+            .and_then(|frame| interpret(frame, dissector))
         {
-            let digits =
-                match ["0x", "0X", "x", "X"].iter().find_map(|prefix| word.strip_prefix(prefix)) {
-                    Some(digit) if digit.len() == 1 => format!("0{digit}"),
-                    digits => digits.unwrap_or(word).to_owned(),
-                };
-            bytes.extend(const_hex::decode(&digits).map_err(|_| {
-                let word: String = word.chars().take(20).collect();
-                format!("not a pcap or pcapng file, and as hex, line {} has {word:?}, which is not whole bytes", index + 1)
-            })?);
-        }
-        Ok(bytes)
-    };
-    gather(text.lines().enumerate().map(bytes_of))
-}
-
-fn gather(pieces: impl Iterator<Item = Result<Vec<u8>, String>>) -> Result<Pieces, String> {
-    let mut all = Pieces::default();
-    for piece in pieces {
-        all.push(&piece?);
-    }
-    Ok(all)
-}
-
-/// A line that starts with an offset.
-struct Row<'a> {
-    number: usize,
-    offset: usize,
-    rest: &'a str,
-    /// It follows a `*`, which stands for copies of the row before.
-    after_repeats: bool,
-}
-
-impl Row<'_> {
-    /// Up to `most` bytes, from the first `columns` characters: the text column can look like hex.
-    /// Also gives the columns that they took.
-    fn bytes(&self, most: usize, columns: usize) -> (Vec<u8>, usize) {
-        let (mut bytes, mut used, mut position) = (Vec::new(), 0, 0);
-        for word in self.rest.split([' ', '\t']) {
-            position += word.len() + 1;
-            match const_hex::decode(word) {
-                Ok(more) if more.is_empty() => {}
-                Ok(more) if position <= columns && bytes.len() + more.len() <= most => {
-                    bytes.extend(more);
-                    used = position;
-                }
-                _ => break,
+            Some(Found { content: Content::Message(seen), .. }) => {
+                seen.frame.is_some() || seen.carrier == Carrier::None
             }
-        }
-        (bytes, used)
+            _ => false,
+        };
+        start = MESSAGE_SIZES.iter().map(|size| start + size).find(is_whole)?;
+        ends.push(start);
     }
+    Some(ends)
 }
 
-/// The frames of a dump with offsets, as xxd, `hexdump -C`, tcpdump and Wireshark print.
-fn dump(text: &str) -> Option<Result<Pieces, String>> {
-    let (mut rows, mut after_repeats) = (Vec::new(), false);
-    for (index, line) in text.lines().enumerate() {
-        let (first, rest) = line.trim().split_once([' ', '\t']).unwrap_or((line.trim(), ""));
-        let digits = first.trim_start_matches("0x").trim_end_matches(':');
-        if let (4..=8, Ok(offset)) = (digits.len(), usize::from_str_radix(digits, 16)) {
-            rows.push(Row { number: index + 1, offset, rest, after_repeats });
-        }
-        after_repeats = first == "*";
-    }
-    // Spaced 16-bit words can begin with 0000 too, but the next line's first will not count them.
-    let [first, second, ..] = rows.as_slice() else { return None };
-    let counted =
-        second.after_repeats || first.bytes(second.offset, usize::MAX).0.len() == second.offset;
-    (first.offset == 0 && second.offset != 0 && counted)
-        .then(|| gather(rows.chunk_by(|_, next| next.offset != 0).map(assemble)))
-}
-
-fn assemble(rows: &[Row<'_>]) -> Result<Vec<u8>, String> {
-    let width =
-        rows.get(1).filter(|second| !second.after_repeats).map_or(16, |second| second.offset);
-    let (mut frame, columns) = (Vec::new(), rows[0].bytes(width, usize::MAX).1);
-    for row in rows {
-        while row.after_repeats && (width..row.offset.min(MAX_FRAME)).contains(&frame.len()) {
-            frame.extend_from_within(frame.len() - width..);
-        }
-        if row.offset != frame.len() {
-            let (line, offset, len) = (row.number, row.offset, frame.len());
-            return Err(format!(
-                "line {line} of the hex dump is at offset {offset:#x}, after {len:#x} bytes: is a line missing?"
-            ));
-        }
-        frame.extend(row.bytes(width, columns).0);
-    }
-    // A few `*` lines could otherwise stand for any amount of memory.
-    frame.truncate(1 << 10);
-    Ok(frame)
+/// Cuts lines of bytes into frames in whichever way finds the most messages: by their own sizes, at
+/// each line, at blank lines, after each line that is shorter than the one before, or not at all.
+fn frame_ends(bytes: &[u8], lines: &[usize], dissector: &Dissector) -> Vec<usize> {
+    let ending = |is_end: fn(&[usize]) -> bool| {
+        lines.windows(3).filter(|it| is_end(it)).map(|it| it[2]).chain([bytes.len()]).collect()
+    };
+    let paragraphs = lines
+        .windows(2)
+        .filter(|pair| pair[0] == pair[1])
+        .map(|pair| pair[0])
+        .chain([bytes.len()])
+        .collect();
+    let is_message = |piece: &Range<usize>| {
+        matches!(
+            interpret(&bytes[piece.clone()], dissector),
+            Some(Found { content: Content::Message(_), .. })
+        )
+    };
+    let ways = [
+        end_to_end(bytes, dissector).unwrap_or_default(),
+        ending(|ends| ends[2] - ends[1] < ends[1] - ends[0]),
+        lines.to_vec(),
+        paragraphs,
+        vec![bytes.len()],
+    ];
+    // Of equals the last wins, unless it would leave bytes after a message unread.
+    let merit = |ends: &Vec<usize>| {
+        let messages: Vec<_> = pieces(ends).filter(is_message).collect();
+        (messages.len(), messages.iter().all(|message| message.len() <= LONGEST_MESSAGE))
+    };
+    ways.into_iter().max_by_key(merit).unwrap_or_default()
 }

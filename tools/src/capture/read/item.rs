@@ -4,9 +4,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 use std::{fmt, io};
 
-use rdma_cep::mad::roce::Frame;
+use rdma_cep::mad::roce::{self, Frame, FrameError};
 use rdma_cep::mad::sa::SaMad;
-use rdma_cep::mad::{Lid, Mad, Qpn};
+use rdma_cep::mad::{Lid, Mad, Psn, Qpn};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Address {
@@ -72,8 +72,29 @@ pub(crate) enum Content<'a> {
     Administration(Seen<'a, SaMad>),
     /// It was meant for a CM, which would drop it for this reason.
     Broken(String),
-    /// A packet of a connected QP, for this QP.
-    Data(Qpn),
+    Data(Data<'a>),
+    /// The start of an iWARP connection.
+    Iwarp,
+}
+
+/// A packet of a connected QP.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Data<'a> {
+    pub(crate) qpn: Qpn,
+    pub(crate) psn: Psn,
+    /// From its BTH on, which is whole.
+    pub(crate) bytes: &'a [u8],
+    /// Whether the rest is, too.
+    pub(crate) is_whole: bool,
+    /// On RoCEv2.
+    pub(crate) traffic_class: Option<u8>,
+    pub(super) ip_packet: &'a [u8],
+}
+
+impl Data<'_> {
+    pub(crate) fn has_bad_icrc(&self) -> bool {
+        matches!(roce::verify_icrc(self.ip_packet), Err(FrameError::Icrc { .. }))
+    }
 }
 
 #[derive(Debug)]
@@ -82,6 +103,9 @@ pub(crate) struct Item<'a> {
     pub(crate) number: u64,
     /// Since the Unix epoch. Hex has none.
     pub(crate) time: Option<Duration>,
+    /// A hash of the outer headers, which differ between interfaces. `None` where the link layer is
+    /// that of many interfaces at once.
+    pub(crate) vantage: Option<u32>,
     pub(crate) source: Address,
     pub(crate) destination: Address,
     pub(crate) content: Content<'a>,
@@ -92,6 +116,11 @@ pub(crate) struct Summary {
     pub(crate) frames: u64,
     /// Broken ones included.
     pub(crate) messages: u64,
+    pub(crate) data_packets: u64,
+    pub(crate) has_iwarp: bool,
+    /// The first few parts of a hex dump that could not be read, in words, and how many there were.
+    pub(crate) unread: Vec<String>,
+    pub(crate) unread_count: u64,
     pub(crate) cut_short: bool,
     /// The frames that may have been CM messages before the snap length cut them.
     pub(crate) snapped: u64,

@@ -7,11 +7,12 @@ use super::dissect::{self, Dissector, Found};
 use super::item::{CaptureError, Content, Item, Summary};
 
 /// The sizes of a frame that holds one MAD, under any of the link layers.
-const CM_FRAME_SIZES: ops::RangeInclusive<usize> = 290..=420;
+const CM_FRAME_SIZES: ops::RangeInclusive<usize> = 290..=520;
 
 /// One frame of a file.
 pub(super) struct Record<'a> {
     pub(super) link_type: u32,
+    pub(super) interface: u32,
     pub(super) time: Option<Duration>,
     pub(super) original_len: usize,
     pub(super) bytes: &'a [u8],
@@ -35,7 +36,15 @@ impl Reader<'_> {
                 if record.bytes.len() >= record.original_len
                     || !matches!(found.content, Content::Broken(_)) =>
             {
-                return self.found(record.time, found);
+                let is_cooked =
+                    [dissect::LINUX_COOKED, dissect::LINUX_COOKED_2].contains(&record.link_type);
+                let outer = &record.bytes[..record.bytes.len().min(32)];
+                let vantage = (!is_cooked).then(|| {
+                    outer
+                        .iter()
+                        .fold(record.interface, |sum, &byte| sum.wrapping_mul(31) ^ u32::from(byte))
+                });
+                return self.found(record.time, vantage, found);
             }
             Ok(_)
                 if record.bytes.len() < record.original_len
@@ -52,11 +61,23 @@ impl Reader<'_> {
     pub(super) fn found(
         &mut self,
         time: Option<Duration>,
+        vantage: Option<u32>,
         found: Found<'_>,
     ) -> Result<(), CaptureError> {
-        self.summary.messages += u64::from(!matches!(found.content, Content::Data(_)));
+        match found.content {
+            Content::Data(_) => self.summary.data_packets += 1,
+            Content::Iwarp => self.summary.has_iwarp = true,
+            _ => self.summary.messages += 1,
+        }
         let Found { ends: [source, destination], content } = found;
-        (self.sink)(Item { number: self.summary.frames, time, source, destination, content })
-            .map_err(CaptureError::Sink)
+        (self.sink)(Item {
+            number: self.summary.frames,
+            time,
+            vantage,
+            source,
+            destination,
+            content,
+        })
+        .map_err(CaptureError::Sink)
     }
 }

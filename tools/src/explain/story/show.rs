@@ -2,23 +2,19 @@
 
 use std::net::SocketAddr;
 
-use rdma_cep::mad::Kind;
+use rdma_cep::mad::{Kind, Mad};
 use serde_json::json;
 
 use super::{Gist, Story, offered_qpn};
 use crate::capture::read::Address;
+use crate::capture::services::{self, Recognised};
 use crate::output::json::Object;
 use crate::output::ladder::{Ladder, Rung};
 use crate::output::text;
 
 impl Story {
-    fn names(&self) -> [String; 2] {
-        let source_port = self
-            .request
-            .as_deref()
-            .and_then(|request| request.ip_pdata().ok())
-            .map(|(header, _)| header.source().port());
-        let port = self.request.as_ref().and_then(|request| request.requested_service()?.port());
+    pub(in crate::explain) fn names(&self) -> [String; 2] {
+        let [source_port, port] = self.ports();
         [(self.ends[0], source_port, "active"), (self.ends[1], port, "passive")].map(
             |end| match end {
                 (Address::Unknown, _, side) => side.into(),
@@ -48,6 +44,28 @@ impl Story {
         ))
     }
 
+    /// The messages whose private data the service describes, under their names in JSON.
+    fn service_messages(&self) -> impl Iterator<Item = (&'static str, Mad)> {
+        let reply = self.reply.as_deref().map(|rep| Mad::new(0, rep));
+        let messages = [self.request.as_deref().copied(), reply, self.refusal.as_deref().copied()];
+        ["request", "reply", "refusal"]
+            .into_iter()
+            .zip(messages)
+            .filter_map(|(name, mad)| Some((name, mad?)))
+    }
+
+    fn service_words(&self) -> Option<String> {
+        let Recognised { service, is_guess } = self.service?;
+        let mut words =
+            format!("{}{}.", service.title, if is_guess { ", guessed from the port" } else { "" });
+        for (name, mad) in
+            self.service_messages().filter(|(_, mad)| !service.fields(mad).is_empty())
+        {
+            words += &format!(" Its {name}: {}.", services::to_words(&service.fields(&mad)));
+        }
+        Some(words)
+    }
+
     pub(crate) fn ladder(&self) -> Ladder {
         let diagnosis = self.diagnose();
         let rungs = self.steps.iter().map(|step| {
@@ -64,7 +82,7 @@ impl Story {
                     || matches!(step.gist, Gist::Rej(..) | Gist::WrongQpn),
             }
         });
-        let mut notes: Vec<_> = self.parameters().into_iter().collect();
+        let mut notes: Vec<_> = self.parameters().into_iter().chain(self.service_words()).collect();
         notes.extend(
             (self.data_packets > 0)
                 .then(|| format!("It carried {}.", text::count(self.data_packets, "data packet"))),
@@ -105,6 +123,12 @@ impl Story {
         if let Some(service) = self.request.as_ref().and_then(|request| request.requested_service())
         {
             object.field("service_id", service.into());
+        }
+        if let Some(Recognised { service, is_guess }) = self.service {
+            object.value("service", service.name).value("service_is_guess", u8::from(is_guess));
+            for (name, mad) in self.service_messages() {
+                object.value(&format!("service_{name}"), services::to_json(&service.fields(&mad)));
+            }
         }
         if let Some((_, reason)) = self.rejection() {
             object.field("reason", reason.into());

@@ -1,0 +1,129 @@
+//! The services that run over the CM: telling which one a connection is for, and reading its
+//! private data. [`table`] describes them.
+
+mod table;
+
+use rdma_cep::mad::{Kind, Mad, RejectReason};
+
+use self::table::SERVICES;
+
+/// Its name, its offset and its size. Fewer than 8 bytes are a number.
+type Field = (&'static str, usize, usize);
+
+pub(crate) struct Service {
+    /// What scripts match on.
+    pub(crate) name: &'static str,
+    pub(crate) title: &'static str,
+    ports: &'static [u16],
+    is_little_endian: bool,
+    /// Whether a message has its mark, such as a magic number, which is better than a port.
+    marks: fn(&Mad, &[u8]) -> bool,
+    request: &'static [Field],
+    reply: &'static [Field],
+    /// Its field `reason` has one of `reasons`.
+    refusal: &'static [Field],
+    /// The number, its meaning, and the fields of the request that it is about.
+    reasons: &'static [(u64, &'static str, &'static [&'static str])],
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Recognised {
+    pub(crate) service: &'static Service,
+    /// Only the port speaks for it.
+    pub(crate) is_guess: bool,
+}
+
+pub(crate) enum FieldValue<'a> {
+    Number(u64),
+    Bytes(&'a [u8]),
+}
+
+impl std::fmt::Display for FieldValue<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Number(number) => write!(f, "{number}"),
+            Self::Bytes(bytes) => f.write_str(&const_hex::encode(bytes)),
+        }
+    }
+}
+
+/// What the application sent, less a request's IP CM header.
+fn data(mad: &Mad) -> &[u8] {
+    mad.ip_pdata().map_or(mad.pdata(), |(_, data)| data)
+}
+
+pub(crate) fn names() -> impl Iterator<Item = &'static str> {
+    SERVICES.iter().map(|service| service.name)
+}
+
+/// The service of a REQ, a REP or a REJ. `so_far` is what the connection's earlier messages gave.
+pub(crate) fn recognise(mad: &Mad, so_far: Option<Recognised>) -> Option<Recognised> {
+    if so_far.is_some_and(|it| !it.is_guess)
+        || !matches!(mad.kind(), Kind::Req | Kind::Rep | Kind::Rej)
+    {
+        return so_far;
+    }
+    let port = mad.requested_service().and_then(|service| service.port());
+    let marked = SERVICES.iter().find(|service| (service.marks)(mad, data(mad)));
+    let by_port = || SERVICES.iter().find(|it| port.is_some_and(|port| it.ports.contains(&port)));
+    let guess = || by_port().map(|service| Recognised { service, is_guess: true });
+    marked.map(|service| Recognised { service, is_guess: false }).or(so_far).or_else(guess)
+}
+
+impl Service {
+    /// The fields of a message's private data. A CM's own REJ has none.
+    pub(crate) fn fields<'a>(&self, mad: &'a Mad) -> Vec<(&'static str, FieldValue<'a>)> {
+        let layout = match mad.message() {
+            rdma_cep::mad::Message::Req(_) => self.request,
+            rdma_cep::mad::Message::Rep(_) => self.reply,
+            rdma_cep::mad::Message::Rej(rej) if rej.reason() == RejectReason::CONSUMER => {
+                self.refusal
+            }
+            _ => &[],
+        };
+        let read = |&(name, offset, size): &Field| {
+            let bytes = data(mad).get(offset..offset + size)?;
+            let shift = |sum: u64, byte: &u8| sum << 8 | u64::from(*byte);
+            // A 64-bit ID is text, since many readers of JSON would round it.
+            Some(match (size, self.is_little_endian) {
+                (8.., _) => (name, FieldValue::Bytes(bytes)),
+                (_, true) => (name, FieldValue::Number(bytes.iter().rfold(0, shift))),
+                (_, false) => (name, FieldValue::Number(bytes.iter().fold(0, shift))),
+            })
+        };
+        layout.iter().filter_map(read).collect()
+    }
+
+    /// Why the service refused, with the values of the `request` that it held against it.
+    pub(crate) fn why_refused(&self, request: Option<&Mad>, rej: &Mad) -> Option<String> {
+        let (_, FieldValue::Number(number)) =
+            self.fields(rej).into_iter().find(|it| it.0 == "reason")?
+        else {
+            return None;
+        };
+        // RDS writes it in the sender's own byte order.
+        let is_it =
+            |known: u64| known == number || known == u64::from((number as u32).swap_bytes());
+        let &(number, words, about) = self.reasons.iter().find(|(known, ..)| is_it(*known))?;
+        let offered = request.map(|request| self.fields(request)).unwrap_or_default();
+        let offered = offered.iter().filter(|(name, _)| about.contains(name));
+        let values: Vec<_> = offered.map(|(name, value)| format!("{name} {value}")).collect();
+        let number = if number < 0x100 { number.to_string() } else { format!("{number:#x}") };
+        Some(match values.is_empty() {
+            true => format!("{number}, {words}"),
+            false => format!("{number}, {words}; the request has {}", values.join(" and ")),
+        })
+    }
+}
+
+pub(crate) fn to_json(fields: &[(&'static str, FieldValue<'_>)]) -> serde_json::Value {
+    let value = |value: &FieldValue<'_>| match value {
+        FieldValue::Number(number) => serde_json::Value::from(*number),
+        bytes => bytes.to_string().into(),
+    };
+    fields.iter().map(|(name, field)| (name.to_string(), value(field))).collect()
+}
+
+pub(crate) fn to_words(fields: &[(&'static str, FieldValue<'_>)]) -> String {
+    fields.iter().map(|(name, value)| format!("{name} {value}")).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,80 @@
+//! The flags of `decode`, `encode` and `explain`.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use clap::Args;
+use clap::builder::PossibleValuesParser;
+
+use crate::capture::services;
+
+const OUTCOMES: [&str; 9] = [
+    "established",
+    "disconnected",
+    "rejected",
+    "timed_out",
+    "half_open",
+    "unanswered",
+    "resolved",
+    "not_resolved",
+    "unknown",
+];
+
+#[derive(Debug, Args)]
+pub(crate) struct InputArgs {
+    /// A pcap or pcapng file, plain or under gzip, xz or zstd, or a hex dump; - for standard input
+    #[arg(default_value = "-")]
+    pub(crate) file: PathBuf,
+    /// The UDP port that carries RoCEv2
+    #[arg(long, value_name = "N", default_value_t = rdma_cep::mad::roce::PORT)]
+    pub(crate) udp_port: u16,
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ExplainArgs {
+    #[command(flatten)]
+    pub(crate) input: InputArgs,
+    /// Draw the ladder diagrams in an SVG file too
+    #[arg(long, value_name = "FILE")]
+    pub(crate) svg: Option<PathBuf>,
+    /// Show at most this many connections, troubled ones first [default: 20, or all with --json]
+    #[arg(long, value_name = "N")]
+    pub(crate) limit: Option<usize>,
+    /// Show only the connection with this number
+    #[arg(long, value_name = "N")]
+    pub(crate) connection: Option<usize>,
+    #[command(flatten)]
+    pub(crate) filter: FilterArgs,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct FilterArgs {
+    /// Only connections from or to this IP address or GID
+    #[arg(long, value_name = "ADDR")]
+    pub(crate) host: Option<IpAddr>,
+    /// Only connections from or to this rdma_cm port
+    #[arg(long, value_name = "N")]
+    pub(crate) port: Option<u16>,
+    /// Only connections of this service
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(services::names().collect::<std::collections::BTreeSet<_>>()))]
+    pub(crate) service: Option<String>,
+    /// Only connections that ended so
+    #[arg(long, value_name = "NAME", value_parser = OUTCOMES)]
+    pub(crate) outcome: Option<String>,
+    /// Only connections with this finding, as the summary names it
+    #[arg(long, value_name = "NAME")]
+    pub(crate) finding: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct EncodeArgs {
+    /// JSON objects as `decode --json` prints them; - for standard input
+    #[arg(default_value = "-")]
+    pub(crate) file: PathBuf,
+    /// Write a pcap file, in place of one packet of hex a line
+    #[arg(long, value_name = "FILE")]
+    pub(crate) pcap: Option<PathBuf>,
+}
