@@ -156,7 +156,7 @@ impl Field {
             || self.bits().fold(0, |sum, (at, bit)| sum << 1 | u64::from(mad[at] & bit != 0));
         match self.width() {
             ..=32 => Value::Number(number() as u32),
-            ..=64 => Value::LongId(number()),
+            33..=64 => Value::LongId(number()),
             _ => match mad[self.bytes()].try_into() {
                 Ok(gid) => Value::Gid(Gid::new(gid)),
                 Err(_) => Value::Bytes(&mad[self.bytes()]),

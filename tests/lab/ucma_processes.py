@@ -190,5 +190,18 @@ def count():
             print(f"disconnected {ended}.", flush=True)
 
 
+def again():
+    """Connects again and again, and leaves each disconnect to the peer."""
+    for qpn in range(0x2000, 0x2100):
+        channel = Channel()
+        id = channel.create().route_to(sockaddr(HOST, int(sys.argv[3])))
+        id.connect(offer(qpn))
+        if channel.event().kind == "response":
+            id.accept()
+            channel.event()
+            id.disconnect()
+        channel.close()
+
+
 globals()[sys.argv[1]]()
 print("passed")

@@ -192,7 +192,7 @@ fn a_recording_has_the_lids_the_level_and_the_partition() {
     ];
     assert!(read.lines().map(|line| line.replace('\t', " ")).take(4).eq(expected), "{read}");
 
-    let decoded = objects(&run("cepctl decode --json /dev/a.pcap"));
+    let decoded = objects(&run("cepctl decode --json --paths /dev/a.pcap"));
     assert!(decoded.iter().all(|message| message["icrc"] == "good"));
     assert_eq!((&decoded[1]["message"], &decoded[1]["remote_lid"]), (&"SA".into(), &20.into()));
     let story = objects(&run("cepctl explain --json /dev/a.pcap")).pop().unwrap();

@@ -2,6 +2,7 @@
 
 pub(crate) mod decode;
 pub(crate) mod encode;
+mod from_json;
 pub(crate) mod input;
 pub(crate) mod read;
 pub(crate) mod services;

@@ -13,7 +13,7 @@ use rdma_cep::mad::{Kind, PKey, RetryCount};
 use rdma_cep::{Qpn, SocketCm};
 
 pub(crate) use self::offer::{PdataArgs, QpArgs};
-pub(crate) use self::reading::{EncodeArgs, ExplainArgs, FilterArgs, InputArgs};
+pub(crate) use self::reading::{DecodeArgs, EncodeArgs, ExplainArgs, FilterArgs, InputArgs};
 pub(crate) use self::serve::{RunArgs, ServeArgs, StatusArgs};
 
 /// A mistake on the command line that the parser cannot see. The exit status is 2.
@@ -54,7 +54,7 @@ pub(crate) enum Command {
     /// Measure connect and disconnect cycles
     Bench(BenchArgs),
     /// Print every CM message of a capture or a hex dump
-    Decode(InputArgs),
+    Decode(DecodeArgs),
     /// Turn the JSON of `decode` back into hex or a pcap file
     Encode(EncodeArgs),
     /// Tell the story of each connection in a capture

@@ -71,6 +71,7 @@ fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
         network::soft_rping_meets_the_stock_one,
         programs::an_ordinary_user_reaches_rping,
         programs::check_passes,
+        programs::check_passes_linuxs_client,
         programs::offloaded_batches_are_accepted,
         serve::rping_runs_on_us,
         umad::our_rping_meets_the_stock_one,

@@ -42,6 +42,16 @@ pub(crate) fn check_passes(Scene { host, kernel, .. }: Scene) {
     );
 }
 
+pub(crate) fn check_passes_linuxs_client(Scene { host, kernel, .. }: Scene) {
+    let port = fresh_port();
+    let mut check = host.spawn(&format!("cepctl check --listen {}:{port}", host.ipv4));
+    check.until("Checking");
+    let _client =
+        kernel.spawn(&format!("exec python3 /job/ucma_processes.py again {} {port}", host.ipv4));
+    let (_, output) = check.finish();
+    assert!(output.ends_with("9 passed, 0 failed, 0 skipped\n"), "{output}");
+}
+
 pub(crate) fn offloaded_batches_are_accepted(Scene { host, kernel, .. }: Scene) {
     let port = fresh_port();
     let _listener =

@@ -6,15 +6,15 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 use rdma_cep::mad::{CommId, IpCmError, Kind, Mad, Rej, Value};
 use rustc_hash::FxHashMap;
 
-use crate::capture::encode;
+use crate::capture::from_json;
 use crate::capture::input::{self, Input};
 use crate::capture::read::{Address, Content, Icrc, Item, Seen};
 use crate::capture::services::{self, Recognised};
-use crate::cli::InputArgs;
+use crate::cli::DecodeArgs;
 use crate::output::json::Object;
 use crate::output::text;
 
-pub(crate) fn run(args: &InputArgs) -> anyhow::Result<()> {
+pub(crate) fn run(DecodeArgs { input: args, paths }: &DecodeArgs) -> anyhow::Result<()> {
     let input = Input::open(args)?;
     // On a terminal, the messages themselves show the progress.
     let terminal = io::stdout().is_terminal();
@@ -32,6 +32,8 @@ pub(crate) fn run(args: &InputArgs) -> anyhow::Result<()> {
                     .map_err(io::Error::other)?;
                 output.write_all(text.as_bytes())?;
             }
+            // A script that did not ask for them expects every line to be a CM message.
+            Content::Administration(_) if args.json && !paths => {}
             Content::Administration(seen) if args.json => {
                 let mut object = json_heading(&item, "SA", seen, seen.mad.tid());
                 seen.mad.for_each_field(|name, value| _ = object.field(name, value));
@@ -133,7 +135,7 @@ fn json(item: &Item<'_>, seen: &Seen<'_>, service: Option<Recognised>) -> Object
         object.value("service", service.name).value("service_is_guess", u8::from(is_guess));
         object.value("service_fields", services::to_json(&service.fields(mad)));
     }
-    if let Some(bits) = encode::other_bits(mad) {
+    if let Some(bits) = from_json::other_bits(mad) {
         object.field("other_bits", Value::Bytes(&bits));
     }
     object

@@ -2,176 +2,24 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
-use std::net::{IpAddr, SocketAddr};
-use std::sync::LazyLock;
+use std::net::SocketAddr;
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use rdma_cep::mad::roce::{Flow, PORT};
-use rdma_cep::mad::{Field, Kind, Lid, MAD_LEN, Mad, PKey, Path, Req, Route, Value};
 use rdma_cep::transport::Recorder;
 use serde_json::{Map, Value as Json};
 
-use crate::capture::input::warn;
+use super::from_json::{message, route};
+use super::input::warn;
 use crate::cli::EncodeArgs;
 use crate::output;
 
-type Bytes = [u8; MAD_LEN];
+type Object = Map<String, Json>;
 
-const MAX_LINE: u64 = 1 << 20;
-/// Keys that say where a message was, or what its fields mean.
-const ABOUT: [&str; 13] = [
-    "frame",
-    "message",
-    "time",
-    "source",
-    "destination",
-    "carrier",
-    "icrc",
-    "service",
-    "service_is_guess",
-    "service_fields",
-    "local_comm_id",
-    "remote_comm_id",
-    "ip_header_error",
-];
-/// Fields whose length is another field, which follows them unless it is given.
-const COUNTED: [(&str, &str); 2] = [("ari", "ari_len"), ("info", "info_len")];
-
-/// The bits of a MAD that `decode` shows under no key: reserved ones, mostly. `None` if none is set.
-pub(super) fn other_bits(mad: &Mad) -> Option<Bytes> {
-    /// For each kind, and for a REQ with no alternate path, the bits that are never shown.
-    static UNSHOWN: LazyLock<Vec<Bytes>> = LazyLock::new(|| {
-        let kinds = Kind::ALL.iter().map(|&kind| (kind, true)).chain([(Kind::Req, false)]);
-        let unshown = |(kind, has_alternate)| {
-            let (mut bits, has_ece) =
-                ([0xff; MAD_LEN], matches!(kind, Kind::Req | Kind::Rep | Kind::SidrRep));
-            let is_shown = |field: &Field| match field.name() {
-                "mad_status" | "extended_type" | "ari" | "info" | "ari_len" | "info_len" => false,
-                "ece_options" => has_ece,
-                name => has_alternate || !name.starts_with("alternate_path_"),
-            };
-            for field in Field::all(kind).filter(is_shown) {
-                field
-                    .write(&mut bits, field.read(&[0; MAD_LEN]))
-                    .expect("a field takes its own value");
-            }
-            bits
-        };
-        kinds.map(unshown).collect()
-    });
-    let lacks_alternate = mad.get::<Req>().is_some_and(|req| req.alternate_path().is_none());
-    let index =
-        if lacks_alternate { Kind::ALL.len() } else { mad.kind() as usize - Kind::Req as usize };
-    let mut shown = [0; MAD_LEN];
-    if matches!(mad.kind(), Kind::Rej | Kind::Apr | Kind::SidrRep) {
-        mad.message().for_each_field(|name, value| {
-            if let (Some(_), Value::Bytes(bytes)) = (COUNTED.iter().find(|it| it.0 == name), value)
-            {
-                write_bytes(mad.kind(), name, bytes, &mut shown).expect("it came from this field");
-            }
-        });
-    }
-    let other: Bytes =
-        std::array::from_fn(|at| (mad.as_bytes()[at] & UNSHOWN[index][at]) ^ shown[at]);
-    (other != [0; MAD_LEN]).then_some(other)
-}
-
-fn write_bytes(kind: Kind, name: &str, bytes: &[u8], mad: &mut Bytes) -> anyhow::Result<()> {
-    let field = |name| Field::named(kind, name).expect("the caller has found it");
-    field(name).write(mad, Value::Bytes(bytes))?;
-    if let Some((_, len)) = COUNTED.iter().find(|it| it.0 == name) {
-        field(len).write(mad, Value::Number(bytes.len() as u32))?;
-    }
-    Ok(())
-}
-
-fn write_field(kind: Kind, field: Field, json: &Json, mad: &mut Bytes) -> anyhow::Result<()> {
-    let text = json.as_str().unwrap_or_default();
-    let value = match field.read(&[0; MAD_LEN]) {
-        Value::Bytes(_) => {
-            let bytes = json.as_str().and_then(|text| const_hex::decode(text).ok());
-            return write_bytes(
-                kind,
-                field.name(),
-                &bytes.with_context(|| format!("{} takes bytes in hex", field.name()))?,
-                mad,
-            );
-        }
-        Value::Gid(_) => text.parse::<IpAddr>().ok().map(|ip| Value::Gid(ip.into())),
-        _ => {
-            let in_hex = || u64::from_str_radix(text.strip_prefix("0x")?, 16).ok();
-            json.as_u64().or(json.as_bool().map(u64::from)).or_else(in_hex).map(Value::LongId)
-        }
-    };
-    Ok(field.write(mad, value.unwrap_or(Value::Absent))?)
-}
-
-fn message(object: &Map<String, Json>) -> anyhow::Result<Bytes> {
-    let name = object.get("message").and_then(Json::as_str);
-    let kind = *Kind::ALL
-        .iter()
-        .find(|kind| Some(kind.name()) == name)
-        .context("\"message\" must name one, as in \"REQ\"")?;
-    let (mut mad, mut other, mut derived) = (Field::blank(kind), [0; MAD_LEN], Vec::new());
-    for (key, json) in object {
-        let is_about = ABOUT.contains(&&**key)
-            || key.ends_with("_name")
-            || ["icrc_", "redirect_"].iter().any(|it| key.starts_with(it));
-        match (Field::named(kind, key), &**key) {
-            (Some(field), _) => write_field(kind, field, json, &mut mad)?,
-            (_, "other_bits") => {
-                const_hex::decode_to_slice(json.as_str().unwrap_or_default(), &mut other)
-                    .or(Err(anyhow!("other_bits takes 256 bytes in hex")))?
-            }
-            (_, "port" | "ip_source" | "ip_source_port" | "ip_destination") => {
-                derived.push((key, json))
-            }
-            _ if is_about => {}
-            _ => bail!("a {kind} has no field {key:?}: see what `cepctl decode --json` prints"),
-        }
-    }
-    mad.iter_mut().zip(other).for_each(|(byte, other)| *byte ^= other);
-    if let Ok(built) = Mad::parse(&mad) {
-        let header = built.ip_pdata().ok().map(|(header, _)| header);
-        for (key, given) in derived {
-            let (source, actual): (_, Option<Json>) = match &**key {
-                "port" => (
-                    "service_id",
-                    built.requested_service().and_then(|it| it.port()).map(Json::from),
-                ),
-                "ip_source" => ("pdata", header.map(|it| it.source().ip().to_string().into())),
-                "ip_source_port" => ("pdata", header.map(|it| it.source().port().into())),
-                _ => ("pdata", header.map(|it| it.destination().to_string().into())),
-            };
-            ensure!(
-                actual.as_ref() == Some(given),
-                "{key} does not agree with {source}, which it is read from: edit that, and remove {key}"
-            );
-        }
-    }
-    Ok(mad)
-}
-
-/// From the sender's end. A message that names no ends gets two of the documentation's.
-fn route(object: &Map<String, Json>) -> anyhow::Result<Route> {
-    let end =
-        |key, default| object.get(key).map_or(Some(default), Json::as_str).unwrap_or_default();
-    let (from, to) = (end("source", "192.0.2.1"), end("destination", "192.0.2.2"));
-    let lid = |text: &str| text.strip_prefix("LID ")?.parse().ok().map(Lid::new);
-    if let Some((from, to)) = lid(from).zip(lid(to)) {
-        return Ok(Route::infiniband(
-            Path::default().set_local_lid(from).set_remote_lid(to),
-            PKey::DEFAULT,
-        ));
-    }
-    let ips = from.parse::<IpAddr>().ok().zip(to.parse::<IpAddr>().ok());
-    let (from, to) = ips
-        .filter(|(from, to)| from.is_ipv4() == to.is_ipv4())
-        .context("source and destination must be two LIDs, or IP addresses of one version")?;
-    Ok(Route::ip(from, to))
-}
+const MAX_OBJECT: u64 = 1 << 20;
 
 pub(crate) fn run(args: &EncodeArgs) -> anyhow::Result<()> {
     let input: Box<dyn Read> = match args.file.as_os_str() == "-" {
@@ -182,56 +30,63 @@ pub(crate) fn run(args: &EncodeArgs) -> anyhow::Result<()> {
         ),
     };
     let mut input = BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(input));
-    let (mut output, mut pcap) = (BufWriter::new(io::stdout().lock()), None);
+    let (mut output, mut pcap) = (BufWriter::new(io::stdout().lock()), Pcap::default());
     for number in 1u64.. {
-        let encoded = next_object(&mut input).and_then(|object| {
-            let Some(object) = object else { return Ok(false) };
-            if object.get("message").is_some_and(|name| name == "SA") {
-                warn(format_args!("object {number} is a path query, which is left out"));
-                return Ok(true);
-            }
-            let (mad, route) = (message(&object)?, route(&object)?);
-            let Some(path) = &args.pcap else {
-                let [from, to] =
-                    [route.local_gid, route.remote_gid].map(|gid| SocketAddr::new(gid.ip(), PORT));
-                let packet = Flow::new(from, to)
-                    .ok()
-                    .filter(|_| route.is_roce() && object.contains_key("source"));
-                let bytes =
-                    packet.map_or(mad.to_vec(), |flow| flow.packet(&mad, 0).as_bytes().to_vec());
-                return Ok(writeln!(output, "{}", const_hex::encode(bytes)).map(|()| true)?);
-            };
-            let start = if route.is_roce() { Recorder::new } else { Recorder::infiniband };
-            let (recorder, is_roce) = match &mut pcap {
-                Some(started) => started,
-                None => pcap.insert((start(output::create(path)?)?, route.is_roce())),
-            };
-            ensure!(*is_roce == route.is_roce(), "one file cannot have both LIDs and IP addresses");
-            let time = object
-                .get("time")
-                .and_then(Json::as_f64)
-                .and_then(|it| Duration::try_from_secs_f64(it + 5e-7).ok());
-            let time = SystemTime::UNIX_EPOCH
-                .checked_add(time.unwrap_or_default())
-                .context("time is too large")?;
-            Ok(recorder.sent(time, &route, &mad).map(|()| true)?)
-        });
-        match encoded {
-            Ok(true) => {}
-            Ok(false) if number == 1 => {
-                bail!("the input is empty: give the output of `cepctl decode --json`")
-            }
-            Ok(false) => break,
-            Err(error) if error.is::<io::Error>() => return Err(error),
-            Err(error) => return Err(error.context(format!("object {number}"))),
+        let which = || format!("object {number}");
+        let Some(object) = next_object(&mut input).with_context(which)? else {
+            ensure!(number > 1, "the input is empty: give the output of `cepctl decode --json`");
+            break;
+        };
+        if object.get("message").is_some_and(|name| name == "SA") {
+            warn(format_args!("object {number} is a path query, which is left out"));
+        } else if let Some(path) = &args.pcap {
+            pcap.write(path, &object).with_context(which)?;
+        } else {
+            writeln!(output, "{}", hex(&object).with_context(which)?)?;
         }
     }
-    pcap.map(|(mut recorder, _)| recorder.flush()).transpose()?;
+    pcap.started.map(|(mut recorder, _)| recorder.flush()).transpose()?;
     Ok(output.flush()?)
 }
 
 /// It may span lines, as `jq` prints it.
-fn next_object(input: &mut impl BufRead) -> anyhow::Result<Option<Map<String, Json>>> {
-    let mut objects = serde_json::Deserializer::from_reader(input.take(MAX_LINE)).into_iter();
+fn next_object(input: &mut impl BufRead) -> anyhow::Result<Option<Object>> {
+    let mut objects = serde_json::Deserializer::from_reader(input.take(MAX_OBJECT)).into_iter();
     objects.next().transpose().context("it is not a JSON object of under 1 MiB")
+}
+
+/// The IP packet, or the MAD alone if the object names no IP addresses.
+fn hex(object: &Object) -> anyhow::Result<String> {
+    let (mad, route) = (message(object)?, route(object)?);
+    if !route.is_roce() || !object.contains_key("source") {
+        return Ok(const_hex::encode(mad));
+    }
+    let [from, to] = [route.local_gid, route.remote_gid].map(|gid| SocketAddr::new(gid.ip(), PORT));
+    Ok(const_hex::encode(Flow::new(from, to)?.packet(&mad, 0).as_bytes()))
+}
+
+/// A file whose link type is known only from its first message.
+#[derive(Default)]
+struct Pcap {
+    /// Also whether it is of RoCE.
+    started: Option<(Recorder<BufWriter<File>>, bool)>,
+}
+
+impl Pcap {
+    fn write(&mut self, path: &Path, object: &Object) -> anyhow::Result<()> {
+        let (mad, route) = (message(object)?, route(object)?);
+        let start = if route.is_roce() { Recorder::new } else { Recorder::infiniband };
+        let (recorder, is_roce) = match &mut self.started {
+            Some(started) => started,
+            None => self.started.insert((start(output::create(path)?)?, route.is_roce())),
+        };
+        ensure!(*is_roce == route.is_roce(), "one file cannot have both LIDs and IP addresses");
+        // The file has whole microseconds, and the half rounds to the nearest.
+        let seconds = object.get("time").and_then(Json::as_f64).unwrap_or_default() + 5e-7;
+        let time = Duration::try_from_secs_f64(seconds)
+            .ok()
+            .and_then(|since| SystemTime::UNIX_EPOCH.checked_add(since))
+            .context("time must be in seconds since 1970")?;
+        Ok(recorder.sent(time, &route, &mad)?)
+    }
 }

@@ -3,12 +3,31 @@
 
 mod table;
 
-use rdma_cep::mad::{Kind, Mad, RejectReason};
+use std::net::IpAddr;
+
+use rdma_cep::mad::{Kind, Mad, Message, RejectReason};
 
 use self::table::SERVICES;
 
-/// Its name, its offset and its size. Fewer than 8 bytes are a number.
-type Field = (&'static str, usize, usize);
+struct Field {
+    name: &'static str,
+    offset: usize,
+    size: usize,
+    form: Form,
+}
+
+#[derive(Clone, Copy)]
+enum Form {
+    /// In the service's byte order.
+    Number,
+    /// A small number in the byte order of whoever sent it.
+    HostNumber,
+    /// One less than a count of KiB, and shown in bytes.
+    Kib,
+    /// Shown in hex. A 64-bit ID is one too, since many readers of JSON would round it.
+    Id,
+    Address,
+}
 
 pub(crate) struct Service {
     /// What scripts match on.
@@ -36,6 +55,7 @@ pub(crate) struct Recognised {
 pub(crate) enum FieldValue<'a> {
     Number(u64),
     Bytes(&'a [u8]),
+    Address(IpAddr),
 }
 
 impl std::fmt::Display for FieldValue<'_> {
@@ -43,6 +63,7 @@ impl std::fmt::Display for FieldValue<'_> {
         match self {
             Self::Number(number) => write!(f, "{number}"),
             Self::Bytes(bytes) => f.write_str(&const_hex::encode(bytes)),
+            Self::Address(ip) => ip.fmt(f),
         }
     }
 }
@@ -74,22 +95,28 @@ impl Service {
     /// The fields of a message's private data. A CM's own REJ has none.
     pub(crate) fn fields<'a>(&self, mad: &'a Mad) -> Vec<(&'static str, FieldValue<'a>)> {
         let layout = match mad.message() {
-            rdma_cep::mad::Message::Req(_) => self.request,
-            rdma_cep::mad::Message::Rep(_) => self.reply,
-            rdma_cep::mad::Message::Rej(rej) if rej.reason() == RejectReason::CONSUMER => {
-                self.refusal
-            }
+            Message::Req(_) => self.request,
+            Message::Rep(_) => self.reply,
+            Message::Rej(rej) if rej.reason() == RejectReason::CONSUMER => self.refusal,
             _ => &[],
         };
-        let read = |&(name, offset, size): &Field| {
-            let bytes = data(mad).get(offset..offset + size)?;
+        let read = |field: &Field| {
+            let bytes = data(mad).get(field.offset..field.offset + field.size)?;
             let shift = |sum: u64, byte: &u8| sum << 8 | u64::from(*byte);
-            // A 64-bit ID is text, since many readers of JSON would round it.
-            Some(match (size, self.is_little_endian) {
-                (8.., _) => (name, FieldValue::Bytes(bytes)),
-                (_, true) => (name, FieldValue::Number(bytes.iter().rfold(0, shift))),
-                (_, false) => (name, FieldValue::Number(bytes.iter().fold(0, shift))),
-            })
+            let (little, big) = (bytes.iter().rfold(0, shift), bytes.iter().fold(0, shift));
+            let value = match field.form {
+                Form::Number => {
+                    FieldValue::Number(if self.is_little_endian { little } else { big })
+                }
+                Form::HostNumber => FieldValue::Number(little.min(big)),
+                Form::Kib => FieldValue::Number((big + 1) * 1024),
+                Form::Id => FieldValue::Bytes(bytes),
+                Form::Address => FieldValue::Address(match <[u8; 4]>::try_from(bytes) {
+                    Ok(v4) => v4.into(),
+                    Err(_) => <[u8; 16]>::try_from(bytes).ok()?.into(),
+                }),
+            };
+            Some((field.name, value))
         };
         layout.iter().filter_map(read).collect()
     }
@@ -101,10 +128,7 @@ impl Service {
         else {
             return None;
         };
-        // RDS writes it in the sender's own byte order.
-        let is_it =
-            |known: u64| known == number || known == u64::from((number as u32).swap_bytes());
-        let &(number, words, about) = self.reasons.iter().find(|(known, ..)| is_it(*known))?;
+        let &(_, words, about) = self.reasons.iter().find(|(known, ..)| *known == number)?;
         let offered = request.map(|request| self.fields(request)).unwrap_or_default();
         let offered = offered.iter().filter(|(name, _)| about.contains(name));
         let values: Vec<_> = offered.map(|(name, value)| format!("{name} {value}")).collect();

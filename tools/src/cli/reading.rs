@@ -34,6 +34,15 @@ pub(crate) struct InputArgs {
 }
 
 #[derive(Debug, Args)]
+pub(crate) struct DecodeArgs {
+    #[command(flatten)]
+    pub(crate) input: InputArgs,
+    /// Put InfiniBand's path queries in the JSON too; the text always has them
+    #[arg(long)]
+    pub(crate) paths: bool,
+}
+
+#[derive(Debug, Args)]
 pub(crate) struct ExplainArgs {
     #[command(flatten)]
     pub(crate) input: InputArgs,

@@ -260,7 +260,8 @@ fn one_source_port_serves_connections_to_different_peers() {
         "set -e; PATH=$PATH:/usr/sbin:/sbin; ip link set lo up
          echo 50000 50000 >/proc/sys/net/ipv4/ip_local_port_range
          cepctl() {{ timeout 60 {} \"$@\" --via socket; }}
-         exec 3< <(cepctl listen 127.0.0.1:101) 4< <(cepctl listen 127.0.0.1:102); read <&3; read <&4
+         exec 3< <(cepctl listen 127.0.0.1:101); read <&3
+         exec 4< <(cepctl listen 127.0.0.1:102); read <&4
          exec 5< <(cepctl connect 127.0.0.1:101 --from 127.0.0.2 --hold 60s); read <&5
          cepctl connect 127.0.0.1:102 --from 127.0.0.2",
         env!("CARGO_BIN_EXE_cepctl")

@@ -47,7 +47,7 @@ const FIELDS: [(&str, &str, &str); 6] = [
 ];
 
 /// Every field that tshark shows, frame by frame.
-fn tshark(file: &Path) -> Option<Vec<Value>> {
+pub(crate) fn tshark(file: &Path) -> Option<Vec<Value>> {
     let output = tool(
         "tshark",
         ["-r", file.to_str().unwrap(), "-Y", "infiniband.mad.mgmtclass == 7", "-T", "ek"],
@@ -56,13 +56,13 @@ fn tshark(file: &Path) -> Option<Vec<Value>> {
     Some(lines.filter_map(|line| line.get("layers").cloned()).collect())
 }
 
-fn shown(layers: &Value, field: &str) -> Option<String> {
+pub(crate) fn shown(layers: &Value, field: &str) -> Option<String> {
     let layer = field.split('.').next().unwrap();
     let value = layers[layer].get(format!("{layer}_{}", field.replace('.', "_")))?;
     Some(value.as_str().map_or_else(|| value.to_string(), Into::into))
 }
 
-fn number(text: &str) -> Option<u64> {
+pub(crate) fn number(text: &str) -> Option<u64> {
     text.strip_prefix("0x")
         .map_or_else(|| text.parse().ok(), |hex| u64::from_str_radix(hex, 16).ok())
 }
@@ -245,77 +245,38 @@ fn every_form_of_file_gives_the_same_messages_and_agrees_with_tshark() {
 }
 
 #[test]
-fn every_form_of_hex_gives_the_same_message() {
-    let frame = own_frames().swap_remove(0).bytes;
-    let pdata = Ran::of(cepctl("decode --json").arg(own_capture())).json()[0]["pdata"].clone();
-    for bytes in [&frame[..], &frame[14..], &frame[42..], &frame[62..318]] {
-        let each = |width: usize, gap: &str, one: &dyn Fn(u8) -> String| {
-            bytes
-                .chunks(width)
-                .map(|row| row.iter().map(|&byte| one(byte)).collect::<Vec<_>>().join(gap) + gap)
-                .collect::<Vec<_>>()
-                .join("\n")
-        };
-        let mut texts = vec![
-            const_hex::encode(bytes),
-            const_hex::encode_prefixed(bytes),
-            each(16, " ", &|byte| format!("{byte:02x}")),
-            each(500, ":", &|byte| format!("{byte:02x}")),
-            each(16, "", &|byte| format!("\\x{byte:02x}")),
-            format!(
-                "static const unsigned char pkt[{}] = {{ /* a REQ */\n{}\n}};",
-                bytes.len(),
-                each(8, ", ", &|byte| format!("{byte:#x}"))
-            ),
-        ];
-        let mut file = tempfile::NamedTempFile::new().unwrap();
-        file.write_all(bytes).unwrap();
-        for (program, option) in [
-            ("xxd", "-g2"),
-            ("xxd", "-a"),
-            ("xxd", "-c32"),
-            ("xxd", "-p"),
-            ("xxd", "-i"),
-            ("hexdump", "-C"),
-        ] {
-            texts.extend(
-                tool(program, [option, file.path().to_str().unwrap()])
-                    .map(|text| String::from_utf8(text).unwrap()),
-            );
-        }
-        for text in texts {
-            let utf16: Vec<_> = "\u{feff}"
-                .encode_utf16()
-                .chain(text.encode_utf16())
-                .flat_map(u16::to_le_bytes)
-                .collect();
-            for variant in [
-                text.to_uppercase().into_bytes(),
-                text.replace('\n', "\r\n").into(),
-                text.replace('\n', "\r").into(),
-                utf16,
-                text.replace(' ', "\u{a0}").into(),
-                text.clone().into(),
-            ] {
-                let ran = run_on("decode --json", &variant);
-                assert!(
-                    ran.lines().len() == 1 && ran.json()[0]["pdata"] == pdata,
-                    "{ran:?}\n{text}"
-                );
-            }
-        }
+fn a_compressed_file_reads_as_the_plain_one() {
+    let (path, expected) =
+        (own_capture(), Ran::of(cepctl("decode --json").arg(own_capture())).json());
+    let packed = ["xz", "zstd"].map(|program| tool(program, ["-c", path.to_str().unwrap()]));
+    let padded = [forms::gzip(&std::fs::read(&path).unwrap()), vec![0; 1000]].concat();
+    for bytes in packed.into_iter().flatten().chain([padded]) {
+        assert_eq!(run_on("decode --json", &bytes).json(), expected);
     }
-    for (program, option) in
-        [("tshark", "-x"), ("tshark", "-Px"), ("tcpdump", "-nxx"), ("tcpdump", "-nX")]
-    {
-        if let Some(dump) = tool(program, [option, "-r", own_capture().to_str().unwrap()]) {
-            let lines = run_on("decode --json", &dump).json();
-            assert_eq!(
-                (lines.len(), &lines[39]["frame"], &lines[39]["icrc"]),
-                (40, &66.into(), &"good".into()),
-                "{program} {option}"
-            );
-        }
+}
+
+#[test]
+fn a_pcapng_may_have_any_resolution_and_any_comment() {
+    let frames = own_frames();
+    let lines = run_on("decode --json", &forms::pcapng_in_picoseconds(&frames)).json();
+    let last = (frames[65].micros - frames[0].micros) as f64 / 1e6;
+    assert_eq!((lines.len(), &lines[39]["time"]), (40, &last.into()));
+}
+
+#[test]
+fn a_capture_with_no_cm_says_what_it_has() {
+    let mut iwarp = own_frames().swap_remove(0);
+    iwarp.bytes[23] = 6;
+    iwarp.bytes[46] = 0x50;
+    iwarp.bytes[54..70].copy_from_slice(b"MPA ID Req Frame");
+    let mut other = iwarp.clone();
+    other.bytes[54] = b'X';
+    for (frames, words) in [
+        (&[iwarp][..], "it has iWARP"),
+        (&own_frames()[41..60], "19 RDMA data packets"),
+        (&[other], "`tcpdump -i mlx5_0` or `ibdump`"),
+    ] {
+        run_on("explain", &pcap(frames, 1)).complains(0, words);
     }
 }
 

@@ -11,8 +11,11 @@ pub(crate) struct Frame {
 }
 
 pub(crate) fn own_frames() -> Vec<Frame> {
-    let mut reader =
-        pcap_file::pcap::PcapReader::new(std::fs::File::open(own_capture()).unwrap()).unwrap();
+    frames_of(&own_capture())
+}
+
+pub(crate) fn frames_of(path: &std::path::Path) -> Vec<Frame> {
+    let mut reader = pcap_file::pcap::PcapReader::new(std::fs::File::open(path).unwrap()).unwrap();
     std::iter::from_fn(|| {
         let packet = reader.next_packet()?.unwrap();
         Some(Frame { micros: packet.timestamp().as_micros() as u64, bytes: packet.data().to_vec() })
@@ -134,6 +137,43 @@ fn erf(frame: &Frame) -> Vec<u8> {
     [&time.to_le_bytes()[..], &[21, 4], &lengths, &wire].concat()
 }
 
+fn erf_ethernet(frame: &Frame, kind: u8) -> Vec<u8> {
+    let lengths =
+        [18 + frame.bytes.len() as u16, 0, frame.bytes.len() as u16].map(u16::to_be_bytes);
+    [&[0; 8][..], &[kind, 4], &lengths.concat(), &[0, 0], &frame.bytes].concat()
+}
+
+/// `frame` behind `header`, in an IP packet of `protocol` between two switches.
+fn tunnelled(frame: &Frame, protocol: u8, header: &[u8]) -> Vec<u8> {
+    let len = ((20 + header.len() + frame.bytes.len()) as u16).to_be_bytes();
+    let ip =
+        [0x45, 0, len[0], len[1], 0, 0, 0, 0, 64, protocol, 0, 0, 198, 51, 100, 1, 198, 51, 100, 2];
+    [&[2; 12][..], &[8, 0], &ip, header, &frame.bytes].concat()
+}
+
+fn vxlan(frame: &Frame) -> Vec<u8> {
+    let udp = [40000, 4789, 16 + frame.bytes.len() as u16, 0].map(u16::to_be_bytes).concat();
+    tunnelled(frame, 17, &[&udp[..], &[8, 0, 0, 0, 0, 0, 100, 0]].concat())
+}
+
+/// With times in picoseconds, and a comment that is not UTF-8, as hardware writes it.
+pub(crate) fn pcapng_in_picoseconds(frames: &[Frame]) -> Vec<u8> {
+    let block = |kind: u32, words: &[u32], data: &[u8]| {
+        let mut body: Vec<_> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+        body.extend(data);
+        body.resize(body.len().next_multiple_of(4), 0);
+        let len = (body.len() as u32 + 12).to_le_bytes();
+        [&kind.to_le_bytes()[..], &len, &body, &len].concat()
+    };
+    let mut file = block(0x0a0d_0d0a, &[0x1a2b_3c4d, 1, !0, !0, 4 << 16 | 1], b"caf\xe9\0\0\0\0");
+    file.extend(block(1, &[1, 0, 1 << 16 | 9, 12, 0], &[]));
+    for Frame { micros, bytes } in frames {
+        let (time, len) = ((micros - frames[0].micros) * 1_000_000, bytes.len() as u32);
+        file.extend(block(6, &[0, (time >> 32) as u32, time as u32, len, len], bytes));
+    }
+    file
+}
+
 pub(crate) fn all() -> Vec<(&'static str, Vec<u8>)> {
     let frames = own_frames();
     let changed = |link_type, change: &dyn Fn(&Frame) -> Vec<u8>| {
@@ -144,6 +184,10 @@ pub(crate) fn all() -> Vec<(&'static str, Vec<u8>)> {
                 .collect::<Vec<_>>(),
             link_type,
         )
+    };
+    let gre = |header: &str| {
+        let header = const_hex::decode(header.replace(' ', "")).unwrap();
+        changed(1, &|frame| tunnelled(frame, 47, &header))
     };
     vec![
         ("big-endian", pcap_as(&frames, 1, true, false, 65535)),
@@ -196,5 +240,16 @@ pub(crate) fn all() -> Vec<(&'static str, Vec<u8>)> {
             }),
         ),
         ("ERF", changed(197, &erf)),
+        ("ERF Ethernet", changed(197, &|frame| erf_ethernet(frame, 2))),
+        ("ERF coloured Ethernet", changed(197, &|frame| erf_ethernet(frame, 16))),
+        ("VXLAN", changed(1, &vxlan)),
+        ("GRE with a key", gre("2000 6558 00000007")),
+        ("ERSPAN I", gre("0000 88be")),
+        ("ERSPAN II", gre("1000 88be 00000001 10000001 00000000")),
+        ("ERSPAN III", gre("1000 22eb 00000001 20000001 00000000 00000006")),
+        (
+            "ERSPAN III of a platform",
+            gre("1000 22eb 00000001 20000001 00000000 00000007 0c000000 00000000"),
+        ),
     ]
 }

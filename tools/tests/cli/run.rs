@@ -13,6 +13,11 @@ pub(crate) fn own_capture() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/data/linux-6.1-to-6.12.pcap")
 }
 
+/// A capture of Linux's services, or of a first SEND. `tests/data/README.md` describes them.
+pub(crate) fn service_capture(name: &str) -> PathBuf {
+    own_capture().with_file_name(format!("services/{name}.pcap"))
+}
+
 /// Goes past the test harness, which would hide it.
 fn say_skipped(why: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();

@@ -105,16 +105,7 @@ fn take(frame: &[u8], line: usize, reader: &mut Reader<'_>) -> Result<(), Captur
         )),
         (Some(_), _) => None,
         (None, Err(error)) if len == MAD_LEN => Some(format!("not a CM MAD: {error}")),
-        // Other traffic, under Ethernet or a cooked header.
-        _ if [12, 14, 0].iter().any(|&at| {
-            matches!(
-                frame.get(at..at + 2),
-                Some([8, 0 | 6] | [0x86, 0xdd] | [0x81, 0] | [0x88, 0xcc])
-            )
-        }) =>
-        {
-            None
-        }
+        _ if is_other_traffic(frame) => None,
         _ => Some(format!(
             "its {len} bytes of hex are neither a MAD (256 bytes) nor a whole frame with a CM message"
         )),
@@ -124,6 +115,14 @@ fn take(frame: &[u8], line: usize, reader: &mut Reader<'_>) -> Result<(), Captur
         reader.summary.unread.extend(why.map(|why| format!("line {line}: {why}")));
     }
     found.map_or(Ok(()), |found| reader.found(None, None, found))
+}
+
+/// Whether it is a whole IP packet, or has a common EtherType under Ethernet or a cooked header.
+fn is_other_traffic(frame: &[u8]) -> bool {
+    let has_type = |at: usize| {
+        matches!(frame.get(at..at + 2), Some([8, 0 | 6] | [0x86, 0xdd] | [0x81, 0] | [0x88, 0xcc]))
+    };
+    [12, 14, 0].into_iter().any(has_type) || etherparse::IpSlice::from_slice(frame).is_ok()
 }
 
 /// Hex says nothing of its link layer, so each is tried.

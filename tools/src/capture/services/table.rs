@@ -3,7 +3,7 @@
 
 use rdma_cep::mad::{Kind, Mad};
 
-use super::{Field, Service};
+use super::{Field, Form, Service};
 
 const PLAIN: Service = Service {
     name: "",
@@ -17,29 +17,31 @@ const PLAIN: Service = Service {
     reasons: &[],
 };
 
-/// A row of `fields` for each message, as `name offset:size`.
+/// A message's fields, each as `name offset:size`, and its [`Form`] unless it is a number.
 macro_rules! fields {
-    ($($name:ident $offset:literal : $size:literal),* $(,)?) => { &[$((stringify!($name), $offset, $size)),*] };
+    ($($name:ident $offset:literal : $size:literal $($form:ident)?),* $(,)?) => {
+        &[$(Field { name: stringify!($name), offset: $offset, size: $size, form: [$(Form::$form,)? Form::Number][0] }),*]
+    };
 }
 
 const RPC: &[Field] =
-    fields![magic 0:4, version 4:1, flags 5:1, send_size_code 6:1, receive_size_code 7:1];
+    fields![magic 0:4 Id, version 4:1, flags 5:1, send_size 6:1 Kib, receive_size 7:1 Kib];
 const RDS_IPV4: &[Field] = fields![
-    sender 0:4, recipient 4:4, major_version 8:1, minor_version 9:1, minor_mask 10:2, type_of_service 12:1,
-    ack_sequence 16:8, credits 24:4,
+    sender 0:4 Address, recipient 4:4 Address, major_version 8:1, minor_version 9:1, minor_mask 10:2, type_of_service 12:1,
+    ack_sequence 16:8 Id, credits 24:4,
 ];
 const RDS_IPV6: &[Field] = fields![
-    sender 0:16, recipient 16:16, major_version 32:1, minor_version 33:1, minor_mask 34:2, type_of_service 36:1,
-    ack_sequence 40:8, credits 48:4,
+    sender 0:16 Address, recipient 16:16 Address, major_version 32:1, minor_version 33:1, minor_mask 34:2, type_of_service 36:1,
+    ack_sequence 40:8 Id, credits 48:4,
 ];
 const LUSTRE_OFFER: &[Field] = fields![
-    magic 0:4, version 4:2, message_type 6:1, credits 7:1, length 8:4, checksum 12:4, sender_nid 16:8,
-    sender_incarnation 24:8, recipient_nid 32:8, recipient_incarnation 40:8, queue_depth 48:2,
+    magic 0:4 Id, version 4:2, message_type 6:1, credits 7:1, length 8:4, checksum 12:4, sender_nid 16:8 Id,
+    sender_incarnation 24:8 Id, recipient_nid 32:8 Id, recipient_incarnation 40:8 Id, queue_depth 48:2,
     max_fragments 50:2, max_message 52:4,
 ];
 const RSOCKETS: &[Field] = fields![
-    version 0:1, flags 1:1, credits 2:2, iomap_size 7:1, list_address 8:8, list_rkey 16:4, list_length 20:4,
-    buffer_address 24:8, buffer_rkey 32:4, buffer_length 36:4,
+    version 0:1, flags 1:1, credits 2:2, iomap_size 7:1, list_address 8:8 Id, list_rkey 16:4, list_length 20:4,
+    buffer_address 24:8 Id, buffer_rkey 32:4, buffer_length 36:4,
 ];
 const IPOIB: &[Field] = fields![ud_qpn 1:3, receive_mtu 4:4];
 
@@ -49,7 +51,7 @@ const RDS: Service = Service {
     ports: &[18634],
     request: RDS_IPV4,
     reply: RDS_IPV4,
-    refusal: fields![reason 0:4],
+    refusal: fields![reason 0:4 HostNumber],
     reasons: &[(1, "the version is incompatible", &["major_version", "minor_version"])],
     ..PLAIN
 };
@@ -62,7 +64,7 @@ const LUSTRE: Service = Service {
     marks: |_, data| data.starts_with(&0x0be9_1b91u32.to_le_bytes()),
     request: LUSTRE_OFFER,
     reply: LUSTRE_OFFER,
-    refusal: fields![magic 0:4, version 4:2, reason 6:1, incarnation 8:8, queue_depth 16:2, max_fragments 18:2, max_message 20:4],
+    refusal: fields![magic 0:4 Id, version 4:2, reason 6:1, incarnation 8:8 Id, queue_depth 16:2, max_fragments 18:2, max_message 20:4],
     reasons: &[
         (1, "it lost a race to connect", &[]),
         (2, "no resources", &[]),
@@ -91,11 +93,11 @@ const SRP: Service = Service {
         _ => data[..7] == [0xc2, 0, 0, 0, 0, 1, 0],
     },
     request: fields![
-        tag 0:8, buffer_formats 8:2, flags 10:1, max_request 12:4, initiator_port 16:16, target_port 32:16,
+        tag 0:8 Id, buffer_formats 8:2, flags 10:1, max_request 12:4, initiator_port 16:16 Id, target_port 32:16 Id,
         immediate_offset 48:2,
     ],
-    reply: fields![request_limit 4:4, tag 8:8, max_request 16:4, max_response 20:4, buffer_formats 24:2, flags 26:1],
-    refusal: fields![reason 4:4, tag 8:8, buffer_formats 24:2],
+    reply: fields![request_limit 4:4, tag 8:8 Id, max_request 16:4, max_response 20:4, buffer_formats 24:2, flags 26:1],
+    refusal: fields![reason 4:4, tag 8:8 Id, buffer_formats 24:2],
     reasons: &[
         (0x10000, "it cannot make a channel", &[]),
         (0x10001, "no resources", &[]),
@@ -171,8 +173,8 @@ pub(super) static SERVICES: &[Service] = &[
                 && is_srp_login(data[0], &data[24..26], &data[16..20], &data[48..64])
         },
         request: fields![
-            tag 8:8, max_request 16:4, buffer_formats 24:2, flags 26:1, immediate_offset 28:2, initiator_port 32:16,
-            target_port 48:16,
+            tag 8:8 Id, max_request 16:4, buffer_formats 24:2, flags 26:1, immediate_offset 28:2, initiator_port 32:16 Id,
+            target_port 48:16 Id,
         ],
         ..SRP
     },
