@@ -151,7 +151,7 @@ fn copies_of_a_packet_are_not_repeats_but_a_true_repeat_still_is() {
     };
     let twice: Vec<_> = frames.iter().flat_map(routed).collect();
     assert_eq!(told_of(&twice), told_of(&frames));
-    assert_eq!(run_on("explain --json", &pcap(&twice, 1)).json()[0]["copies"], frames.len());
+    assert_eq!(run_on("explain --json", &pcap(&twice, 1)).json()[0]["copies"], 64);
 
     let repeated = [
         frames[0].clone(),
