@@ -2,6 +2,7 @@
 
 pub(crate) mod catch_up;
 pub(crate) mod clock;
+pub(crate) mod trim;
 
 use std::io;
 use std::time::{self, Duration};
@@ -10,6 +11,7 @@ use umad_io::{Stats, Transport};
 
 use self::catch_up::CatchUp;
 use self::clock::Clock;
+use self::trim::Trim;
 use crate::manager::shutdown::Shutdown;
 use crate::{Config, Counter, Counters, Event, Instant, Manager};
 
@@ -36,13 +38,20 @@ pub struct Driver<T> {
     transport: T,
     clock: Clock,
     catch_up: CatchUp,
+    trim: Trim,
 }
 
 impl<T: Transport> Driver<T> {
     /// Makes a manager for `transport`, with a seed from the operating system.
     pub fn new(mut transport: T, config: Config) -> io::Result<Self> {
         let manager = manager_for(&mut transport, config)?;
-        Ok(Self { manager, transport, clock: Clock::new(), catch_up: CatchUp::default() })
+        Ok(Self {
+            manager,
+            transport,
+            clock: Clock::new(),
+            catch_up: CatchUp::default(),
+            trim: Trim::default(),
+        })
     }
 
     /// The manager, for queries.
@@ -71,9 +80,9 @@ impl<T: Transport> Driver<T> {
         self.clock.now()
     }
 
-    /// When the manager's next timer is due.
+    /// When the next timer is due.
     pub fn deadline(&self) -> Option<time::Instant> {
-        self.clock.to_system(self.manager.poll_timeout()?)
+        self.clock.to_system(self.trim.or_timer(&self.manager)?)
     }
 
     /// The manager's counters, with the transport's drops added.
@@ -98,13 +107,15 @@ impl<T: Transport> Driver<T> {
         self.flush()?;
         let mut packets = self.receive()?;
         let read_until = self.catch_up.read_until();
-        let until_timer = self.manager.poll_timeout().map(|due| due.duration_since(read_until));
+        let until_timer =
+            self.trim.or_timer(&self.manager).map(|due| due.duration_since(read_until));
         let sleep = [timeout, until_timer].into_iter().flatten().min();
         if packets == 0 && sleep != Some(Duration::ZERO) {
             self.transport.wait(sleep)?;
             packets = self.receive()?;
         }
         self.manager.handle_timeout(self.catch_up.read_until());
+        self.trim.run_if_due(&mut self.manager, self.catch_up.read_until());
         self.flush().map(|()| packets)
     }
 

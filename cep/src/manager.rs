@@ -9,7 +9,7 @@
 //! | [`waiting`] | The timers, and the turns in the send windows |
 //! | [`keepalive`] | Probing the peers, and ending the connections of one that is gone |
 //! | [`paths`] | Finding the path of a request that names its peer by GID |
-//! | [`reserve`] | Tables that never grow |
+//! | [`reserve`] | Tables that never grow, and tables that shrink |
 //! | [`shutdown`] | Closing everything, a batch at a time |
 //! | [`tables`] | The containers, each with its invariant |
 

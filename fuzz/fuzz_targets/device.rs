@@ -148,6 +148,10 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act<'_>>| {
         device.take_news();
     }
     (0..3).for_each(|channel| device.close(channel));
+    // Requests that wait for a listener are refused.
+    device.host.1 = device.host.1 + Duration::from_secs(60);
+    device.hear();
+    assert_eq!(device.deadline(), None);
     let manager = &mut device.host.0;
     while let Some(due) = manager.poll_timeout() {
         manager.handle_timeout(due);

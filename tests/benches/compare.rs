@@ -13,6 +13,12 @@ use rdma_cep_tests::storm::storm;
 const HOST_ROUNDS: usize = 15;
 const GUEST_ROUNDS: usize = 5;
 const MILLION: usize = 1_000_000;
+const CYCLES_IN_MEMORY: usize = 400_000;
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
 
 #[derive(Default)]
 struct Figures(BTreeMap<String, Vec<f64>>);
@@ -22,12 +28,23 @@ impl Figures {
         self.0.entry(name.into()).or_default().push(value);
     }
 
+    /// Runs a load of `examples/loads.rs`, and adds its figures under `names`.
+    fn load(&mut self, host: &Host, command: &str, names: &[&str]) {
+        let output = host.run(command);
+        for (name, figure) in names.iter().zip(output.split_whitespace()) {
+            self.add(*name, figure.parse().expect(&output));
+        }
+    }
+
+    /// The median of the rounds' own ratios, which a slow spell of the machine hardly moves.
+    fn ratio(&self, ours: &str, theirs: &str) -> f64 {
+        median(self.0[ours].iter().zip(&self.0[theirs]).map(|(a, b)| a / b).collect())
+    }
+
     /// The best median of the figures whose names begin with `prefix`, and the rest of its name.
     fn best(&self, prefix: &str) -> (f64, &str) {
-        let medians = self.0.iter().filter_map(|(name, values)| {
-            let mut values = values.clone();
-            values.sort_by(f64::total_cmp);
-            Some((values[values.len() / 2], name.strip_prefix(prefix)?))
+        let medians = (self.0.iter()).filter_map(|(name, values)| {
+            Some((median(values.clone()), name.strip_prefix(prefix)?))
         });
         medians.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_else(|| panic!("no figure {prefix}"))
     }
@@ -42,9 +59,13 @@ fn printed_rate(output: &str) -> f64 {
 }
 
 fn bench(machine: &Host, options: &str) -> f64 {
-    let report: serde_json::Value =
-        serde_json::from_str(&machine.run(&format!("cepctl bench --json {options}"))).unwrap();
-    report["cycles_per_second"].as_f64().unwrap()
+    rate_in(&machine.run(&format!("cepctl bench --json {options}")))
+}
+
+fn rate_in(report: &str) -> f64 {
+    serde_json::from_str::<serde_json::Value>(report).unwrap()["cycles_per_second"]
+        .as_f64()
+        .unwrap()
 }
 
 /// Whole connections a second, QPs included, by stock `cmtime`'s own times. `run` goes before it.
@@ -57,7 +78,10 @@ fn cmtime(guest: &Host, run: &str, port: u16) -> f64 {
             eventually("cmtime", || guest.run("cepctl status").contains("listening").then_some(()))
         }
     }
-    let report = guest.run(&format!("{run} cmtime -s {} -p {port} -c {CONNECTIONS}", guest.ipv4));
+    let client = |count| guest.run(&format!("{run} cmtime -s {} -p {port} -c {count}", guest.ipv4));
+    // The emulator translates each program's code as it first runs.
+    client(10.0);
+    let report = client(CONNECTIONS);
     let total_ms =
         |line: &str| line.split_once(':')?.1.split_whitespace().next()?.parse::<f64>().ok();
     CONNECTIONS * 1000.0 / report.lines().filter_map(total_ms).sum::<f64>()
@@ -65,8 +89,8 @@ fn cmtime(guest: &Host, run: &str, port: u16) -> f64 {
 
 fn rate(cycles: &mut Cycles) -> f64 {
     let start = Instant::now();
-    cycles.run(MILLION);
-    MILLION as f64 / start.elapsed().as_secs_f64()
+    cycles.run(CYCLES_IN_MEMORY);
+    CYCLES_IN_MEMORY as f64 / start.elapsed().as_secs_f64()
 }
 
 fn resident_bytes() -> f64 {
@@ -89,7 +113,11 @@ fn on_the_host(figures: &mut Figures, host: &Host) {
     let mut roomy = holding(1000);
     for _ in 0..HOST_ROUNDS {
         figures.add("gso", printed_rate(&host.run("udp-limit")));
-        figures.add("udp", bench(host, "--window 1024 --cycles 2000000"));
+        figures.add("udp", bench(host, "--window 1024 --cycles 1000000"));
+        let mut server = host.spawn("exec loads serve");
+        server.expect("listening");
+        figures.add("processes", bench(host, "127.0.0.1:1 --window 1024 --cycles 1000000"));
+        drop(server);
         figures.add("memory", rate(&mut roomy));
         figures.add("crowded", rate(&mut crowded));
         for (name, peers) in [("one", 1), ("many", 1000)] {
@@ -101,6 +129,30 @@ fn on_the_host(figures: &mut Figures, host: &Host) {
             figures.add(format!("retries {name}"), report.retries as f64);
         }
     }
+}
+
+/// Each `Endpoint` figure is measured next to the `Driver` figure that it is compared with.
+fn as_a_user(figures: &mut Figures, host: &Host) {
+    const ONE_CORE: &str = "taskset -c 0";
+    let pinned = |options| rate_in(&host.run(&format!("{ONE_CORE} cepctl bench --json {options}")));
+    for _ in 0..HOST_ROUNDS {
+        figures.load(host, &format!("{ONE_CORE} loads tasks 1024"), &["tasks"]);
+        figures.add("one_core", pinned("--window 1024 --cycles 300000"));
+        figures.load(host, "loads threads 1 1", &["threads"]);
+        figures.add("single", bench(host, "--window 1 --cycles 10000"));
+        figures.load(host, "loads threads 1 256", &["acceptors"]);
+        let neighbour = host.spawn(&format!("exec {ONE_CORE} sh -c 'while :; do :; done'"));
+        figures.load(host, &format!("{ONE_CORE} loads threads 1 1"), &["shared_threads"]);
+        figures.add("shared_single", pinned("--window 1 --cycles 20000"));
+        drop(neighbour);
+    }
+    for _ in 0..GUEST_ROUNDS {
+        figures.load(host, "loads latency 0", &["idle_p50", "idle_p99"]);
+        figures.load(host, "loads latency 1024", &["busy_p50", "busy_p99"]);
+    }
+    figures.load(host, "loads hold 100000", &["held", "idle_cpu", "left"]);
+    let listen = "cepctl listen 127.0.0.1:1 >/dev/null & sleep 1; loads fill 100000 $!; kill -9 $!";
+    figures.load(host, listen, &["listen"]);
 }
 
 fn in_the_guest(figures: &mut Figures, guest: &Host) {
@@ -116,7 +168,6 @@ fn in_the_guest(figures: &mut Figures, guest: &Host) {
             );
         }
         drop(listener);
-        figures.add("cmtime_kernel", cmtime(guest, "", port + 100));
         figures.add("ib_cm_single", *figures.0["ib_cm 1"].last().unwrap());
         figures.add("guest_single", bench(guest, "--window 1 --cycles 3000"));
         for window in [32, 64, 256, 1024] {
@@ -126,10 +177,6 @@ fn in_the_guest(figures: &mut Figures, guest: &Host) {
             );
         }
         guest.set_kernel_cm(false);
-        let server = guest.spawn("exec cepctl serve >/dev/null");
-        eventually("the server", || (guest.spawn("cepctl status").finish().0 == 0).then_some(()));
-        figures.add("cmtime_ours", cmtime(guest, "cepctl run --", port + 100));
-        drop(server);
         for window in [16, 64] {
             figures.add(
                 format!("bare {window}"),
@@ -143,6 +190,17 @@ fn in_the_guest(figures: &mut Figures, guest: &Host) {
     }
 }
 
+fn with_queue_pairs(figures: &mut Figures, guest: &Host) {
+    for port in (7100..).take(HOST_ROUNDS) {
+        guest.set_kernel_cm(true);
+        figures.add("cmtime_kernel", cmtime(guest, "", port));
+        guest.set_kernel_cm(false);
+        let _server = guest.spawn("exec cepctl serve >/dev/null");
+        eventually("the server", || (guest.spawn("cepctl status").finish().0 == 0).then_some(()));
+        figures.add("cmtime_ours", cmtime(guest, "cepctl run --", port));
+    }
+}
+
 fn main() {
     let Some(cache) = lab::cache() else {
         return eprintln!("skipped: run tests/compare, which sets the lab up");
@@ -151,14 +209,26 @@ fn main() {
     let (lab, mut figures) = (Lab::boot(&cache), Figures::default());
     let guest = lab.guests.last().unwrap();
     on_the_host(&mut figures, &lab.host);
+    as_a_user(&mut figures, &lab.host);
     in_the_guest(&mut figures, guest);
+    with_queue_pairs(&mut figures, guest);
 
     println!(
         "\n| What | Cycles a second | Compared with | Cycles a second | Ratio |\n|---|--:|---|--:|--:|"
     );
     let ib_cm = format!("`ib_cm` of Linux {}", guest.name);
     for (what, ours, baseline, theirs) in [
-        ("UDP loopback, window 1,024", "udp", "GSO ceiling", "gso"),
+        ("`Driver`, two threads, window 1,024", "udp", "GSO ceiling", "gso"),
+        ("`Driver`, two processes, window 1,024", "processes", "GSO ceiling", "gso"),
+        ("`Endpoint`, 1,024 tasks on one core", "tasks", "`Driver` on one core", "one_core"),
+        ("`Endpoint`, one blocking thread a side", "threads", "`Driver`, window 1", "single"),
+        ("The same with 255 idle acceptors", "acceptors", "With none", "threads"),
+        (
+            "The same on one core with a busy loop",
+            "shared_threads",
+            "`Driver` there",
+            "shared_single",
+        ),
         ("Two managers in memory, one core", "memory", "GSO ceiling", "gso"),
         ("The same beside 1,000,000 connections", "crowded", "Beside 1,000", "memory"),
         ("UDP in the guest", "guest ", &ib_cm, "ib_cm "),
@@ -166,17 +236,30 @@ fn main() {
         ("umad in the guest", "umad ", "Bare writes and reads", "bare "),
         ("`cmtime` under `cepctl run`, with QPs", "cmtime_ours", &ib_cm, "cmtime_kernel"),
     ] {
-        let [(ours, our_window), (theirs, their_window)] =
+        let [(our_rate, our_window), (their_rate, their_window)] =
             [ours, theirs].map(|name| figures.best(name));
+        let ratio =
+            figures.ratio(&format!("{ours}{our_window}"), &format!("{theirs}{their_window}"));
         let [our_window, their_window] = [our_window, their_window].map(|window| {
             if window.is_empty() { String::new() } else { format!(", window {window}") }
         });
         println!(
-            "| {what}{our_window} | {ours:.0} | {baseline}{their_window} | {theirs:.0} | {:.2} |",
-            ours / theirs
+            "| {what}{our_window} | {our_rate:.0} | {baseline}{their_window} | {their_rate:.0} | {ratio:.2} |"
         );
     }
     println!("\nResident bytes for each of 1,000,000 connections: {:.0}", figures.best("bytes").0);
+    for (what, name) in [
+        ("The same on `Endpoint`, with 100,000", "held"),
+        ("What is left of them 20 s after the close", "left"),
+        ("The same in `cepctl listen`", "listen"),
+        ("CPU µs in a second, idle with 100,000 connections", "idle_cpu"),
+        ("µs for a connect on `Endpoint`, idle, median", "idle_p50"),
+        ("The same, 99th percentile", "idle_p99"),
+        ("The same beside 1,024 at a time, median", "busy_p50"),
+        ("The same, 99th percentile", "busy_p99"),
+    ] {
+        println!("{what}: {:.0}", figures.best(name).0);
+    }
     for (name, what) in [("one", "one peer"), ("many", "1,000 peers")] {
         let (rate, retries) = (
             figures.best(&format!("storm {name}")).0,

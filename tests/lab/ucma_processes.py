@@ -77,6 +77,22 @@ def sharing():
     listening(port)
 
 
+def relisten():
+    """As perftest does: the request is under way before its port is listened on again."""
+    listener = listening()
+    port = listener.port()
+    listener.destroy()
+    refused, early = (Channel().create().route_to(sockaddr(HOST, port)) for _ in range(2))
+    refused.connect(offer(1))
+    assert refused.channel.expect("rejected").status == 8
+    listener = Channel().create()
+    listener.bind(sockaddr(HOST, port))
+    early.connect(offer(2))
+    assert not early.channel.is_readable(0.05)
+    listener.listen()
+    listener.channel.expect("request")
+
+
 def removal():
     active, passive = connected(74)
     print("ready", flush=True)

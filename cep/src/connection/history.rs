@@ -48,6 +48,16 @@ impl MessageStore {
         self.limit = Some(messages);
     }
 
+    /// Moves the messages of all `histories` to the front, and frees the rest.
+    pub(crate) fn compact<'a>(&mut self, histories: impl Iterator<Item = &'a mut History>) {
+        let mut mads = Vec::with_capacity(self.mads.len() - self.vacant.len());
+        for kept in histories.flat_map(|history| &mut history.0) {
+            mads.push(self.mads[kept.slot.index()]);
+            kept.slot = Slot::new(mads.len() - 1);
+        }
+        (self.vacant, self.mads) = (Vec::with_capacity(mads.len()), mads);
+    }
+
     /// Whether one more would pass what was reserved.
     #[inline]
     pub(crate) fn is_full(&self) -> bool {

@@ -100,6 +100,10 @@ pub(super) trait Backend: Send {
     fn process(&mut self, input: &Input) -> io::Result<bool>;
     /// When [`process`](Self::process) has timers to serve.
     fn deadline(&self) -> Option<time::Instant>;
+    /// Gives back the memory that a storm has left unused, if it is time to, and says so.
+    fn trim_if_due(&mut self, _now: time::Instant) -> bool {
+        false
+    }
     fn poll_event(&mut self) -> Option<Event>;
     /// Whether there are MADs for the transport.
     fn has_outgoing(&self) -> bool;

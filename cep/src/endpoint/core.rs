@@ -42,16 +42,17 @@ impl Core {
         result
     }
 
-    /// Runs `work` that may call the backend, and sends its messages. If the transport is in use,
-    /// the worker sends them.
+    /// Runs `work` that may call the backend, and sends its messages. If the worker is busy, or the
+    /// transport in use, the worker sends them, so a burst of calls shares one batch.
     pub(super) fn command<T>(&self, work: impl FnOnce(&mut EndpointState) -> T) -> T {
-        let (result, has_outgoing) = self.with(|state| {
+        let (result, must_send) = self.with(|state| {
             let result = work(state);
             state.take_events();
+            let must_send = state.caller_sends();
             state.wake_worker_if_needed();
-            (result, state.backend.has_outgoing())
+            (result, must_send)
         });
-        if has_outgoing {
+        if must_send {
             match self.wire.try_sender() {
                 Some(sender) => self.send(sender),
                 None => self.with(EndpointState::wake_worker),

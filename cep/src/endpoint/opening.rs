@@ -44,7 +44,8 @@ impl Endpoint {
         })
     }
 
-    /// Opens an endpoint that runs as a task of the current tokio runtime.
+    /// Opens an endpoint that runs as a task of the current tokio runtime. It receives, repeats and,
+    /// while it is busy, sends only as long as that runtime runs.
     ///
     /// # Panics
     ///

@@ -3,13 +3,15 @@
 //! The backend's events are turned into facts that stay true, so a wait that begins late misses
 //! nothing.
 
+mod turns;
+
 use std::boxed::Box;
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::net::SocketAddr;
 use std::string::{String, ToString};
 use std::task::Waker;
 use std::time::{Duration, Instant};
-use std::{io, mem};
 
 use rdma_mad::Kind;
 
@@ -19,6 +21,10 @@ use super::error::{Ending, Error};
 use super::waiters::Waiters;
 use crate::values::cid::BySlot;
 use crate::{Cid, Event, EventKind, Outcome};
+
+/// A request wakes one of its listener's waiters. That one may be a future that nobody polls any
+/// more, so if the request is still there after this long, they are all woken.
+const SECOND_OFFER: Duration = Duration::from_millis(50);
 
 /// How far one connection or look-up has come.
 #[derive(Clone, Copy)]
@@ -61,11 +67,15 @@ pub(super) struct EndpointState {
     progress: BySlot<Option<Progress>>,
     /// Each listener's requests that nobody has taken, oldest first.
     backlogs: BTreeMap<Cid, BTreeSet<Cid>>,
+    /// When to wake the waiters that were passed over.
+    second_offer: Option<Instant>,
     pub(super) waiters: Waiters,
     pub(super) end_actions: EndActions,
     worker: Waker,
-    /// Whether the worker has been woken for a turn that it has yet to begin.
-    worker_is_woken: bool,
+    /// Whether the worker is woken or has had input, and so is sure to take another turn before it sleeps.
+    worker_is_coming: bool,
+    /// Until then, calls leave their messages to it.
+    busy_until: Option<Instant>,
     /// When it takes its next turn by itself.
     worker_due: Option<Instant>,
 }
@@ -77,10 +87,12 @@ impl EndpointState {
             life: Life::Open,
             progress: BySlot::default(),
             backlogs: BTreeMap::new(),
+            second_offer: None,
             waiters: Waiters::default(),
             end_actions: EndActions::default(),
             worker,
-            worker_is_woken: false,
+            worker_is_coming: false,
+            busy_until: None,
             worker_due: None,
         }
     }
@@ -158,6 +170,15 @@ impl EndpointState {
         Ok(oldest.map(|cid| (cid, self.backend.addresses(cid).expect(expectation))))
     }
 
+    /// Wakes one waiter, if `listener` is one and has a request that nobody has taken.
+    pub(super) fn offer_request(&mut self, listener: Option<Cid>) {
+        let backlog = listener.and_then(|listener| self.backlogs.get(&listener));
+        if backlog.is_some_and(|backlog| !backlog.is_empty()) && self.waiters.wake_one(listener) {
+            self.second_offer.get_or_insert_with(|| Instant::now() + SECOND_OFFER);
+            self.wake_worker_if_needed();
+        }
+    }
+
     pub(super) fn disconnect(&mut self, cid: Cid) {
         // It is refused only in the handshake, and then there is nothing to disconnect.
         let _ = self.backend.disconnect(cid);
@@ -190,7 +211,7 @@ impl EndpointState {
             (EventKind::Request | EventKind::Lookup, Some(backlog)) => {
                 backlog.insert(cid);
                 self.add_connection(cid, false);
-                self.waiters.wake(listener);
+                self.offer_request(listener);
             }
             (EventKind::Reply, _) => {
                 let progress = self.note(cid, |progress| progress.replied = true);
@@ -261,30 +282,5 @@ impl EndpointState {
             self.life = Life::Failing(error.into());
             self.wake_worker();
         }
-    }
-
-    pub(super) fn wake_worker(&mut self) {
-        if !mem::replace(&mut self.worker_is_woken, true) {
-            self.waiters.wake_also(&self.worker);
-        }
-    }
-
-    /// Wakes the worker if a command has given it something to do before its next turn.
-    pub(super) fn wake_worker_if_needed(&mut self) {
-        let is_sooner = |due| self.worker_due.is_none_or(|known| due < known);
-        if self.backend.deadline().is_some_and(is_sooner) {
-            self.wake_worker();
-        }
-    }
-
-    /// The worker has taken a turn, at `now`. Gives the time of its next.
-    pub(super) fn plan_next_turn(&mut self, now: Instant) -> Option<Instant> {
-        let closing = if let Life::Closing(deadline) = self.life { deadline } else { None };
-        // Keeping an earlier plan costs one idle turn. Dropping it would cost a wake-up for every
-        // later command that starts a timer.
-        let planned = self.worker_due.filter(|&due| due > now);
-        self.worker_due = [self.backend.deadline(), closing, planned].into_iter().flatten().min();
-        self.worker_is_woken = false;
-        self.worker_due
     }
 }

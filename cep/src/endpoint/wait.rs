@@ -130,11 +130,16 @@ impl<T> Wait<T> {
             if let (Some(fate), Some(_)) = (fate, &result) {
                 fate.get_or_init(|| Fate::Completed);
             }
-            let number = *self.number.get_or_insert_with(|| state.waiters.new_number());
-            state.waiters.watch(self.subject.cid, number, result.is_none().then_some(waker));
+            match result {
+                None => state.waiters.watch(self.subject.cid, &mut self.number, waker),
+                Some(_) => state.waiters.unwatch(self.subject.cid, self.number.take()),
+            }
+            if matches!(result, Some(Err(_))) {
+                state.offer_request(self.subject.cid);
+            }
             result
         })?;
-        (self.completed, self.number) = (true, None);
+        self.completed = true;
         Some(result)
     }
 }
@@ -149,11 +154,12 @@ impl<T> Future for Wait<T> {
 
 impl<T> Drop for Wait<T> {
     fn drop(&mut self) {
-        if let Some(number) = self.number {
-            self.subject
-                .endpoint
-                .core
-                .with(|state| state.waiters.watch(self.subject.cid, number, None));
+        if self.number.is_some() {
+            self.subject.endpoint.core.with(|state| {
+                state.waiters.unwatch(self.subject.cid, self.number);
+                // It may have been the one that a request woke.
+                state.offer_request(self.subject.cid);
+            });
         }
     }
 }

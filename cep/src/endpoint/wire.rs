@@ -20,6 +20,8 @@ use super::sync::{self, Mutex, MutexGuard};
 /// How long a route is believed without asking, since the routing table can change.
 const ROUTE_LIFE: Duration = Duration::from_secs(1);
 const MAX_ROUTES: usize = 1024;
+/// Room for more datagrams than this is not kept.
+const USUAL_BATCH: usize = 4096;
 
 pub(super) struct Wire {
     /// The socket CM has none.
@@ -47,6 +49,7 @@ pub(super) struct Sender<'a>(MutexGuard<'a, Open>);
 impl Sender<'_> {
     pub(super) fn load(&mut self, batch: &[Datagram]) {
         self.0.batch.clear();
+        self.0.batch.shrink_to(batch.len().max(USUAL_BATCH));
         self.0.batch.extend_from_slice(batch);
     }
 

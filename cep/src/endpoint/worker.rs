@@ -43,11 +43,12 @@ impl Worker {
         self.is_in_turn = true;
         let received = self.core.wire.receive(&mut self.input);
         let (next, has_outgoing) = self.core.with(|state| {
+            state.begin_turn(self.input.began);
             let processed = received.and_then(|()| state.backend.process(&self.input));
             let has_input = processed.inspect_err(|error| state.fail(error)).unwrap_or(false);
             let has_more_to_end = state.backend.continue_shutdown();
             state.take_events();
-            let due = state.plan_next_turn(self.input.began);
+            let due = state.end_turn(self.input.began, self.input.packets);
             if let Life::Closing(deadline) = state.life {
                 let is_done = !has_more_to_end && state.backend.unanswered_disconnects() == 0;
                 self.has_closed =

@@ -1,4 +1,4 @@
-//! A manager whose tables never grow, for a caller that has only so much memory.
+//! The tables' memory: allocated once, for a caller that has only so much, or given back.
 
 use super::Manager;
 
@@ -29,6 +29,32 @@ impl Manager {
         self.outbox.reserve(config.max_queued_datagrams);
         self.events.reserve(config.max_queued_events + LATER_EVENTS * ceps + 1);
         self.is_reserved = true;
+    }
+
+    /// Gives back the memory that its tables do not need now, unless they are [`reserve`](Self::reserve)d.
+    /// `Driver` and `Endpoint` call it some seconds after a storm.
+    ///
+    /// A CEP never moves, so each keeps about 400 bytes for every place before its own. New CEPs take
+    /// the first places. It takes time in proportion to the most CEPs that there have been.
+    pub fn shrink_to_fit(&mut self) {
+        if self.is_reserved {
+            return;
+        }
+        let (ceps, peers) = (self.ceps.shrink(), self.peers.shrink());
+        self.messages.compact(self.ceps.histories_mut());
+        self.windows.shrink_to(peers, ceps);
+        self.timers.shrink_to(ceps);
+        self.watches.shrink_to(peers);
+        self.outbox.shrink();
+        self.events.shrink();
+    }
+
+    /// Whether [`shrink_to_fit`](Self::shrink_to_fit) might be worth its time.
+    #[cfg(feature = "std")]
+    pub(crate) fn is_mostly_empty(&self) -> bool {
+        /// These take a few megabytes.
+        const FEW_CEPS: usize = 4096;
+        !self.is_reserved && self.ceps.capacity() > FEW_CEPS.max(8 * self.ceps.len())
     }
 
     /// Whether a manager with reserved tables must drop the next MAD.

@@ -18,3 +18,10 @@ pub(crate) mod peers;
 pub(crate) mod timers;
 pub(crate) mod watches;
 pub(crate) mod windows;
+
+/// Frees the vacant places after the last entry, and gives a number that every entry's index is below.
+fn shrink_slab<T>(slab: &mut slab::Slab<T>) -> usize {
+    // Unlike `shrink_to_fit`, this always has the lowest places used next. It may move nothing.
+    slab.compact(|_, _, _| false);
+    slab.capacity()
+}

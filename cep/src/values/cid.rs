@@ -108,6 +108,12 @@ impl<T: Default> BySlot<T> {
         self.0.reserve_exact(slots.saturating_sub(self.0.len()));
     }
 
+    /// Forgets all but the first `slots`, and frees their memory.
+    pub(crate) fn shrink_to(&mut self, slots: usize) {
+        self.0.truncate(slots);
+        self.0.shrink_to_fit();
+    }
+
     pub(crate) fn values(&self) -> &[T] {
         &self.0
     }

@@ -23,6 +23,7 @@ enum Step {
     Run(u16, bool),
     Partition(usize, usize, bool),
     Restart(usize),
+    Shrink(usize),
 }
 
 fn steps(network_fails: bool) -> impl Strategy<Value = Vec<Step>> {
@@ -33,6 +34,7 @@ fn steps(network_fails: bool) -> impl Strategy<Value = Vec<Step>> {
         8 => (prop_oneof![0..50u16, 0..12_000u16], any::<bool>()).prop_map(|(time, answers)| Step::Run(time, answers)),
         1 => (0..HOSTS, 0..HOSTS, any::<bool>()).prop_map(|(a, b, cut)| Step::Partition(a, b, cut)),
         1 => (0..HOSTS).prop_map(Step::Restart),
+        2 => (0..HOSTS).prop_map(Step::Shrink),
     ];
     let allowed =
         move |step: &Step| network_fails || !matches!(step, Step::Partition(..) | Step::Restart(_));
@@ -61,6 +63,7 @@ fn play(world: &mut World, steps: Vec<Step>) {
                 world.network.set_partitioned(world.hosts[a], world.hosts[b], cut)
             }
             Step::Restart(host) => world.restart(world.hosts[host]),
+            Step::Shrink(host) => world.network.manager_mut(world.hosts[host]).shrink_to_fit(),
             Step::Run(time, answers) => {
                 let until = world.network.now() + millis(time);
                 while let Some((host, event)) = world.network.next_event_until(until) {

@@ -1,5 +1,10 @@
 //! Each wait here is asleep before its cause, so a lost wake-up fails its test.
 
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Wake, Waker};
+
 use rdma_cep::*;
 
 use crate::scene::*;
@@ -63,4 +68,40 @@ pub(crate) fn a_cancel_that_comes_too_late_does_nothing(via: Via) {
     assert!(connecting.wait_timeout(PATIENCE).unwrap().is_err());
     connecting.canceller().cancel();
     assert!(scene.client.get_pdata(connecting.cid().unwrap()).is_ok());
+}
+
+#[derive(Default)]
+struct Count(AtomicUsize);
+
+impl Wake for Count {
+    fn wake(self: Arc<Self>) {
+        self.0.fetch_add(1, Ordering::SeqCst);
+    }
+}
+
+/// A wait for a request that is polled once, and adds to `count` when it is woken.
+fn asleep(scene: &Scene, count: &Arc<Count>) -> Wait<Request> {
+    let (mut wait, waker) = (scene.listener.request(), Waker::from(Arc::clone(count)));
+    assert!(Pin::new(&mut wait).poll(&mut Context::from_waker(&waker)).is_pending());
+    wait
+}
+
+pub(crate) fn a_request_wakes_one_of_many_waiters(via: Via) {
+    let (scene, count) = (Scene::new(via), Arc::default());
+    let mut idle: Vec<_> = (0..100).map(|_| asleep(&scene, &count)).collect();
+    let mut wakes_each = (0..20).map(|_| {
+        idle.extend((0..count.0.swap(0, Ordering::SeqCst)).map(|_| asleep(&scene, &count)));
+        drop(scene.connect());
+        count.0.load(Ordering::SeqCst)
+    });
+    // On a slow machine a request can wait so long that it is offered to all.
+    assert!(wakes_each.any(|wakes| wakes <= 1));
+}
+
+pub(crate) fn a_request_reaches_a_live_waiter_though_newer_ones_are_never_polled_again(via: Via) {
+    let (scene, count) = (Scene::new(via), Arc::default());
+    let live = watch(scene.listener.request());
+    let _forgotten: Vec<_> = (0..100).map(|_| asleep(&scene, &count)).collect();
+    let _connecting = scene.client.connect(scene.address, &offer());
+    live.finish().unwrap();
 }

@@ -6,6 +6,7 @@
 //! | [`binding`] | Addresses, routes, listening and options |
 //! | [`calls`] | Connecting, accepting and ending |
 //! | [`hearing`] | The manager's events, as those of the IDs |
+//! | [`grace`] | Requests that come a moment before their listener |
 //! | [`reporting`] | Handing an event to the program |
 //! | [`queries`] | Addresses, paths and QP attributes, read back |
 //! | [`id`], [`events`], [`ports`] | The tables |
@@ -13,6 +14,7 @@
 mod binding;
 mod calls;
 mod events;
+mod grace;
 mod hearing;
 pub(crate) mod host;
 pub(crate) mod id;
@@ -27,6 +29,7 @@ use rdma_cep::{Cid, Config};
 use rustix::io::{Errno, Result};
 
 use self::events::Events;
+use self::grace::Grace;
 use self::host::Host;
 use self::id::{Id, Stage};
 use self::ports::Ports;
@@ -92,6 +95,7 @@ pub(crate) struct Device<H> {
     ids_of_user: HashMap<u32, usize>,
     by_cid: BTreeMap<Cid, IdKey>,
     ports: Ports,
+    grace: Grace,
     events: Events,
     last_id: IdKey,
     last_note: u64,
@@ -108,6 +112,7 @@ impl<H: Host> Device<H> {
             ids_of_user: HashMap::new(),
             by_cid: BTreeMap::new(),
             ports: Ports::new(random),
+            grace: Grace::default(),
             events: Events::default(),
             last_id: 0,
             last_note: 0,

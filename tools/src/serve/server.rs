@@ -114,7 +114,10 @@ impl Server {
     /// Takes one message from each client that has one, and one batch from the transport. Gives
     /// `false` after a signal.
     fn turn(&mut self, socket: Option<&Socket>, deadline: Option<Instant>) -> io::Result<bool> {
-        let due = self.device.host.driver.deadline();
+        let driver = &self.device.host.driver;
+        let grace =
+            self.device.deadline().map(|due| Instant::now() + due.duration_since(driver.now()));
+        let due = driver.deadline().into_iter().chain(grace).min();
         let wake_at = due.into_iter().chain(deadline).min();
         let left = wake_at.map(|time| time.saturating_duration_since(Instant::now()));
         // Old kernels take only milliseconds that fit an `int`.

@@ -10,6 +10,7 @@ use umad_io::Transport;
 use super::{Backend, DatagramPeer, Destination, Input};
 use crate::driver::catch_up::CatchUp;
 use crate::driver::clock::Clock;
+use crate::driver::trim::Trim;
 use crate::endpoint::error::Error;
 use crate::manager::shutdown::Shutdown;
 use crate::rdma_cm::{self, EphemeralPorts};
@@ -23,6 +24,7 @@ pub(in crate::endpoint) struct MadBackend {
     manager: Manager,
     clock: Clock,
     catch_up: CatchUp,
+    trim: Trim,
     ports: EphemeralPorts,
     shutdown: Option<Shutdown>,
 }
@@ -36,6 +38,7 @@ impl MadBackend {
             manager: driver::manager_for(transport, config)?,
             clock: Clock::new(),
             catch_up: CatchUp::default(),
+            trim: Trim::default(),
             ports: EphemeralPorts::new(getrandom::u32()? as u16),
             shutdown: None,
         })
@@ -199,7 +202,11 @@ impl Backend for MadBackend {
     }
 
     fn deadline(&self) -> Option<time::Instant> {
-        self.clock.to_system(self.manager.poll_timeout()?)
+        self.clock.to_system(self.trim.or_timer(&self.manager)?)
+    }
+
+    fn trim_if_due(&mut self, now: time::Instant) -> bool {
+        self.trim.run_if_due(&mut self.manager, self.clock.at(now))
     }
 
     fn poll_event(&mut self) -> Option<Event> {

@@ -10,6 +10,7 @@ use super::footprint::{Change, Footprint};
 use super::index::Index;
 use super::peers::PeerId;
 use crate::Cid;
+use crate::connection::history::History;
 use crate::connection::record::Cep;
 use crate::manager::entropy::{Entropy, KeyedHash};
 use crate::values::cid::{Serial, Slot};
@@ -73,6 +74,19 @@ impl Ceps {
         for index in [&mut self.by_local_id, &mut self.by_remote_id, &mut self.by_remote_qp] {
             index.reserve(ceps);
         }
+    }
+
+    /// Gives a number that every occupied slot's index is below.
+    pub(crate) fn shrink(&mut self) -> usize {
+        let slots = super::shrink_slab(&mut self.entries);
+        for index in [&mut self.by_local_id, &mut self.by_remote_id, &mut self.by_remote_qp] {
+            index.shrink_to(slots);
+        }
+        slots
+    }
+
+    pub(crate) fn histories_mut(&mut self) -> impl Iterator<Item = &mut History> {
+        self.entries.iter_mut().map(|(_, entry)| &mut entry.cep.history)
     }
 
     pub(crate) fn len(&self) -> usize {

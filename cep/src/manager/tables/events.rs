@@ -49,6 +49,10 @@ impl Events {
         self.queue.reserve_exact(events.saturating_sub(self.len()));
     }
 
+    pub(crate) fn shrink(&mut self) {
+        self.queue.shrink_to_fit();
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.queue.len()
     }

@@ -9,6 +9,8 @@ use core::{iter, mem};
 
 use crate::values::cid::{BySlot, Slot};
 
+const MIN_BUCKETS: usize = 16;
+
 #[derive(Clone, Copy, Default)]
 struct Link {
     hash: u32,
@@ -27,7 +29,7 @@ pub(crate) struct Index {
 
 impl Default for Index {
     fn default() -> Self {
-        Self { buckets: vec![None; 16], links: BySlot::default(), len: 0 }
+        Self { buckets: vec![None; MIN_BUCKETS], links: BySlot::default(), len: 0 }
     }
 }
 
@@ -38,6 +40,12 @@ impl Index {
         if 2 * slots > self.buckets.len() {
             self.resize((2 * slots).next_power_of_two());
         }
+    }
+
+    /// Frees what it does not need, given that it lists only the first `slots`.
+    pub(crate) fn shrink_to(&mut self, slots: usize) {
+        self.resize((2 * self.len).next_power_of_two().max(MIN_BUCKETS));
+        self.links.shrink_to(slots);
     }
 
     fn bucket(&self, hash: u32) -> usize {

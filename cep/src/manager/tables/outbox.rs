@@ -22,6 +22,11 @@ impl Outbox {
         self.limit = Some(datagrams.max(self.places.len()));
     }
 
+    pub(crate) fn shrink(&mut self) {
+        self.places = self.places[self.start..self.end].to_vec();
+        (self.start, self.end) = (0, self.places.len());
+    }
+
     pub(crate) fn push(&mut self, route: &Route, mad: &Mad) -> Option<&mut Datagram> {
         self.push_bytes(route, mad.as_bytes())
     }

@@ -68,6 +68,13 @@ impl Peers {
         self.by_address.reserve(peers);
     }
 
+    /// Gives a number that every peer's index is below.
+    pub(crate) fn shrink(&mut self) -> usize {
+        let slots = super::shrink_slab(&mut self.peers);
+        self.by_address.shrink_to(slots);
+        slots
+    }
+
     pub(crate) fn total(&self) -> Tally {
         self.total
     }

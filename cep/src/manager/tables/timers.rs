@@ -31,6 +31,11 @@ impl Timers {
         self.heap.reserve_exact(slots.saturating_sub(self.heap.len()));
     }
 
+    pub(crate) fn shrink_to(&mut self, slots: usize) {
+        self.positions.shrink_to(slots);
+        self.heap.shrink_to(slots);
+    }
+
     /// The timer that is due first.
     pub(crate) fn first(&self) -> Option<(Instant, Slot)> {
         self.heap.first().copied()

@@ -44,6 +44,11 @@ impl Watches {
         }
     }
 
+    pub(crate) fn shrink_to(&mut self, peers: usize) {
+        self.probes.shrink_to(peers);
+        self.timers.shrink_to(peers);
+    }
+
     pub(crate) fn ceps_of(&self, peer: Slot) -> impl Iterator<Item = Slot> {
         let from_its_first = self.established.range((peer, Slot::new(0))..);
         from_its_first.take_while(move |(owner, _)| *owner == peer).map(|&(_, cep)| cep)

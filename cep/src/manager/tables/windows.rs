@@ -57,6 +57,11 @@ impl Windows {
         self.tickets.reserve(ceps);
     }
 
+    pub(crate) fn shrink_to(&mut self, peers: usize, ceps: usize) {
+        self.by_peer.shrink_to(peers);
+        self.tickets.shrink_to(ceps);
+    }
+
     /// Makes room for a new CEP and its peer.
     pub(crate) fn reserve(&mut self, peer: PeerId, slot: Slot) {
         self.by_peer.cover(peer.slot());

@@ -97,10 +97,10 @@ impl<H: Host> Device<H> {
         if self.id(key).stage == Stage::Listening
             && !self.ports.holders(port).any(|other| self.ids[&other].stage == Stage::Listening)
         {
+            let [requests, lookups] = self.ports.listeners.remove(&port).expect("it was listening");
             let (now, manager) = self.host.manager();
-            for cid in self.ports.listeners.remove(&port).into_iter().flatten() {
-                manager.destroy(now, cid).expect("a port holds its listeners");
-            }
+            manager.destroy(now, lookups).expect("a port holds its listeners");
+            self.begin_grace(port, requests);
         }
     }
 
@@ -113,16 +113,20 @@ impl<H: Host> Device<H> {
             self.check_sharing(key, port, false)?;
         }
         if !self.ports.listeners.contains_key(&port) {
+            let kept = self.end_grace(port);
             let ((_, manager), service) = (self.host.manager(), service_id(port.0, port.1));
-            let listeners = [false, true].map(|lookups| {
+            let mut listen = |lookups| {
                 let params = ListenParams::new(service).lookups(lookups);
                 manager.listen(&params).expect("a service has one port, which has no listener")
-            });
-            self.ports.listeners.insert(port, listeners);
+            };
+            self.ports
+                .listeners
+                .insert(port, [kept.unwrap_or_else(|| listen(false)), listen(true)]);
         }
         let id = self.id(key);
         (id.stage, id.reuses_address) = (Stage::Listening, false);
         self.news.push((News::Listening, self.entry(key)));
+        self.offer_held_requests();
         Ok(())
     }
 

@@ -20,6 +20,7 @@ use crate::serve::abi::{IdKey, Space, qp_type};
 impl<H: Host> Device<H> {
     /// Takes all that the manager and the subnet administrator have to say.
     pub(crate) fn hear(&mut self) {
+        self.expire_grace();
         while let Some((key, path)) = self.host.manager().1.poll_path() {
             let path = path.map_err(|error| match error {
                 PathError::NoAnswer | PathError::Busy => Errno::TIMEDOUT,
@@ -122,18 +123,33 @@ impl<H: Host> Device<H> {
     }
 
     fn on_request(&mut self, cid: Cid, kind: Kind) {
+        if !self.offer(cid, kind) {
+            self.hold_request(cid);
+        }
+    }
+
+    /// Gives a request to its listener, or refuses it. `false` says that no ID listens on its port.
+    pub(super) fn offer(&mut self, cid: Cid, kind: Kind) -> bool {
         let manager = self.host.manager().1;
         let (Ok(Some(&request)), Ok(route)) = (manager.received(cid, kind), manager.route(cid))
         else {
-            return;
+            return true;
         };
-        let Err(reason) = self.admit(cid, &route, &request) else { return };
+        match self.admit(cid, &route, &request) {
+            Err(RejectReason::INVALID_SERVICE_ID) if kind == Kind::Req => return false,
+            Err(reason) => self.refuse(cid, kind, reason),
+            Ok(()) => {}
+        }
+        true
+    }
+
+    pub(super) fn refuse(&mut self, cid: Cid, kind: Kind, reason: RejectReason) {
         let (now, manager) = self.host.manager();
         let _ = match kind {
             Kind::Req => manager.reject(now, cid, &RejectParams::new().reason(reason)),
             _ => manager.answer(now, cid, &AnswerParams::unresolved(SidrStatus::REJECTED)),
         };
-        manager.destroy(now, cid).expect("it has just been reported");
+        manager.destroy(now, cid).expect("nothing else holds a request with no ID");
     }
 
     /// Makes the ID of a request, and tells its listener.
