@@ -130,6 +130,7 @@ fn open(host: u8, own: &Arc<Port>, peer: &Arc<Port>) -> Endpoint {
             match worker.turn() {
                 Next::Stop => return,
                 Next::Again => {}
+                Next::SleepUntil(Some(due)) if due <= std::time::Instant::now() => {}
                 Next::SleepUntil(_) => signal.wait_and_lower(),
             }
         }

@@ -1,5 +1,6 @@
 //! One wait, for blocking callers, async callers and event loops alike.
 
+use std::boxed::Box;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock, Weak};
@@ -43,7 +44,7 @@ pub struct Wait<T> {
     subject: Subject,
     probe: Probe<T>,
     /// The error of the call that should have begun it.
-    refused: Option<Error>,
+    refused: Option<Box<Error>>,
     /// Its number among the waiters, while it is one.
     number: Option<u64>,
     /// Shared with its cancellers, if it has any.
@@ -65,7 +66,7 @@ impl<T> Wait<T> {
     }
 
     pub(super) fn unless(mut self, refused: Option<Error>) -> Self {
-        self.refused = refused;
+        self.refused = refused.map(Box::new);
         self
     }
 
@@ -123,7 +124,7 @@ impl<T> Wait<T> {
         let result = core.with(|state| {
             let fate = self.fate.as_deref();
             let result = match self.refused.take() {
-                Some(error) => Some(Err(error)),
+                Some(error) => Some(Err(*error)),
                 None if fate.and_then(OnceLock::get).is_some() => Some(Err(Error::Cancelled)),
                 None => (self.probe)(state, &mut self.subject).transpose(),
             };

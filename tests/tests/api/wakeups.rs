@@ -87,15 +87,21 @@ fn asleep(scene: &Scene, count: &Arc<Count>) -> Wait<Request> {
 }
 
 pub(crate) fn a_request_wakes_one_of_many_waiters(via: Via) {
-    let (scene, count) = (Scene::new(via), Arc::default());
-    let mut idle: Vec<_> = (0..100).map(|_| asleep(&scene, &count)).collect();
     let mut wakes_each = (0..20).map(|_| {
-        idle.extend((0..count.0.swap(0, Ordering::SeqCst)).map(|_| asleep(&scene, &count)));
-        drop(scene.connect());
-        count.0.load(Ordering::SeqCst)
+        let (scene, count) = (Scene::new(via), Arc::<Count>::default());
+        let _idle: Vec<_> = (0..100).map(|_| asleep(&scene, &count)).collect();
+        let _connecting = scene.client.connect(scene.address, &offer());
+        let wakes = || count.0.load(Ordering::SeqCst);
+        let start = std::time::Instant::now();
+        while wakes() == 0 {
+            assert!(start.elapsed() < PATIENCE, "nobody was woken");
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        let _taken = scene.request();
+        wakes()
     });
     // On a slow machine a request can wait so long that it is offered to all.
-    assert!(wakes_each.any(|wakes| wakes <= 1));
+    assert!(wakes_each.any(|wakes| wakes == 1));
 }
 
 pub(crate) fn a_request_reaches_a_live_waiter_though_newer_ones_are_never_polled_again(via: Via) {

@@ -1,12 +1,13 @@
 //! `cepctl listen`.
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use rdma_cep::mad::{Kind, Rej, RejectReason, Req};
-use rdma_cep::{AcceptParams, Config, Endpoint, Listener, Outcome, Qpn, RejectParams, Request};
+use rdma_cep::{
+    AcceptParams, Config, Connection, Endpoint, Listener, Outcome, Qpn, RejectParams, Request,
+};
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 
 use super::link::{self, Side};
 use super::metrics;
@@ -29,6 +30,49 @@ struct Service {
 }
 
 impl Service {
+    /// Each connection has one of these, as large as all that it holds at any wait. So the handshake
+    /// is in a box, which goes when it is over.
+    fn answer(&self, request: Request, qpn: Qpn) -> impl Future<Output = anyhow::Result<()>> {
+        let handshake = Box::pin(self.shake_hands(request, qpn));
+        async move {
+            let Some(connection) = handshake.await? else { return Ok(()) };
+            let outcome = connection.disconnected().await?;
+            let subject = Subject { cid: connection.cid(), peer: connection.peer_addr() };
+            Ok(self.report.closed(
+                &self.endpoint,
+                subject,
+                outcome,
+                connection.disconnect_reason(),
+            )?)
+        }
+    }
+
+    /// It reads the private data by cid, which keeps no copy.
+    async fn shake_hands(&self, request: Request, qpn: Qpn) -> anyhow::Result<Option<Connection>> {
+        let subject = Subject { cid: request.cid(), peer: request.peer_addr() };
+        if let Some(offered) = self.endpoint.get_pdata_of(subject.cid, Kind::Req)? {
+            self.report.offer(subject, &offered)?;
+        }
+        let objection = self.review(&request, subject)?;
+        if let Some(delay) = self.delay {
+            let mut closing = self.closing.subscribe();
+            let _ =
+                Box::pin(tokio::time::timeout(delay, closing.wait_for(|closing| *closing))).await;
+        }
+        if self.reject || objection.is_some() {
+            return self.refuse(request, subject, objection).map(|()| None);
+        }
+        // The wait holds the cid, and with it the data of a REJ.
+        let mut accepting = request.accept(&self.offer(qpn));
+        match (&mut accepting).await {
+            Ok(connection) => self.report.established(&connection, qpn).map(|()| Some(connection)),
+            Err(error) => {
+                self.report.ended(&self.endpoint, subject, error.outcome().ok_or(error)?)?;
+                Ok(None)
+            }
+        }
+    }
+
     /// Warns of what Linux would hold against a request, and gives the reason if our flags refuse it.
     fn review(&self, request: &Request, subject: Subject) -> anyhow::Result<Option<RejectReason>> {
         let Some(mad) = self.endpoint.received(subject.cid, Kind::Req)? else { return Ok(None) };
@@ -78,11 +122,9 @@ impl Service {
     }
 }
 
-type Tasks = JoinSet<anyhow::Result<()>>;
-
 pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
-    let answer = if args.reject { Kind::Rej } else { Kind::Rep };
-    let pdata = args.offer.pdata(answer, answer.pdata_len())?;
+    let kind = if args.reject { Kind::Rej } else { Kind::Rep };
+    let pdata = args.offer.pdata(kind, kind.pdata_len())?;
     let mut config = Config::default();
     config.backlog = args.backlog.map_or(config.backlog, |backlog| backlog as usize);
     config.keepalive = args.offer.keepalive;
@@ -101,7 +143,7 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
     report.listening(listener.local_addr(), metrics)?;
 
     let closing = watch::Sender::new(false);
-    let service = Arc::new(Service {
+    let service = Service {
         endpoint,
         report,
         pdata,
@@ -109,11 +151,12 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
         delay: args.delay,
         qp: args.offer.qp,
         closing,
-    });
-    let mut tasks = Tasks::new();
+    };
+    let mut answers = FuturesUnordered::new();
+    let answer = |request, qpn| service.answer(request, qpn);
     let serving = async {
         tokio::select! {
-            served = serve(&service, &listener, &args, &mut tasks) => served,
+            served = serve(&listener, &args, &mut answers, answer) => served,
             error = log.failure() => Err(error.into()),
         }
     };
@@ -123,7 +166,7 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
     stop.unless_signalled(async {
         let closed = service.endpoint.shutdown(SHUTDOWN_LIMIT);
         service.closing.send_replace(true);
-        while tasks.join_next().await.is_some() {}
+        while answers.next().await.is_some() {}
         closed.await
     })
     .await;
@@ -132,64 +175,27 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
 }
 
 /// Returns once `--count` requests have ended.
-async fn serve(
-    service: &Arc<Service>,
+async fn serve<F: Future<Output = anyhow::Result<()>>>(
     listener: &Listener,
     args: &ListenArgs,
-    tasks: &mut Tasks,
+    answers: &mut FuturesUnordered<F>,
+    answer: impl Fn(Request, Qpn) -> F,
 ) -> anyhow::Result<()> {
     let (mut qpn, mut ended) = (args.offer.qpn(), 0);
     while Some(ended) != args.count {
         tokio::select! {
             biased;
-            Some(result) = tasks.join_next() => {
-                result??;
+            Some(result) = answers.next() => {
+                result?;
                 ended += 1;
             }
             request = listener.request() => {
-                tasks.spawn(answer(Arc::clone(service), request?, qpn));
+                answers.push(answer(request?, qpn));
                 qpn = next_qpn(qpn);
+                // A flood would otherwise keep the endpoint's own task from running.
+                tokio::task::coop::consume_budget().await;
             }
         }
     }
     Ok(())
-}
-
-/// There is one of these tasks for each request, and it is as large as all that it holds while it
-/// waits. So it reads the private data by cid, which keeps no copy, and is not an `async fn`, which
-/// would hold its arguments twice.
-fn answer(
-    service: Arc<Service>,
-    request: Request,
-    qpn: Qpn,
-) -> impl Future<Output = anyhow::Result<()>> {
-    let subject = Subject { cid: request.cid(), peer: request.peer_addr() };
-    async move {
-        let Service { endpoint, report, .. } = &*service;
-        if let Some(offered) = endpoint.get_pdata_of(subject.cid, Kind::Req)? {
-            report.offer(subject, &offered)?;
-        }
-        let objection = service.review(&request, subject)?;
-        if let Some(delay) = service.delay {
-            let mut closing = service.closing.subscribe();
-            let _ =
-                Box::pin(tokio::time::timeout(delay, closing.wait_for(|closing| *closing))).await;
-        }
-        if service.reject || objection.is_some() {
-            return service.refuse(request, subject, objection);
-        }
-        let connection = {
-            // The wait holds the cid, and with it the data of a REJ.
-            let mut accepting = request.accept(&service.offer(qpn));
-            match (&mut accepting).await {
-                Ok(connection) => connection,
-                Err(error) => {
-                    return Ok(report.ended(endpoint, subject, error.outcome().ok_or(error)?)?);
-                }
-            }
-        };
-        report.established(&connection, qpn)?;
-        let outcome = connection.disconnected().await?;
-        Ok(report.closed(endpoint, subject, outcome, connection.disconnect_reason())?)
-    }
 }

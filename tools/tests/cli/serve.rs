@@ -112,7 +112,7 @@ fn status_lists_each_id_with_its_process() {
 fn run_ends_as_its_program_does() {
     let server = Server::start("");
     let end = |script| server.cepctl("run -- sh -c").arg(script).status().unwrap();
-    assert_eq!((end("exit 7").code(), end("kill -INT $$").signal()), (Some(7), Some(2)));
+    assert_eq!((end("exit 7").code(), end("kill -TERM $$").signal()), (Some(7), Some(15)));
 }
 
 #[test]
