@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rdma_cep::mad::{Kind, Rej, RejectReason, Req};
 use rdma_cep::{
-    AcceptParams, Config, Connection, Endpoint, Listener, Outcome, Qpn, RejectParams, Request,
+    AcceptParams, Config, Connection, Endpoint, Listener, Outcome, Qpn, RejectParams, Request, Wait,
 };
 use tokio::sync::watch;
 
@@ -30,26 +30,40 @@ struct Service {
 }
 
 impl Service {
-    /// Each connection has one of these, as large as all that it holds at any wait. So the handshake
-    /// is in a box, which goes when it is over.
+    /// Each connection has one of these, as large as all that it holds at any wait. So the decision
+    /// is in a box, which goes once it is made.
     fn answer(&self, request: Request, qpn: Qpn) -> impl Future<Output = anyhow::Result<()>> {
-        let handshake = Box::pin(self.shake_hands(request, qpn));
+        let subject = Subject { cid: request.cid(), peer: request.peer_addr() };
+        let (Self { endpoint, report, .. }, decision) =
+            (self, Box::pin(self.decide(request, subject, qpn)));
         async move {
-            let Some(connection) = handshake.await? else { return Ok(()) };
+            let connection = {
+                // The wait holds the cid, and with it the data of a REJ.
+                let Some(mut accepting) = decision.await? else { return Ok(()) };
+                match (&mut accepting).await {
+                    Ok(connection) => connection,
+                    Err(error) => {
+                        return Ok(report.ended(
+                            endpoint,
+                            subject,
+                            error.outcome().ok_or(error)?,
+                        )?);
+                    }
+                }
+            };
+            report.established(&connection, qpn)?;
             let outcome = connection.disconnected().await?;
-            let subject = Subject { cid: connection.cid(), peer: connection.peer_addr() };
-            Ok(self.report.closed(
-                &self.endpoint,
-                subject,
-                outcome,
-                connection.disconnect_reason(),
-            )?)
+            Ok(report.closed(endpoint, subject, outcome, connection.disconnect_reason())?)
         }
     }
 
-    /// It reads the private data by cid, which keeps no copy.
-    async fn shake_hands(&self, request: Request, qpn: Qpn) -> anyhow::Result<Option<Connection>> {
-        let subject = Subject { cid: request.cid(), peer: request.peer_addr() };
+    /// Accepts, or with `None` has refused. It reads the private data by cid, which keeps no copy.
+    async fn decide(
+        &self,
+        request: Request,
+        subject: Subject,
+        qpn: Qpn,
+    ) -> anyhow::Result<Option<Wait<Connection>>> {
         if let Some(offered) = self.endpoint.get_pdata_of(subject.cid, Kind::Req)? {
             self.report.offer(subject, &offered)?;
         }
@@ -62,15 +76,7 @@ impl Service {
         if self.reject || objection.is_some() {
             return self.refuse(request, subject, objection).map(|()| None);
         }
-        // The wait holds the cid, and with it the data of a REJ.
-        let mut accepting = request.accept(&self.offer(qpn));
-        match (&mut accepting).await {
-            Ok(connection) => self.report.established(&connection, qpn).map(|()| Some(connection)),
-            Err(error) => {
-                self.report.ended(&self.endpoint, subject, error.outcome().ok_or(error)?)?;
-                Ok(None)
-            }
-        }
+        Ok(Some(request.accept(&self.offer(qpn))))
     }
 
     /// Warns of what Linux would hold against a request, and gives the reason if our flags refuse it.
