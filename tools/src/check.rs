@@ -74,7 +74,14 @@ pub(crate) fn run(args: &CheckArgs) -> anyhow::Result<()> {
         let evidence = args.pcap.as_ref().map_or("--pcap would keep the packets".into(), |path| {
             format!("see {}", path.display())
         });
-        bail!("{} failed; {evidence}", text::count(failed, "case"));
+        let skips = match (unreachable && skipped > 0, args.listen) {
+            (false, _) => "",
+            (true, true) => ", and the rest need a handshake",
+            (true, false) => {
+                ", and the rest need a handshake: try `cepctl connect`, or `--pdata` for a service"
+            }
+        };
+        bail!("{} failed{skips}; {evidence}", text::count(failed, "case"));
     }
     Ok(())
 }
@@ -111,10 +118,10 @@ fn show(
         Some(Failure { sent, expected, got }) => {
             writeln!(
                 io::stdout(),
-                "FAIL  {:<16} sent {sent}; expected {expected}; got {got}",
+                "FAIL  {:<19} sent {sent}; expected {expected}; got {got}",
                 case.name
             )
         }
-        None => writeln!(io::stdout(), "{verdict}  {:<16} {}", case.name, case.rule),
+        None => writeln!(io::stdout(), "{verdict}  {:<19} {}", case.name, case.rule),
     }
 }

@@ -13,7 +13,9 @@ use rdma_cep::mad::{Kind, PKey, RetryCount};
 use rdma_cep::{Qpn, SocketCm};
 
 pub(crate) use self::offer::{PdataArgs, QpArgs};
-pub(crate) use self::reading::{DecodeArgs, EncodeArgs, ExplainArgs, FilterArgs, InputArgs};
+pub(crate) use self::reading::{
+    DecodeArgs, EncodeArgs, ExplainArgs, FINDINGS, FilterArgs, InputArgs,
+};
 pub(crate) use self::serve::{RunArgs, ServeArgs, StatusArgs};
 
 /// A mistake on the command line that the parser cannot see. The exit status is 2.

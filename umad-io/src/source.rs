@@ -69,6 +69,9 @@ fn explain(error: &io::Error, local: IpAddr, peer: IpAddr) -> io::Error {
         None if error.kind() == ErrorKind::AddrNotAvailable && !local.is_unspecified() => {
             format!("{local} is not an address of this host any more: see `ip address`")
         }
+        None if matches!(peer, IpAddr::V6(ip) if ip.is_unicast_link_local()) => format!(
+            "no route to {peer} ({error}): name its interface, as in {peer}%eth0, or for an InfiniBand GID use umad"
+        ),
         None => format!("no route to {peer} ({error}): check `ip route`"),
     };
     io::Error::new(error.kind(), why)

@@ -49,7 +49,7 @@ impl Umad {
         let ports = Port::all()?;
         if ports.is_empty() {
             let why = "no umad device: this host needs an RDMA port and `modprobe ib_umad`; \
-                       without them, use the UDP transport";
+                       for QPs of your own on RoCE, use the UDP transport";
             return Err(io::Error::new(ErrorKind::NotFound, why));
         }
         let fits = |port: &&Port| match ip.is_unspecified() {

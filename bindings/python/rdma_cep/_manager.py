@@ -60,6 +60,7 @@ class Manager:
     def accept(
         self, now: int, cid: int, qpn: int, pdata: bytes = b"", **options: Unpack[AcceptOptions]
     ) -> None:
+        """Answers a request with a REP. An "established" or an "ended" event follows."""
         self._native.accept(now, cid, qpn, pdata, dict(options))
 
     def confirm(self, now: int, cid: int, pdata: bytes = b"") -> None:
@@ -67,6 +68,7 @@ class Manager:
         self._native.confirm(now, cid, pdata)
 
     def reject(self, now: int, cid: int, pdata: bytes = b"") -> None:
+        """Answers a request or a reply with a REJ."""
         self._native.reject(now, cid, pdata)
 
     def disconnect(self, now: int, cid: int, pdata: bytes = b"") -> None:
@@ -86,6 +88,7 @@ class Manager:
         self._native.handle_mad(now, bytes(mad), source, destination)
 
     def handle_timeout(self, now: int) -> None:
+        """Repeats or gives up whatever is due."""
         self._native.handle_timeout(now)
 
     @property

@@ -376,7 +376,7 @@ impl Probe {
 
 pub(super) fn describe(mad: &Mad) -> String {
     match mad.message() {
-        Message::Rej(rej) => format!("REJ {} of subject {}", rej.reason(), rej.subject()),
+        Message::Rej(rej) => format!("REJ {}, with the subject {}", rej.reason(), rej.subject()),
         _ => format!("{} from comm ID {}", mad.kind(), mad.local_comm_id()),
     }
 }

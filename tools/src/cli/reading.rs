@@ -20,6 +20,41 @@ const OUTCOMES: [&str; 9] = [
     "unknown",
 ];
 
+pub(crate) const FINDINGS: [&str; 32] = [
+    "no_request",
+    "one_direction",
+    "no_rtu",
+    "no_answer",
+    "repeated_request",
+    "slow_listener",
+    "shared_guid",
+    "bad_icrc",
+    "linux_would_drop",
+    "linux_would_refuse",
+    "reply_goes_elsewhere",
+    "no_listener",
+    "application_rejected",
+    "refused",
+    "gave_up",
+    "stale_qpn",
+    "superseded",
+    "service_refused",
+    "lost_rtu",
+    "repeated_reply",
+    "data_before_rtu",
+    "psn_mismatch",
+    "data_to_wrong_qpn",
+    "data_bad_icrc",
+    "nak",
+    "never_acknowledged",
+    "data_mtu",
+    "data_traffic_class",
+    "crossed_dreqs",
+    "late_drep",
+    "no_drep",
+    "wrong_qpn",
+];
+
 #[derive(Debug, Args)]
 pub(crate) struct InputArgs {
     /// A pcap or pcapng file, plain or under gzip, xz or zstd, or a hex dump; - for standard input
@@ -73,8 +108,8 @@ pub(crate) struct FilterArgs {
     /// Only connections that ended so
     #[arg(long, value_name = "NAME", value_parser = OUTCOMES)]
     pub(crate) outcome: Option<String>,
-    /// Only connections with this finding, as the summary names it
-    #[arg(long, value_name = "NAME")]
+    /// Only connections with this finding
+    #[arg(long, value_name = "NAME", value_parser = FINDINGS)]
     pub(crate) finding: Option<String>,
 }
 

@@ -7,6 +7,7 @@ use rdma_cep::mad::{Kind, MraSubject, RejSubject, RejectReason, SidrStatus};
 
 use super::finding::Finding;
 use super::story::{Gist, Step, Story};
+use crate::cli::FINDINGS;
 use crate::output::text;
 
 const LATE: Duration = Duration::from_secs(1);
@@ -73,6 +74,7 @@ impl Story {
         self.diagnose_confirmation(&mut diagnosis);
         diagnosis.findings.extend(self.data_findings());
         self.diagnose_disconnect(&mut diagnosis);
+        debug_assert!(diagnosis.findings.iter().all(|finding| FINDINGS.contains(&finding.name)));
         diagnosis
     }
 
@@ -128,6 +130,9 @@ impl Story {
                 let words = format!("The listener was slow: its CM asked for {} more with an MRA. {came}.", text::time(asked));
                 diagnosis.add("slow_listener", words);
             }
+            (None, None) if !self.steps.iter().any(|step| step.repeat) => diagnosis.add("no_answer", format!(
+                "The capture has no answer to the {kind}, and no repeat of it, so it may only have ended too soon."
+            )),
             (None, None) => diagnosis.add("no_answer", format!(
                 "The {kind} was sent {sent} and got no answer: it did not reach a CM, the CM dropped it, or the backlog was full. Or the capture has only this direction."
             )),
@@ -221,6 +226,10 @@ impl Story {
                 diagnosis.add("lost_rtu", "An RTU was lost: the passive side repeated its REP after it was sent.");
             }
             None if went_on => diagnosis.add("lost_rtu", "The RTU was lost: the active side went on as if it had sent one."),
+            None if self.rejection().is_none() && !last_rep.repeat => diagnosis.add(
+                "no_rtu",
+                "The capture has no RTU, and no repeat of the REP, so it may only have ended too soon.",
+            ),
             None if self.rejection().is_none_or(|(step, _)| !step.from_active) => diagnosis.add("lost_rtu", format!(
                 "No RTU came for the REP, which was sent {}: the REP or the RTU is being lost, or the active side is gone.",
                 text::count(self.all(Kind::Rep).count(), "time")

@@ -25,8 +25,12 @@ pub(super) fn serving(
 ) -> Vec<u8> {
     if !json {
         let metrics = metrics.map(|at| format!(", with metrics at http://{at}/metrics"));
-        return format!("serving {port} at {}{}\n", socket.display(), metrics.unwrap_or_default())
-            .into();
+        return format!(
+            "serving {port}, through {}{}\n",
+            socket.display(),
+            metrics.unwrap_or_default()
+        )
+        .into();
     }
     let mut object = Object::new();
     object.value("event", "serving").value("port", port).text("socket", socket.display());

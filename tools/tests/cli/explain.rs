@@ -76,6 +76,7 @@ fn lost_repeated_and_late_messages_are_named() {
         (pick(&[0, 0, 0]), "unanswered no_answer"),
         (pick(&[0, 0, 1, 2]), "established repeated_request"),
         (pick(&[0, 1, 2, 1, 2]), "established lost_rtu"),
+        (pick(&[0, 1]), "half_open no_rtu"),
         (pick(&[0, 1, 1, 1]), "half_open lost_rtu"),
         (pick(&[0, 1, 3, 4]), "disconnected lost_rtu"),
         (pick(&[0, 1, 2, 3, 3]), "disconnected no_drep"),
@@ -214,6 +215,7 @@ fn filters_choose_connections() {
         "--service nvme",
     ];
     assert_eq!(filters.map(count), [4, 1, 1, 0, 0]);
+    assert_eq!(Ran::of(cepctl("explain --finding stale-qpn").arg(own_capture())).status, 2);
     assert!((1..11).contains(&count("--host 192.0.2.2")));
 }
 

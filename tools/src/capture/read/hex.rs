@@ -34,7 +34,7 @@ pub(super) fn read(input: impl Read, reader: &mut Reader<'_>) -> Result<(), Capt
         let len =
             (&mut input).take(MAX_LINE as u64).read_line(&mut line).map_err(CaptureError::Read)?;
         if line.contains('\0') || len == MAX_LINE {
-            let why = "not a pcap or pcapng file, nor hex text with lines under 8 MiB: convert it with `editcap -F pcap`";
+            let why = "not a pcap or pcapng file, nor hex text with lines under 8 MiB: convert a capture with `editcap -F pcap`, or raw bytes with `xxd`";
             return Err(CaptureError::Invalid(why.into()));
         }
         // A frame's last line is the shortest, unless each frame has one line.
