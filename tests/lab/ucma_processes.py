@@ -93,6 +93,18 @@ def relisten():
     listener.channel.expect("request")
 
 
+def closing():
+    """As rping does: a thread begins to wait just after the channel is closed."""
+    channel, errors = Channel(), []
+    channel.close()
+    late = threading.Thread(target=lambda: errors.append(attempt(channel.event)))
+    late.start()
+    late.join(0.05)
+    assert not errors
+    late.join()
+    assert errors == ["EBADF"], errors
+
+
 def removal():
     active, passive = connected(74)
     print("ready", flush=True)

@@ -154,6 +154,19 @@ pub(crate) unsafe fn write(fd: RawFd, bytes: &[u8]) -> Result<(), Errno> {
     Ok(())
 }
 
+/// rping closes its channel and exits while another thread goes back to wait for an event, and exits
+/// with a failure if that wait fails. The kernel's quicker calls hide this race, so here the failure
+/// is held back for a moment.
+pub(crate) fn linger_if_closed(fd: RawFd, bytes: &[u8]) {
+    if fd >= 0 && Command::parse(bytes).is_some_and(|command| command.code == GET_EVENT) {
+        sys::undisturbed(|| {
+            if sys::inode(fd) == 0 {
+                std::thread::sleep(std::time::Duration::from_secs(1));
+            }
+        });
+    }
+}
+
 /// Blocks, fails or is interrupted just as the device would. Says whether it slept.
 fn await_signal(fd: RawFd) -> Result<bool, Errno> {
     let peek = |flags| sys::receive(fd, &mut [0], sys::MSG_PEEK | flags).map(drop);

@@ -79,9 +79,14 @@ unsafe extern "C-unwind" fn write(fd: c_int, buffer: *const u8, len: usize) -> i
     if device::is_in_use() && !buffer.is_null() && len <= wire::MAX_COMMAND {
         // SAFETY: the caller gives `len` readable bytes.
         let bytes = unsafe { slice::from_raw_parts(buffer, len) };
-        if command::might_be(bytes) && device::is_channel(fd) {
-            // SAFETY: the caller vouches for the addresses in its command.
-            return sys::to_c(unsafe { device::write(fd, bytes) }.map(|()| len as isize));
+        // SAFETY: the caller vouches for the addresses in its command.
+        let call = || unsafe { device::write(fd, bytes) };
+        let result = (command::might_be(bytes) && device::is_channel(fd)).then(call);
+        if result != Some(Ok(())) {
+            device::linger_if_closed(fd, bytes);
+        }
+        if let Some(result) = result {
+            return sys::to_c(result.map(|()| len as isize));
         }
     }
     // SAFETY: the caller's own arguments go to the function that it meant.

@@ -45,7 +45,7 @@ over_both_providers! {
     }
     wakeups {
         a_request_wakes_one_of_many_waiters
-        a_request_reaches_a_live_waiter_though_newer_ones_are_never_polled_again
+        a_request_reaches_a_live_waiter_though_others_are_never_polled_again
         each_step_of_a_connection_wakes_the_wait_for_it
         a_drop_a_cancel_or_a_shutdown_wakes_the_waits_that_it_ends
         a_cancel_withdraws_at_once_though_nobody_waits

@@ -104,10 +104,11 @@ pub(crate) fn a_request_wakes_one_of_many_waiters(via: Via) {
     assert!(wakes_each.any(|wakes| wakes == 1));
 }
 
-pub(crate) fn a_request_reaches_a_live_waiter_though_newer_ones_are_never_polled_again(via: Via) {
+pub(crate) fn a_request_reaches_a_live_waiter_though_others_are_never_polled_again(via: Via) {
     let (scene, count) = (Scene::new(via), Arc::default());
+    let _older = asleep(&scene, &count);
     let live = watch(scene.listener.request());
-    let _forgotten: Vec<_> = (0..100).map(|_| asleep(&scene, &count)).collect();
+    let _newer = asleep(&scene, &count);
     let _connecting = scene.client.connect(scene.address, &offer());
     live.finish().unwrap();
 }
