@@ -155,7 +155,7 @@ pub(crate) unsafe fn write(fd: RawFd, bytes: &[u8]) -> Result<(), Errno> {
 }
 
 /// rping closes its channel and exits while another thread goes back to wait for an event, and exits
-/// with a failure if that wait fails. The kernel's quicker calls hide this race, so here the failure
+/// with a failure if that wait fails. Our slower calls make that race likelier, so here the failure
 /// is held back for a moment.
 pub(crate) fn linger_if_closed(fd: RawFd, bytes: &[u8]) {
     if fd >= 0 && Command::parse(bytes).is_some_and(|command| command.code == GET_EVENT) {
