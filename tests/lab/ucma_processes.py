@@ -93,6 +93,16 @@ def relisten():
     listener.channel.expect("request")
 
 
+def long_closed():
+    """The first request after a long quiet is refused as any other."""
+    listener = listening()
+    active = Channel().create().route_to(sockaddr(HOST, listener.port()))
+    listener.destroy()
+    assert not active.channel.is_readable(10.5)
+    active.connect(offer(1))
+    assert active.channel.expect("rejected").status == 8
+
+
 def closing():
     """As rping does: a thread begins to wait just after the channel is closed."""
     channel, errors = Channel(), []

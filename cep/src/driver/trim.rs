@@ -17,7 +17,10 @@ pub(crate) struct Trim {
 impl Trim {
     /// The earlier of this and the manager's next timer.
     pub(crate) fn or_timer(&self, manager: &Manager) -> Option<Instant> {
-        manager.poll_timeout().into_iter().chain(self.plan.map(|(due, _)| due)).min()
+        // Destroying CEPs that are over starts no timer, so then a turn is due at once to make the plan.
+        let unplanned = || manager.is_mostly_empty().then_some(Instant::ORIGIN);
+        let own = self.plan.map(|(due, _)| due).or_else(unplanned);
+        manager.poll_timeout().into_iter().chain(own).min()
     }
 
     /// Says whether it ran.
@@ -56,6 +59,7 @@ mod tests {
 
         let survivor = cids.pop().unwrap();
         cids.into_iter().rev().for_each(|cid| manager.destroy(at(0), cid).unwrap());
+        assert_eq!(trim.or_timer(&manager), Some(Instant::ORIGIN));
         let runs = (0..40).filter(|&second| trim.run_if_due(&mut manager, at(second)));
         assert_eq!(runs.collect::<Vec<_>>(), [5, 15, 35]);
 

@@ -107,6 +107,10 @@ pub(super) trait Backend: Send {
     fn poll_event(&mut self) -> Option<Event>;
     /// Whether there are MADs for the transport.
     fn has_outgoing(&self) -> bool;
+    /// Whether they are so many that more might soon be refused.
+    fn is_outgoing_crowded(&self) -> bool {
+        false
+    }
     fn take_outgoing(&mut self) -> &[Datagram];
 
     /// Prepares to end everything, so that every peer has been told within `time`. Called again,

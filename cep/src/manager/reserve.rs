@@ -57,6 +57,11 @@ impl Manager {
         !self.is_reserved && self.ceps.capacity() > FEW_CEPS.max(8 * self.ceps.len())
     }
 
+    #[cfg(feature = "std")]
+    pub(crate) fn is_outbox_half_full(&self) -> bool {
+        2 * self.outbox.len() >= self.settings.config.max_queued_datagrams
+    }
+
     /// Whether a manager with reserved tables must drop the next MAD.
     #[inline]
     pub(super) fn cannot_take_mads(&self) -> bool {

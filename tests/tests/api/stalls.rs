@@ -138,3 +138,16 @@ fn a_tap_that_blocks_stops_no_other_thread_and_loses_nothing() {
         scene.request();
     });
 }
+
+#[test]
+fn a_burst_of_calls_on_a_busy_endpoint_does_not_overfill_a_small_queue() {
+    let ([server, client], runtime, mut config) = (udp_pair(), runtime(), Config::default());
+    (config.window, config.max_queued_datagrams) = (2 * MANY, 64);
+    let client = runtime.block_on(async { Endpoint::on_tokio(client, config) }).unwrap();
+    let connect = |_| client.start_connect((SERVER, 1).into(), &offer());
+    let mut first: Vec<_> = (0..MANY).map(connect).collect();
+    answer_all(server);
+    runtime.block_on(first.swap_remove(0)).unwrap();
+    let burst: Vec<_> = (0..MANY).map(connect).collect();
+    assert!(burst.iter().all(|wait| wait.cid().is_some()), "a call was refused");
+}

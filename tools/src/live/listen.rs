@@ -176,6 +176,10 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
         closed.await
     })
     .await;
+    // Only a signal may cost a slow reader the last lines.
+    if served.is_some() {
+        stop.unless_signalled(log.drained()).await;
+    }
     let counted = if log.flush() { report.counters(&service.endpoint.counters()) } else { Ok(()) };
     served.unwrap_or(Ok(())).and(counted.map_err(Into::into))
 }

@@ -24,6 +24,12 @@ struct Queue {
     failure: Option<io::Error>,
 }
 
+impl Queue {
+    fn is_busy(&self) -> bool {
+        self.is_writing || !self.waiting.is_empty()
+    }
+}
+
 #[derive(Default)]
 struct Shared {
     queue: Mutex<Queue>,
@@ -95,9 +101,16 @@ impl Log {
         self.0.lock().failure.take().unwrap_or(io::ErrorKind::BrokenPipe.into())
     }
 
+    /// Waits for all to be written, however long the reader takes.
+    pub(crate) async fn drained(&self) {
+        while self.0.lock().is_busy() {
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+
     /// Waits for all to be written, unless the reader has stopped. Says whether it was.
     pub(crate) fn flush(&self) -> bool {
-        let is_busy = |queue: &mut Queue| queue.is_writing || !queue.waiting.is_empty();
+        let is_busy = |queue: &mut Queue| queue.is_busy();
         loop {
             let before = self.0.lock().progress;
             let waited = self.0.changed.wait_timeout_while(self.0.lock(), PATIENCE, is_busy);

@@ -50,6 +50,8 @@ fn a_full_disk_ends_the_listener_in_order() {
     let mut client = Background::start(&mut cepctl(&format!("connect {address} --hold 1h --json")));
     client.expect("reply");
     client.expect("established");
+    server.expect("request");
+    server.expect("established");
     drop(reader.join().unwrap());
     run(&format!("connect {address} --from {} --timeout 2s", free_socket().0));
     assert_eq!(client.expect("disconnected")["why"], "peer");

@@ -18,6 +18,8 @@ fn holding(address: &str) -> Background {
     )));
     client.expect("reply");
     client.expect("established");
+    // Once the listener has served a later connection, it has had this one's RTU.
+    run(&format!("connect {address} --json")).json();
     client
 }
 
@@ -95,6 +97,14 @@ fn output_that_nobody_reads_stops_neither_the_serving_nor_a_signal() {
     server.signal(Signal::TERM);
     assert_eq!(client.expect("disconnected")["why"], "peer");
     server.child.wait().unwrap();
+}
+
+#[test]
+fn at_its_count_it_waits_for_a_slow_reader() {
+    let (mut server, address) = listener("--count 1000");
+    run(&format!("bench {address} --cycles 1000 --window 16 --json")).json();
+    std::thread::sleep(Duration::from_secs(3));
+    assert_eq!(server.lines.take().unwrap().count(), 3 * 1000 + 1);
 }
 
 #[test]

@@ -68,7 +68,7 @@ impl Server {
 #[test]
 fn threads_forks_and_duplicates_share_a_channel_and_a_greedy_client_meets_its_limits() {
     let server = Server::start("");
-    for case in ["sharing", "relisten", "closing", "limits", "deaf"] {
+    for case in ["sharing", "relisten", "long_closed", "closing", "limits", "deaf"] {
         let Some(mut script) = server.script(case) else { return };
         let ran = Ran::of(&mut script);
         assert_eq!(ran.stdout, "passed\n", "{case}: {}", ran.stderr);

@@ -224,6 +224,10 @@ impl Backend for MadBackend {
         self.manager.has_outgoing()
     }
 
+    fn is_outgoing_crowded(&self) -> bool {
+        self.manager.is_outbox_half_full()
+    }
+
     fn take_outgoing(&mut self) -> &[Datagram] {
         self.manager.poll_transmit_all()
     }

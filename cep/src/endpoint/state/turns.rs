@@ -34,10 +34,11 @@ impl EndpointState {
             return false;
         }
         self.busy_until.take_if(|until| *until < Instant::now());
-        if self.busy_until.is_some() {
+        let is_batching = self.busy_until.is_some() && !self.backend.is_outgoing_crowded();
+        if is_batching {
             self.wake_worker();
         }
-        self.busy_until.is_none()
+        !is_batching
     }
 
     pub(in crate::endpoint) fn begin_turn(&mut self, now: Instant) {

@@ -20,7 +20,6 @@ use crate::serve::abi::{IdKey, Space, qp_type};
 impl<H: Host> Device<H> {
     /// Takes all that the manager and the subnet administrator have to say.
     pub(crate) fn hear(&mut self) {
-        self.expire_grace();
         while let Some((key, path)) = self.host.manager().1.poll_path() {
             let path = path.map_err(|error| match error {
                 PathError::NoAnswer | PathError::Busy => Errno::TIMEDOUT,
@@ -43,6 +42,8 @@ impl<H: Host> Device<H> {
                 _ => {}
             }
         }
+        // Last, since the manager would refuse a listener's unpolled requests with another reason.
+        self.expire_grace();
     }
 
     pub(super) fn post(&mut self, key: IdKey, kind: EventKind, status: i32) {
