@@ -124,6 +124,13 @@ fn a_hangup_or_a_closed_output_ends_it_with_its_peers_told() {
 }
 
 #[test]
+fn a_hangup_that_was_ignored_at_the_start_stays_ignored() {
+    let (server, address) = listener_with_signals("--ignore-signal=HUP", "");
+    server.signal(Signal::HUP);
+    run(&format!("connect {address} --timeout 20s --json")).json();
+}
+
+#[test]
 fn idle_clients_do_not_hold_up_the_metrics() {
     let (ip, port) = free_socket();
     let mut server = Background::start(&mut cepctl(&format!(

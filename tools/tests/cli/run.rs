@@ -142,10 +142,18 @@ impl Drop for Background {
 
 /// Starts a listener on UDP, and gives it with the arguments that reach it.
 pub(crate) fn listener(options: &str) -> (Background, String) {
+    // It would otherwise inherit what the tests ignore, as they do under `nohup`.
+    listener_with_signals("--default-signal", options)
+}
+
+/// The same, where `signals` is a flag of `env`.
+pub(crate) fn listener_with_signals(signals: &str, options: &str) -> (Background, String) {
     let (ip, port) = free_socket();
     let address = format!("{ip}:7471 --udp-port {port}");
-    let mut listener =
-        Background::start(&mut cepctl(&format!("listen {address} --json {options}")));
+    let listen = cepctl(&format!("listen {address} --json {options}"));
+    let mut listener = Background::start(
+        Command::new("env").arg(signals).arg(listen.get_program()).args(listen.get_args()),
+    );
     listener.expect("listening");
     (listener, address)
 }
