@@ -58,6 +58,9 @@ pub(super) struct Input {
 /// Its calls and events mean what the [`Manager`](crate::Manager)'s do, with IP addresses in place
 /// of routes and services. It runs under the endpoint's lock, so none of them may block.
 pub(super) trait Backend: Send {
+    /// Gives the time for the calls that follow, so that they can share one reading of the clock.
+    fn begin_command(&mut self, _now: time::Instant) {}
+
     /// Gives the address with its port filled in.
     fn listen(&mut self, address: SocketAddr, lookups: bool) -> Result<(Cid, SocketAddr), Error>;
     fn listen_on(&mut self, _service: ServiceId) -> Result<Cid, CallError> {

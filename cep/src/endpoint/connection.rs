@@ -86,7 +86,7 @@ impl Reply {
 
     pub(super) fn when_received(
         state: &mut EndpointState,
-        subject: &mut Subject,
+        subject: Subject<'_>,
     ) -> Result<Option<Self>, Error> {
         let progress = subject.owned.as_ref().ok_or(Error::Closed)?.check_alive(state)?;
         Ok(subject.owned.take_if(|_| progress.replied).map(Self))
@@ -116,7 +116,7 @@ impl Connection {
 
     pub(super) fn when_established(
         state: &mut EndpointState,
-        subject: &mut Subject,
+        subject: Subject<'_>,
     ) -> Result<Option<Self>, Error> {
         let owned = subject.owned.as_ref().ok_or(Error::Closed)?;
         // A DREQ that overtakes the RTU proves that the peer's side was up.

@@ -6,6 +6,7 @@
 use std::boxed::Box;
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Instant;
 
 use umad_io::Transport;
 
@@ -46,9 +47,11 @@ impl Core {
     /// transport in use, the worker sends them, so a burst of calls shares one batch.
     pub(super) fn command<T>(&self, work: impl FnOnce(&mut EndpointState) -> T) -> T {
         let (result, must_send) = self.with(|state| {
+            let now = Instant::now();
+            state.backend.begin_command(now);
             let result = work(state);
             state.take_events();
-            let must_send = state.caller_sends();
+            let must_send = state.caller_sends(now);
             state.wake_worker_if_needed();
             (result, must_send)
         });

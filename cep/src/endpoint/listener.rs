@@ -11,9 +11,9 @@ use super::wait::{Subject, Wait};
 use crate::{AnswerParams, Cid, PrivateData};
 
 /// The listener's oldest request, if it has one.
-fn oldest(state: &mut EndpointState, subject: &Subject) -> Result<Option<OwnedCid>, Error> {
+fn oldest(state: &mut EndpointState, subject: Subject<'_>) -> Result<Option<OwnedCid>, Error> {
     let request = state.take_request(subject.cid.ok_or(Error::Closed)?)?;
-    Ok(request.map(|(cid, addresses)| OwnedCid::new(&subject.endpoint, cid, addresses)))
+    Ok(request.map(|(cid, addresses)| OwnedCid::new(subject.endpoint, cid, addresses)))
 }
 
 /// Takes requests to connect. Dropping it rejects those that nobody has taken.

@@ -15,17 +15,15 @@ use super::state::EndpointState;
 use super::sync::thread::{self, Thread};
 use crate::{CallError, Cid};
 
-/// What a wait is about.
-pub(super) struct Subject {
-    pub(super) endpoint: Arc<KeepOpen>,
-    /// `None` for the endpoint as a whole.
+/// What a wait is about, as its probe sees it.
+pub(super) struct Subject<'a> {
+    pub(super) endpoint: &'a Arc<KeepOpen>,
     pub(super) cid: Option<Cid>,
-    /// The cid, while the wait owns it. Success moves it into the result.
-    pub(super) owned: Option<OwnedCid>,
+    pub(super) owned: &'a mut Option<OwnedCid>,
 }
 
 /// Looks at the state, under its lock, and gives the wait's result if it has one.
-pub(super) type Probe<T> = fn(&mut EndpointState, &mut Subject) -> Result<Option<T>, Error>;
+pub(super) type Probe<T> = fn(&mut EndpointState, Subject<'_>) -> Result<Option<T>, Error>;
 
 /// Which came first, of a wait's result and its [`Canceller`]. It is set under the state's lock.
 #[derive(Debug)]
@@ -41,7 +39,11 @@ enum Fate {
 /// an accept rejected, but a wait for a request or for a disconnect loses nothing.
 #[must_use = "wait on it or await it: a connect, an accept or a look-up is cancelled when dropped"]
 pub struct Wait<T> {
-    subject: Subject,
+    endpoint: Arc<KeepOpen>,
+    /// `None` for the endpoint as a whole.
+    cid: Option<Cid>,
+    /// The cid, while the wait owns it. Success moves it into the result.
+    owned: Option<OwnedCid>,
     probe: Probe<T>,
     /// The error of the call that should have begun it.
     refused: Option<Box<Error>>,
@@ -55,13 +57,22 @@ pub struct Wait<T> {
 impl<T> Wait<T> {
     /// A wait on something that another handle owns.
     pub(super) fn on(endpoint: &Arc<KeepOpen>, cid: Option<Cid>, probe: Probe<T>) -> Self {
-        let subject = Subject { endpoint: Arc::clone(endpoint), cid, owned: None };
-        Self { subject, probe, refused: None, number: None, fate: None, completed: false }
+        let (endpoint, owned) = (Arc::clone(endpoint), None);
+        Self {
+            endpoint,
+            cid,
+            owned,
+            probe,
+            refused: None,
+            number: None,
+            fate: None,
+            completed: false,
+        }
     }
 
     pub(super) fn owning(owned: OwnedCid, probe: Probe<T>) -> Self {
         let mut wait = Self::on(&owned.endpoint, Some(owned.cid), probe);
-        wait.subject.owned = Some(owned);
+        wait.owned = Some(owned);
         wait
     }
 
@@ -73,7 +84,7 @@ impl<T> Wait<T> {
     /// The cid of the connection, look-up or listener, unless the call was refused outright.
     /// If the wait fails, [`get_pdata`](crate::Endpoint::get_pdata) serves it until this is dropped.
     pub fn cid(&self) -> Option<Cid> {
-        self.subject.cid
+        self.cid
     }
 
     /// Blocks until it completes.
@@ -107,11 +118,10 @@ impl<T> Wait<T> {
         if self.completed {
             fate.get_or_init(|| Fate::Completed);
         }
-        let Subject { endpoint, cid, owned } = &self.subject;
         Canceller {
-            core: Arc::downgrade(&endpoint.core),
-            cid: *cid,
-            withdraws: owned.is_some(),
+            core: Arc::downgrade(&self.endpoint.core),
+            cid: self.cid,
+            withdraws: self.owned.is_some(),
             fate,
         }
     }
@@ -120,23 +130,23 @@ impl<T> Wait<T> {
         if self.completed {
             return Some(Err(CallError::Invalid("this wait has given its result already").into()));
         }
-        let core = Arc::clone(&self.subject.endpoint.core);
-        let result = core.with(|state| {
+        let subject = Subject { endpoint: &self.endpoint, cid: self.cid, owned: &mut self.owned };
+        let result = self.endpoint.core.with(|state| {
             let fate = self.fate.as_deref();
             let result = match self.refused.take() {
                 Some(error) => Some(Err(*error)),
                 None if fate.and_then(OnceLock::get).is_some() => Some(Err(Error::Cancelled)),
-                None => (self.probe)(state, &mut self.subject).transpose(),
+                None => (self.probe)(state, subject).transpose(),
             };
             if let (Some(fate), Some(_)) = (fate, &result) {
                 fate.get_or_init(|| Fate::Completed);
             }
             match result {
-                None => state.waiters.watch(self.subject.cid, &mut self.number, waker),
-                Some(_) => state.waiters.unwatch(self.subject.cid, self.number.take()),
+                None => state.waiters.watch(self.cid, &mut self.number, waker),
+                Some(_) => state.waiters.unwatch(self.cid, self.number.take()),
             }
             if matches!(result, Some(Err(_))) {
-                state.offer_request(self.subject.cid);
+                state.offer_request(self.cid);
             }
             result
         })?;
@@ -156,10 +166,10 @@ impl<T> Future for Wait<T> {
 impl<T> Drop for Wait<T> {
     fn drop(&mut self) {
         if self.number.is_some() {
-            self.subject.endpoint.core.with(|state| {
-                state.waiters.unwatch(self.subject.cid, self.number);
+            self.endpoint.core.with(|state| {
+                state.waiters.unwatch(self.cid, self.number);
                 // It may have been the one that a request woke.
-                state.offer_request(self.subject.cid);
+                state.offer_request(self.cid);
             });
         }
     }

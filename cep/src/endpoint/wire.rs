@@ -5,13 +5,13 @@
 //! from what the transport said last.
 
 use std::boxed::Box;
-use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 use std::vec::Vec;
 use std::{io, iter};
 
 use rdma_mad::{Datagram, Route};
+use rustc_hash::FxHashMap;
 use umad_io::{Stats, Transport};
 
 use super::backend::Input;
@@ -38,7 +38,7 @@ struct Open {
 
 #[derive(Default)]
 struct LastSaid {
-    routes: HashMap<IpAddr, (Route, Instant)>,
+    routes: FxHashMap<IpAddr, (Route, Instant)>,
     stats: Stats,
 }
 

@@ -16,13 +16,15 @@ use crate::manager::shutdown::Shutdown;
 use crate::rdma_cm::{self, EphemeralPorts};
 use crate::{
     AcceptParams, AnswerParams, CallError, Cid, Config, ConnectParams, Counters, DisconnectReason,
-    Event, EventKind, ListenParams, Manager, PrivateData, QpAttrs, QpStage, RejectParams,
+    Event, EventKind, Instant, ListenParams, Manager, PrivateData, QpAttrs, QpStage, RejectParams,
     ResolveParams, Target, driver,
 };
 
 pub(in crate::endpoint) struct MadBackend {
     manager: Manager,
     clock: Clock,
+    /// That of the command or the turn that is under way.
+    now: Instant,
     catch_up: CatchUp,
     trim: Trim,
     ports: EphemeralPorts,
@@ -37,6 +39,7 @@ impl MadBackend {
         Ok(Self {
             manager: driver::manager_for(transport, config)?,
             clock: Clock::new(),
+            now: Instant::ORIGIN,
             catch_up: CatchUp::default(),
             trim: Trim::default(),
             ports: EphemeralPorts::new(getrandom::u32()? as u16),
@@ -61,6 +64,10 @@ impl MadBackend {
 }
 
 impl Backend for MadBackend {
+    fn begin_command(&mut self, now: time::Instant) {
+        self.now = self.clock.at(now);
+    }
+
     fn listen(
         &mut self,
         mut address: SocketAddr,
@@ -94,7 +101,7 @@ impl Backend for MadBackend {
         params: &ConnectParams<'_>,
     ) -> Result<(Cid, SocketAddr), Error> {
         let (target, source) = self.target(to)?;
-        Ok((self.manager.connect(self.clock.now(), &target, params)?, source))
+        Ok((self.manager.connect(self.now, &target, params)?, source))
     }
 
     fn resolve(
@@ -103,35 +110,35 @@ impl Backend for MadBackend {
         params: &ResolveParams<'_>,
     ) -> Result<(Cid, SocketAddr), Error> {
         let (target, source) = self.target(to)?;
-        Ok((self.manager.resolve(self.clock.now(), &target, params)?, source))
+        Ok((self.manager.resolve(self.now, &target, params)?, source))
     }
 
     fn accept(&mut self, cid: Cid, params: &AcceptParams<'_>) -> Result<(), CallError> {
-        self.manager.accept(self.clock.now(), cid, params)
+        self.manager.accept(self.now, cid, params)
     }
 
     fn confirm(&mut self, cid: Cid) -> Result<(), CallError> {
-        self.manager.confirm(self.clock.now(), cid, &[])
+        self.manager.confirm(self.now, cid, &[])
     }
 
     fn reject(&mut self, cid: Cid, params: &RejectParams<'_>) -> Result<(), CallError> {
-        self.manager.reject(self.clock.now(), cid, params)
+        self.manager.reject(self.now, cid, params)
     }
 
     fn answer(&mut self, cid: Cid, params: &AnswerParams<'_>) -> Result<(), CallError> {
-        self.manager.answer(self.clock.now(), cid, params)
+        self.manager.answer(self.now, cid, params)
     }
 
     fn notify_established(&mut self, cid: Cid) -> Result<(), CallError> {
-        self.manager.notify_established(self.clock.now(), cid)
+        self.manager.notify_established(self.now, cid)
     }
 
     fn disconnect(&mut self, cid: Cid) -> Result<(), CallError> {
-        self.manager.disconnect(self.clock.now(), cid, &[])
+        self.manager.disconnect(self.now, cid, &[])
     }
 
     fn destroy(&mut self, cid: Cid) {
-        let _ = self.manager.destroy(self.clock.now(), cid);
+        let _ = self.manager.destroy(self.now, cid);
     }
 
     fn pdata(&self, cid: Cid, message: Option<Kind>) -> Result<Option<PrivateData>, CallError> {
@@ -186,7 +193,7 @@ impl Backend for MadBackend {
     }
 
     fn process(&mut self, input: &Input) -> io::Result<bool> {
-        let now = self.clock.now();
+        self.now = self.clock.now();
         if let Some(subnet) = input.subnet {
             self.manager.set_subnet(subnet);
         }
@@ -194,7 +201,7 @@ impl Backend for MadBackend {
             self.manager.handle_unreachable(route, *why);
         }
         for datagram in &input.mads {
-            self.manager.handle_mad(now, datagram.route(), datagram.mad());
+            self.manager.handle_mad(self.now, datagram.route(), datagram.mad());
         }
         self.catch_up.note_read(self.clock.at(input.began), input.packets);
         self.manager.handle_timeout(self.catch_up.read_until());
@@ -214,8 +221,7 @@ impl Backend for MadBackend {
         if event.kind == EventKind::PathProposed {
             // This API has no alternate paths. The answer is refused only if the connection has
             // ended meanwhile.
-            let _ =
-                self.manager.answer_path(self.clock.now(), event.cid, AprStatus::UNSUPPORTED, &[]);
+            let _ = self.manager.answer_path(self.now, event.cid, AprStatus::UNSUPPORTED, &[]);
         }
         Some(event)
     }
@@ -233,12 +239,11 @@ impl Backend for MadBackend {
     }
 
     fn begin_shutdown(&mut self, time: time::Duration) {
-        self.shutdown = Some(Shutdown::begin(&mut self.manager, self.clock.now(), time));
+        self.shutdown = Some(Shutdown::begin(&mut self.manager, self.now, time));
     }
 
     fn continue_shutdown(&mut self) -> bool {
-        let now = self.clock.now();
-        self.shutdown.as_mut().is_some_and(|shutdown| shutdown.step(&mut self.manager, now))
+        self.shutdown.as_mut().is_some_and(|shutdown| shutdown.step(&mut self.manager, self.now))
     }
 
     fn unanswered_disconnects(&self) -> usize {

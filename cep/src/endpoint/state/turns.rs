@@ -29,11 +29,11 @@ impl EndpointState {
     }
 
     /// Whether a call has left messages that it is to send by itself.
-    pub(in crate::endpoint) fn caller_sends(&mut self) -> bool {
+    pub(in crate::endpoint) fn caller_sends(&mut self, now: Instant) -> bool {
         if !self.backend.has_outgoing() {
             return false;
         }
-        self.busy_until.take_if(|until| *until < Instant::now());
+        self.busy_until.take_if(|until| *until < now);
         let is_batching = self.busy_until.is_some() && !self.backend.is_outgoing_crowded();
         if is_batching {
             self.wake_worker();
