@@ -16,8 +16,8 @@ use std::time::Duration;
 use rdma_cep::mad::{Guid, Route};
 use rdma_cep::{Instant, Manager};
 use serve::device::host::{Adapter, Host, Indexes};
-use serve::device::{self, Device, Owner};
-use serve::wire::{Reply, code};
+use serve::device::{self, Caller, Device, Owner};
+use serve::wire::{Delivery, Reply, code};
 
 const OWN: [u8; 4] = [192, 0, 2, 1];
 
@@ -59,6 +59,22 @@ enum Act<'a> {
         id: u8,
         argument: u8,
     },
+    /// The same, with no wait for a reply.
+    Promised {
+        channel: u8,
+        command: u8,
+        id: u8,
+        argument: u8,
+    },
+    /// A destroy or a migration, which then claims that the events with these numbers were unread.
+    Leave {
+        channels: [u8; 2],
+        id: u8,
+        unread: Vec<u8>,
+    },
+    /// The sockets take this many events.
+    Deliver(u8),
+    Room(u8),
     /// A listener, and a connect to it.
     Meet {
         channels: [u8; 2],
@@ -97,9 +113,9 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act<'_>>| {
     let mut device = Device::new(Loopback(Manager::new(device::config(), 1), Instant::ORIGIN), 0);
     let owner = |channel| Owner { pid: 1, user: channel as u32, is_privileged: channel == 0 };
     (0..3).for_each(|channel| device.open(channel, owner(channel)));
-    let mut offered = None;
+    let mut caller = Caller::default();
     let mut write = |device: &mut Device<_>, channel: u8, command: &[u8], option: &[u8]| {
-        let reply = device.write((channel % 3).into(), &mut offered, command, option);
+        let reply = device.write((channel % 3).into(), &mut caller, command, option);
         let encoded = reply.encode();
         assert!(encoded.len() <= serve::wire::MAX_MESSAGE && Reply::decode(&encoded).is_some());
         reply.response.first_chunk().map_or(0, |id| u32::from_ne_bytes(*id))
@@ -114,6 +130,28 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act<'_>>| {
                     if command % 24 == 23 { code::OFFER } else { u32::from(command % 24) };
                 write(&mut device, channel, &call(command, (id % 8).into(), argument), &[argument]);
             }
+            Act::Promised { channel, command, id, argument } => {
+                let command = call((command % 12).into(), (id % 8).into(), argument);
+                device.keep_promise((channel % 3).into(), &command);
+            }
+            Act::Leave { channels: [from, to], id, unread } => {
+                let command = if from == to { code::DESTROY_ID } else { code::MIGRATE_ID };
+                let numbers = unread.iter().flat_map(|number| u64::from(number % 16).to_ne_bytes());
+                write(&mut device, from, &call(code::OFFER, 0, 0), &[]);
+                for option in [Vec::new(), numbers.collect()] {
+                    write(&mut device, to, &call(command, (id % 8).into(), 0), &option);
+                }
+            }
+            Act::Deliver(mut room) => device.deliver(|_, delivery| {
+                let encoded = delivery.encode();
+                assert!(
+                    encoded.len() <= serve::wire::MAX_MESSAGE
+                        && Delivery::decode(&encoded).is_some()
+                );
+                room = room.saturating_sub(1);
+                room > 0
+            }),
+            Act::Room(channel) => device.note_room((channel % 3).into()),
             Act::Meet { channels, space, qp_type } => {
                 let space = [0x106u16, 0x111, 0x13f][usize::from(space % 3)].to_ne_bytes();
                 let create =
@@ -129,6 +167,8 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act<'_>>| {
             }
             Act::Reopen(channel) => {
                 let channel = (channel % 3).into();
+                // The server never uses a key twice, so none of its callers could know the new channel.
+                write(&mut device, 0, &[], &[]);
                 device.close(channel);
                 device.open(channel, owner(channel));
             }
@@ -144,7 +184,6 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act<'_>>| {
             }
         }
         device.hear();
-        while device.poll_signal().is_some() {}
         device.take_news();
     }
     (0..3).for_each(|channel| device.close(channel));

@@ -6,6 +6,7 @@ The kernel's output and that under `cepctl run` must be the same.
 import os
 import struct
 import sys
+import time
 
 import ucma
 from ucma import IB, RC, TCP, UC, UD, UDP, Channel, Id, attempt, offer, sockaddr, sockaddr_ib
@@ -265,6 +266,20 @@ def notifying_and_migrating():
     show_event("destroyed peer", first)
 
 
+def unread_events():
+    first, second = Channel(), Channel()
+    kept, destroyed, moved = (first.create(uid=uid) for uid in (1, 2, 3))
+    for id in destroyed, moved, kept:
+        id.resolve(sockaddr(IPV4, 1))
+    time.sleep(1)
+    show("destroy with an unread event", destroyed.destroy)
+    show("migrate with an unread event", moved.migrate, second)
+    show_event("the event that stayed", first)
+    show_event("the event that moved", second)
+    show("readable after both", lambda: (first.is_readable(), second.is_readable()))
+    show("events reported after the move", moved.destroy)
+
+
 def lookups():
     for what, answer in [
         ("look-up", lambda id: id.accept(offer(61, b"here"))),
@@ -294,4 +309,5 @@ connection("UC", 25, IPV4, space=IB, types=(UC, UC))
 connection("XRC", 27, IPV4, depths=(0, 4), space=IB, types=(ucma.XRC_INITIATOR, ucma.XRC_TARGET))
 refusals()
 notifying_and_migrating()
+unread_events()
 lookups()

@@ -1,9 +1,11 @@
 """Uses the device as processes and threads do: ucma_processes.py CASE ADDRESS [PORT [COUNT]]."""
 
+import contextlib
 import os
 import select
 import signal
 import socket
+import struct
 import sys
 import threading
 
@@ -77,6 +79,80 @@ def sharing():
     listening(port)
 
 
+def unread():
+    """Events that were sent but not read go with their ID, and the others keep their order."""
+    channel, other = Channel(os.O_NONBLOCK), Channel()
+    # This is several times what the socket holds.
+    ids = {uid: channel.create(uid=uid) for uid in range(1, 401)}
+    [id.resolve(sockaddr(HOST, 1)) for id in ids.values()]
+    assert channel.event().uid == 1
+    assert [ids.pop(uid).destroy() for uid in (3, 1, 400)] == [0, 1, 0]
+    assert ids.pop(4).migrate(other) == 0 and other.event().uid == 4
+    assert [channel.expect("addr_resolved").uid for _ in ids] == list(ids)
+    assert not channel.is_readable() and not other.is_readable()
+
+    # Meanwhile another thread takes events. Each is either taken and counted, or gone.
+    channel, taken = Channel(), []
+    ids = [channel.create(uid=uid) for uid in range(1, 401)]
+    last = channel.create(uid=999)
+    [id.resolve(sockaddr(HOST, 1)) for id in [*ids, last]]
+    taker = threading.Thread(target=lambda: taken.extend(iter(lambda: channel.event().uid, 999)))
+    taker.start()
+    counts = [1 if uid % 2 else id.destroy() for uid, id in enumerate(ids, 1)]
+    taker.join()
+    assert taken == [uid for uid, count in enumerate(counts, 1) if count], taken
+
+
+@contextlib.contextmanager
+def stopped_server(channel):
+    with socket.socket(fileno=os.dup(channel.fd)) as own:
+        server, _, _ = struct.unpack("3i", own.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    os.kill(server, signal.SIGSTOP)
+    signal.alarm(60)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        os.kill(server, signal.SIGCONT)
+
+
+def promised():
+    """The calls that follow an event do not wait for the server, and are not lost."""
+    listener, active = listening(), Channel().create()
+    client, server = active.channel, listener.channel
+    active.resolve(sockaddr(HOST, listener.port()))
+    client.expect("addr_resolved")
+    with stopped_server(client):
+        active.resolve_route()
+    client.expect("route_resolved")
+    with stopped_server(client):
+        active.connect(offer(80, bytes(56)))
+    passive = Id(server, server.expect("request").id)
+    with stopped_server(client):
+        passive.accept(offer(81, bytes(196)))
+    client.expect("response")
+    client.create().resolve(sockaddr(HOST, 1))
+    # The program exits at once, and leaves that event unread.
+    with stopped_server(client):
+        active.accept()
+        active.disconnect()
+        client.close()
+    server.expect("established")
+    server.expect("disconnected")
+
+    # An accept crosses the peer's withdrawal. The later request shows that the withdrawal has come.
+    quitter, later = (Channel().create().route_to(sockaddr(HOST, listener.port())) for _ in "ql")
+    passive.destroy()
+    quitter.connect(offer(82))
+    passive = Id(server, server.expect("request").id)
+    quitter.destroy()
+    later.connect(offer(83))
+    server.expect("request")
+    passive.accept(offer(84), uid=5)
+    rejected = server.expect("rejected")
+    assert (rejected.uid, rejected.status) == (5, 4)
+
+
 def relisten():
     """As perftest does: the request is under way before its port is listened on again."""
     listener = listening()
@@ -126,12 +202,27 @@ def removal():
     assert active.destroy() == 4
 
 
+def leftovers():
+    """Events that a dead server had sent are still read, unless their ID is destroyed."""
+    channel, witness = Channel(), Channel().create()
+    ids = [channel.create(uid=uid) for uid in (1, 2)]
+    [id.resolve(sockaddr(HOST, 1)) for id in ids]
+    print("ready", flush=True)
+    witness.channel.expect("device_removal")
+    while attempt(channel.create) != "ENODEV":
+        pass
+    assert ids[0].destroy() == 0
+    assert [channel.expect(kind).uid for kind in ("addr_resolved", "device_removal")] == [2, 2]
+    assert ids[1].destroy() == 2
+
+
 def limits():
     channel = Channel()
     id = channel.create()
     # A client that never takes its events fills no queue.
-    answers = [attempt(id.resolve, sockaddr("224.0.0.1", 1)) for _ in range(9)]
-    assert answers == ["ok"] * 8 + ["ENOBUFS"], answers
+    answers = [attempt(id.resolve, sockaddr("224.0.0.1", 1)) for _ in range(128 + 8)]
+    # The socket must hold fewer than the server can take back.
+    assert answers[:8] == ["ok"] * 8 and answers[-1] == "ENOBUFS", answers
     made = 1
     while isinstance(refusal := attempt(channel.create), Id):
         made += 1

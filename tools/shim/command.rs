@@ -1,9 +1,14 @@
-//! As much of the ABI as the shim must know: where a command points into the program's memory.
+//! As much of the ABI as the shim must know: where a command points into the program's memory,
+//! and what it asks of which ID.
 
-use crate::wire::{self, code::*};
+use crate::wire::{self, Promise, code::*};
 
 /// The size of an event up to its ECE options, which is the least that a caller may have room for.
 pub(crate) const SHORTEST_EVENT: usize = 324;
+
+/// The private data that fits any connect, and any accept.
+const CONNECT_DATA: u8 = 56;
+const ACCEPT_DATA: u8 = 196;
 
 /// A cheap test that spares nearly all of a program's other writes a system call.
 pub(crate) fn might_be(mut bytes: &[u8]) -> bool {
@@ -24,7 +29,7 @@ impl<'a> Command<'a> {
         let code = u32::from_ne_bytes(wire::take(&mut bytes)?);
         let len = u16::from_ne_bytes(wire::take(&mut bytes)?);
         let room = u16::from_ne_bytes(wire::take(&mut bytes)?).into();
-        (usize::from(len) <= bytes.len()).then_some(Self { code, room, body: bytes })
+        Some(Self { code, room, body: bytes.get(..len.into())? })
     }
 
     fn at<const N: usize>(self, offset: usize) -> Option<[u8; N]> {
@@ -44,6 +49,40 @@ impl<'a> Command<'a> {
     /// The ID and the argument of a command that begins with a response address.
     pub(crate) fn operands(self) -> Option<[u32; 2]> {
         Some([self.at(8)?, self.at(12)?].map(u32::from_ne_bytes))
+    }
+
+    /// The ID, and the promise that would cover this command.
+    pub(crate) fn promise(self) -> Option<(u32, Promise)> {
+        let word = |offset| self.at(offset).map(u32::from_ne_bytes);
+        // The end of an offer, and the ID that follows it.
+        let offer = |offset: usize| {
+            let ([data_len, .., is_valid], _) = (self.at::<8>(offset + 264)?, word(offset + 276)?);
+            Some((word(offset + 272)?, (is_valid != 0).then_some(data_len)))
+        };
+        match self.code {
+            RESOLVE_ROUTE if word(4)? != 0 => Some((word(0)?, Promise::ResolveRoute)),
+            DISCONNECT => Some((word(0)?, Promise::Disconnect)),
+            CONNECT => match offer(0)? {
+                (id, Some(..=CONNECT_DATA)) => Some((id, Promise::Connect)),
+                _ => None,
+            },
+            ACCEPT => match offer(8)? {
+                (id, Some(..=ACCEPT_DATA)) => Some((id, Promise::Accept)),
+                (id, None) => Some((id, Promise::Confirm)),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+
+    /// The user's name for the ID, in an accept.
+    pub(crate) fn uid(self) -> u64 {
+        self.at(0).map_or(0, u64::from_ne_bytes)
+    }
+
+    /// The ID that it destroys or migrates.
+    pub(crate) fn leaving_id(self) -> Option<u32> {
+        self.at(8).map(u32::from_ne_bytes).filter(|_| matches!(self.code, DESTROY_ID | MIGRATE_ID))
     }
 
     /// The address and the length of an option's value.

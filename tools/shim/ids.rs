@@ -2,59 +2,94 @@
 
 use std::collections::BTreeMap;
 
-use crate::wire::{Change, Note};
+use crate::wire::{Change, Note, Promise, Token};
 
-/// A channel's inode, and an ID.
-type Key = (u64, u32);
+/// A channel, and an ID.
+type Key = (Token, u32);
 
-/// Invariant: an ID is here from the reply that first names it until the one that ends it. A note
+struct Known {
+    note: Note,
+    /// How many of its events this process has handed to the program.
+    events_taken: u32,
+}
+
+/// Invariant: an ID is here from the message that first names it until the one that ends it. A note
 /// that comes late, through another thread, brings none back.
 pub(crate) struct Ids {
-    notes: BTreeMap<Key, Note>,
+    known: BTreeMap<Key, Known>,
     /// For each channel of a dead server, the last ID that was told so.
-    told: BTreeMap<u64, u32>,
+    told: BTreeMap<Token, u32>,
 }
 
 impl Ids {
     pub(crate) const fn new() -> Self {
-        Self { notes: BTreeMap::new(), told: BTreeMap::new() }
+        Self { known: BTreeMap::new(), told: BTreeMap::new() }
     }
 
-    pub(crate) fn apply(&mut self, channel: u64, note: Note) {
+    pub(crate) fn apply(&mut self, channel: Token, note: Note) {
         let key = (channel, note.id);
-        let is_newer = self.notes.get(&key).is_some_and(|old| old.sequence < note.sequence);
-        match note.change {
-            Change::Gone => _ = self.notes.remove(&key),
-            Change::Updated if !is_newer => {}
-            Change::Updated | Change::Arrived => _ = self.notes.insert(key, note),
+        match (note.change, self.known.get_mut(&key)) {
+            (Change::Gone, _) => _ = self.known.remove(&key),
+            (Change::Arrived, _) => {
+                self.known.insert(key, Known { events_taken: note.events_reported, note });
+            }
+            (Change::Updated, Some(old)) if old.note.sequence < note.sequence => old.note = note,
+            (Change::Updated, _) => {}
         }
     }
 
-    /// Forgets an ID, and gives how many of its events were reported.
-    pub(crate) fn remove(&mut self, channel: u64, id: u32) -> Option<u32> {
-        self.notes.remove(&(channel, id)).map(|note| note.events_reported)
+    /// Forgets an ID, and gives how many of its events were taken.
+    pub(crate) fn remove(&mut self, key: Key) -> Option<u32> {
+        self.known.remove(&key).map(|known| known.events_taken)
+    }
+
+    pub(crate) fn events_taken(&self, key: Key) -> Option<u32> {
+        self.known.get(&key).map(|known| known.events_taken)
+    }
+
+    pub(crate) fn count_event(&mut self, key: Key) {
+        if let Some(known) = self.known.get_mut(&key) {
+            known.events_taken = known.events_taken.wrapping_add(1);
+        }
     }
 
     pub(crate) fn answer(&self, key: Key, command: u32, argument: u32) -> Option<&[u8]> {
-        let mut answers = self.notes.get(&key)?.answers.iter();
+        let mut answers = self.known.get(&key)?.note.answers.iter();
         answers
             .find(|answer| (answer.command.into(), answer.argument.into()) == (command, argument))
             .map(|answer| &answer.response[..])
     }
 
+    /// Says whether the ID has `promise`. If so, the call is taken as made, which outdates the note.
+    pub(crate) fn use_promise(&mut self, key: Key, promise: Promise) -> bool {
+        let note = self.known.get_mut(&key).map(|known| &mut known.note);
+        let Some(note) = note.filter(|note| note.promises.contains(&promise)) else { return false };
+        note.answers.clear();
+        note.promises.retain(|&promise| promise == Promise::Disconnect);
+        true
+    }
+
+    /// An accept gives the ID its user's name for it.
+    pub(crate) fn name(&mut self, key: Key, uid: u64) {
+        self.known.entry(key).and_modify(|known| known.note.uid = uid);
+    }
+
     /// After a fork, the other process can change an ID without this one hearing of it.
-    pub(crate) fn forget_answers(&mut self) {
-        self.notes.values_mut().for_each(|note| note.answers.clear());
+    pub(crate) fn distrust(&mut self) {
+        for Known { note, .. } in self.known.values_mut() {
+            note.answers.clear();
+            note.promises.clear();
+        }
     }
 
     /// The next ID, with its user's name for it, that has yet to hear that the server is gone.
     /// A request that was never accepted has no name, and so gets no events.
-    pub(crate) fn next_to_tell(&mut self, channel: u64) -> Option<(u32, u64)> {
+    pub(crate) fn next_to_tell(&mut self, channel: Token) -> Option<(u32, u64)> {
         let first = self.told.get(&channel).map_or(Some(0), |last| last.checked_add(1))?;
-        let untold = self.notes.range_mut((channel, first)..=(channel, u32::MAX));
-        let note = untold.map(|(_, note)| note).find(|note| note.uid != 0)?;
-        note.events_reported = note.events_reported.wrapping_add(1);
-        self.told.insert(channel, note.id);
-        Some((note.id, note.uid))
+        let mut untold = self.known.range((channel, first)..=(channel, u32::MAX));
+        let &Note { id, uid, .. } = &untold.find(|(_, known)| known.note.uid != 0)?.1.note;
+        self.count_event((channel, id));
+        self.told.insert(channel, id);
+        Some((id, uid))
     }
 }

@@ -8,6 +8,7 @@
 mod command;
 mod device;
 mod ids;
+mod sockets;
 mod sys;
 #[allow(dead_code, reason = "the server uses the other half")]
 #[path = "../src/serve/wire.rs"]
@@ -16,6 +17,7 @@ mod wire;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::slice;
 
+use crate::sockets::Channel;
 use crate::sys::next;
 
 const DEVICE: &CStr = c"/dev/infiniband/rdma_cm";
@@ -56,7 +58,8 @@ macro_rules! stat_functions {
         /// As for the C library's function.
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($version: c_int,)? fd: c_int, status: *mut c_void) -> c_int {
-            let stand_in = device::is_channel(fd).then(|| sys::character_device(DEVICE)).flatten();
+            let is_channel = device::is_in_use() && Channel::of(fd).is_some();
+            let stand_in = is_channel.then(|| sys::character_device(DEVICE)).flatten();
             let fd = stand_in.as_ref().map_or(fd, std::os::fd::AsRawFd::as_raw_fd);
             // SAFETY: the caller's own buffer goes to the function that it meant.
             unsafe { next!($name($($version: c_int,)? fd: c_int, status: *mut c_void) -> c_int) }
@@ -80,8 +83,8 @@ unsafe extern "C-unwind" fn write(fd: c_int, buffer: *const u8, len: usize) -> i
         // SAFETY: the caller gives `len` readable bytes.
         let bytes = unsafe { slice::from_raw_parts(buffer, len) };
         // SAFETY: the caller vouches for the addresses in its command.
-        let call = || unsafe { device::write(fd, bytes) };
-        let result = (command::might_be(bytes) && device::is_channel(fd)).then(call);
+        let call = |channel| unsafe { device::write(channel, bytes) };
+        let result = command::might_be(bytes).then_some(fd).and_then(Channel::of).map(call);
         if result != Some(Ok(())) {
             device::linger_if_closed(fd, bytes);
         }

@@ -3,11 +3,11 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fs::File;
 use std::mem::ManuallyDrop;
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::path::Path;
 use std::{io, ptr};
 
 /// An error number. These constants hold on every architecture that `build.rs` builds the shim for.
@@ -18,6 +18,7 @@ pub(crate) const EAGAIN: Errno = 11;
 pub(crate) const EFAULT: Errno = 14;
 pub(crate) const ENODEV: Errno = 19;
 pub(crate) const EINVAL: Errno = 22;
+pub(crate) const ECONNRESET: Errno = 104;
 
 pub(crate) const O_NONBLOCK: c_int = 0o4000;
 pub(crate) const O_CLOEXEC: c_int = 0o2000000;
@@ -44,6 +45,7 @@ unsafe extern "C" {
     pub(crate) safe fn pthread_atfork(before: Hook, in_parent: Hook, in_child: Hook) -> c_int;
     safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
     pub(crate) fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
+    fn bind(fd: c_int, address: &UnixAddress, len: u32) -> c_int;
     fn connect(fd: c_int, address: &UnixAddress, len: u32) -> c_int;
     fn send(fd: c_int, buffer: *const u8, len: usize, flags: c_int) -> isize;
     fn poll(fds: &mut PollFd, count: usize, timeout: c_int) -> c_int;
@@ -140,11 +142,20 @@ pub(crate) fn receive(fd: RawFd, buffer: &mut [u8], flags: c_int) -> Result<&[u8
     Ok(&buffer[..usize::try_from(len).map_err(|_| errno())?])
 }
 
-/// The path that the other end of `fd` listens on, if it is a Unix socket.
-pub(crate) fn peer_path(fd: RawFd) -> Option<PathBuf> {
+/// Gives a socket a name outside the file system.
+pub(crate) fn set_name(socket: &UnixStream, name: &[u8]) -> Result<(), Errno> {
+    let mut address = UnixAddress(AF_UNIX, [0; 108]);
+    address.1[1..][..name.len()].copy_from_slice(name);
+    // SAFETY: the address has the family, a zero byte and the name.
+    let bound = unsafe { bind(socket.as_raw_fd(), &address, 3 + name.len() as u32) };
+    if bound == 0 { Ok(()) } else { Err(errno()) }
+}
+
+/// The address of `fd` itself, if it is a Unix socket.
+pub(crate) fn own_address(fd: RawFd) -> Option<SocketAddr> {
     // SAFETY: it is never dropped, and a descriptor that is no such socket only gives an error.
     let socket = (fd >= 0).then(|| ManuallyDrop::new(unsafe { UnixStream::from_raw_fd(fd) }))?;
-    Some(socket.peer_addr().ok()?.as_pathname()?.to_owned())
+    socket.local_addr().ok()
 }
 
 /// What `fd` shares with its duplicates, and with no other socket.

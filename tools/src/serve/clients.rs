@@ -9,13 +9,16 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
 use rustix::process::{self, Resource};
 
-use super::device::{ChannelKey, Owner};
-use super::wire::{Role, Token, Welcome};
+use super::device::{Caller, ChannelKey, Owner};
+use super::wire::{MAX_UNREAD, Role, Token, Welcome};
 
 /// The most connections of all users. One user may have a quarter of them.
 const MAX_CLIENTS: u64 = 1 << 16;
 /// Descriptors that are left for the transport, the metrics and a refusal.
 const SPARE_DESCRIPTORS: u64 = 128;
+/// The kernel doubles this, and charges over 512 bytes for an event. So a channel's socket holds fewer
+/// than [`MAX_UNREAD`].
+const CHANNEL_BUFFER: usize = 256 * MAX_UNREAD;
 const CAP_NET_BIND_SERVICE: u64 = 1 << 10;
 
 /// Never used twice. A channel has the same key in the device.
@@ -28,8 +31,8 @@ pub(super) struct Client {
     /// `None` until its hello.
     pub(super) role: Option<Role>,
     token: Token,
-    /// For a line: the channel that its last command offered an ID from.
-    pub(super) offered: Option<ChannelKey>,
+    /// Only a line uses it.
+    pub(super) caller: Caller,
 }
 
 impl Client {
@@ -41,9 +44,18 @@ impl Client {
     /// One message, which is empty if the client has gone.
     pub(super) fn receive<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         match net::recv(&self.fd, &mut *buffer, RecvFlags::DONTWAIT) {
-            Err(Errno::AGAIN | Errno::INTR) => None,
+            // A reset says that it left events unread. Its last commands are still to come.
+            Err(Errno::AGAIN | Errno::INTR | Errno::CONNRESET) => None,
             received => Some(&buffer[..received.map_or(0, |(len, _)| len)]),
         }
+    }
+
+    /// Whether the poller is to report room in its socket, beside input.
+    pub(super) fn watch_room(&self, poller: impl AsFd, key: ClientKey, is_wanted: bool) {
+        let mut flags = epoll::EventFlags::IN;
+        flags.set(epoll::EventFlags::OUT, is_wanted);
+        epoll::modify(poller, &self.fd, epoll::EventData::new_u64(key), flags)
+            .expect("each client is watched");
     }
 
     pub(super) fn owner(&self) -> Owner {
@@ -94,7 +106,14 @@ impl Clients {
         let fd = net::accept_with(socket, SocketFlags::CLOEXEC)?;
         let peer = net::sockopt::socket_peercred(&fd)?;
         let (pid, user) = (peer.pid.as_raw_nonzero().get(), peer.uid.as_raw());
-        let client = Client { fd, pid, user, role: None, token: Token::default(), offered: None };
+        let client = Client {
+            fd,
+            pid,
+            user,
+            role: None,
+            token: Token::default(),
+            caller: Caller::default(),
+        };
         let of_user = self.of_user.get(&user).copied().unwrap_or(0);
         if self.all.len() as u64 >= self.limit || of_user >= self.limit / 4 {
             // Hanging up on an unread hello would reset the connection, and lose the refusal.
@@ -116,8 +135,11 @@ impl Clients {
         let client = self.all.get_mut(&key)?;
         let roles = [Role::Channel, Role::Line, Role::Status];
         client.role = roles.into_iter().find(|role| role.hello() == hello);
+        getrandom::fill(&mut client.token).ok()?;
+        if client.role == Some(Role::Channel) {
+            net::sockopt::set_socket_send_buffer_size(&client.fd, CHANNEL_BUFFER).ok()?;
+        }
         if client.role == Some(Role::Line) {
-            getrandom::fill(&mut client.token).ok()?;
             self.lines.insert(client.token, key);
         }
         let errno = client.role.map_or(Errno::PROTO.raw_os_error(), |_| 0);
@@ -138,11 +160,12 @@ impl Clients {
         self.all.keys().copied().collect()
     }
 
-    pub(super) fn remove(&mut self, key: ClientKey) {
-        let Some(client) = self.all.remove(&key) else { return };
+    pub(super) fn remove(&mut self, key: ClientKey) -> Option<Client> {
+        let client = self.all.remove(&key)?;
         self.lines.remove(&client.token);
         if let Some(count @ 2..) = self.of_user.remove(&client.user) {
             self.of_user.insert(client.user, count - 1);
         }
+        Some(client)
     }
 }

@@ -7,18 +7,22 @@
 //! | [`calls`] | Connecting, accepting and ending |
 //! | [`hearing`] | The manager's events, as those of the IDs |
 //! | [`grace`] | Requests that come a moment before their listener |
-//! | [`reporting`] | Handing an event to the program |
+//! | [`reporting`] | Writing an event as the program reads it |
+//! | [`delivery`] | Sending events to their channels, and taking unread ones back |
+//! | [`promises`] | Calls that the program does not wait for |
 //! | [`queries`] | Addresses, paths and QP attributes, read back |
 //! | [`id`], [`events`], [`ports`] | The tables |
 
 mod binding;
 mod calls;
+mod delivery;
 mod events;
 mod grace;
 mod hearing;
 pub(crate) mod host;
 pub(crate) mod id;
 mod ports;
+mod promises;
 mod queries;
 mod reporting;
 
@@ -28,6 +32,7 @@ use std::mem;
 use rdma_cep::{Cid, Config};
 use rustix::io::{Errno, Result};
 
+use self::delivery::Outlet;
 use self::events::Events;
 use self::grace::Grace;
 use self::host::Host;
@@ -35,7 +40,7 @@ use self::id::{Id, Stage};
 use self::ports::Ports;
 use super::abi::response::EventKind;
 use super::abi::{self, Call, Command, IdKey, Space, qp_type};
-use super::wire::{self, Change, Note, Reply};
+use super::wire::{Change, Note, Reply};
 
 /// The server's name for one `open` of the device.
 pub(crate) type ChannelKey = u64;
@@ -68,8 +73,16 @@ pub(crate) struct Owner {
 struct Channel {
     owner: Owner,
     ids: BTreeSet<IdKey>,
-    /// Whether the program has been told that events wait.
-    is_signalled: bool,
+    outlet: Outlet,
+}
+
+/// What a caller's last command has left for its next.
+#[derive(Debug, Default)]
+pub(crate) struct Caller {
+    /// The channel that it offered an ID from.
+    offered: Option<ChannelKey>,
+    /// The channel whose events were recalled.
+    recalled: Option<ChannelKey>,
 }
 
 /// Something that the server's log tells of.
@@ -121,7 +134,8 @@ impl<H: Host> Device<H> {
     }
 
     pub(crate) fn open(&mut self, channel: ChannelKey, owner: Owner) {
-        self.channels.insert(channel, Channel { owner, ids: BTreeSet::new(), is_signalled: false });
+        self.channels
+            .insert(channel, Channel { owner, ids: BTreeSet::new(), outlet: Outlet::default() });
     }
 
     /// Destroys the channel's IDs, which rejects or disconnects whatever they have under way.
@@ -132,52 +146,57 @@ impl<H: Host> Device<H> {
         self.channels.remove(&channel);
     }
 
-    /// Carries out a command. `offered` is the channel that the caller last offered an ID from.
+    /// Carries out a command whose caller waits.
     pub(crate) fn write(
         &mut self,
         channel: ChannelKey,
-        offered: &mut Option<ChannelKey>,
+        caller: &mut Caller,
         command: &[u8],
         option: &[u8],
     ) -> Reply {
-        let (mut reply, source) = (Reply::default(), offered.take());
+        let (mut reply, Caller { offered, recalled }) = (Reply::default(), mem::take(caller));
+        recalled.inspect(|&recalled| self.end_recall(recalled, option));
         let result = abi::parse(command).and_then(|(command, room)| {
             self.channels.contains_key(&channel).then_some(()).ok_or(Errno::BADF)?;
+            let leaving = match command {
+                Command::Destroy(key) => Some((channel, key)),
+                Command::Migrate(key) => Some((offered.ok_or(Errno::INVAL)?, key)),
+                _ => None,
+            };
+            if let Some((from, key)) = leaving
+                && option != self.own(from, key)?.events_reported.to_ne_bytes()
+                && recalled != Some(from)
+            {
+                self.begin_recall(from);
+                (*caller, reply.recalls) = (Caller { offered, recalled: Some(from) }, true);
+                return Ok(());
+            }
             reply.response = match command {
                 Command::Create { uid, space, qp_type } => {
                     let key = self.create(channel, uid, space, qp_type)?;
-                    reply.notes.push(self.note(key, Change::Arrived));
+                    reply.note = Some(self.note(key, Change::Arrived));
                     key.to_ne_bytes().to_vec()
                 }
                 Command::Destroy(key) => {
-                    let reported = self.own(channel, key)?.events_reported;
-                    reply.notes.push(self.note(key, Change::Gone));
+                    let note = reply.note.insert(self.note(key, Change::Gone));
                     self.destroy(key);
-                    reported.to_ne_bytes().to_vec()
+                    note.events_reported.to_ne_bytes().to_vec()
                 }
                 Command::Offer => {
-                    *offered = Some(channel);
+                    caller.offered = Some(channel);
                     Vec::new()
                 }
                 Command::Migrate(key) => {
-                    let source = source.ok_or(Errno::INVAL)?;
-                    let reported = self.own(source, key)?.events_reported;
                     self.migrate(key, channel)?;
-                    reply.source_drained = self.is_drained(source);
-                    reply.notes.push(self.note(key, Change::Arrived));
-                    reported.to_ne_bytes().to_vec()
+                    let note = reply.note.insert(self.note(key, Change::Arrived));
+                    note.events_reported.to_ne_bytes().to_vec()
                 }
-                Command::GetEvent => {
-                    if option == wire::SIGNAL_AGAIN {
-                        reply.drained = mem::take(&mut self.channel(channel).is_signalled);
-                        self.events.note_filled(channel);
-                    }
-                    self.report_event(channel, &mut reply.notes)?
-                }
+                // The shim takes events from the channel, and passes on only a faulty command.
+                Command::GetEvent => return Err(Errno::AGAIN),
                 Command::LeaveMulticast => return Err(Errno::NOENT),
                 Command::On(key, call) => {
                     self.own(channel, key)?;
-                    self.call_and_note(key, call, room, option, &mut reply.notes)?
+                    self.call_and_note(key, call, room, option, &mut reply.note)?
                 }
             };
             reply.response.truncate(room);
@@ -185,8 +204,12 @@ impl<H: Host> Device<H> {
         });
         self.hear();
         reply.errno = result.err().map_or(0, Errno::raw_os_error);
-        reply.drained |= self.is_drained(channel);
         reply
+    }
+
+    /// Lets go of what a caller that has gone still held.
+    pub(crate) fn forget(&mut self, caller: Caller) {
+        caller.recalled.inspect(|&recalled| self.end_recall(recalled, &[]));
     }
 
     fn call_and_note(
@@ -195,7 +218,7 @@ impl<H: Host> Device<H> {
         call: Call,
         room: usize,
         option: &[u8],
-        notes: &mut Vec<Note>,
+        note: &mut Option<Note>,
     ) -> Result<Vec<u8>> {
         let is_queried_next = matches!(call, Call::Bind(_) | Call::Listen);
         let done = match call {
@@ -215,15 +238,14 @@ impl<H: Host> Device<H> {
             // What Linux answers on a port that has no multicast.
             Call::JoinMulticast => self.id(key).attachment().and(Err(Errno::NOSYS)),
         };
-        let mut note = self.note(key, Change::Updated);
+        let note = note.insert(self.note(key, Change::Updated));
         if is_queried_next {
-            self.answer_ahead(&mut note, queries::ADDRESSES);
+            self.answer_ahead(note, queries::ADDRESSES);
         }
-        notes.push(note);
         done.map(|()| Vec::new())
     }
 
-    /// The ID `key`, if the channel may use it. A request is hidden until its event is taken.
+    /// The ID `key`, if the channel may use it. A request is hidden until its event is delivered.
     fn own(&self, channel: ChannelKey, key: IdKey) -> Result<&Id> {
         let id = self.ids.get(&key).filter(|id| !id.is_hidden).ok_or(Errno::NOENT)?;
         (id.channel == channel).then_some(&**id).ok_or(Errno::INVAL)
@@ -241,7 +263,7 @@ impl<H: Host> Device<H> {
         self.last_note += 1;
         let (sequence, id) = (self.last_note, self.id(key));
         let (uid, events_reported) = (id.uid, id.events_reported);
-        Note { id: key, change, sequence, uid, events_reported, answers: Vec::new() }
+        Note { id: key, change, sequence, uid, events_reported, ..Note::default() }
     }
 
     fn create(&mut self, channel: ChannelKey, uid: u64, space: u16, asked: u8) -> Result<IdKey> {
@@ -324,23 +346,6 @@ impl<H: Host> Device<H> {
             }
         }
         Ok(())
-    }
-
-    /// Whether the channel's signal must be taken back, which is then taken as done.
-    fn is_drained(&mut self, key: ChannelKey) -> bool {
-        let is_empty = self.events.is_empty(key);
-        self.channels.get_mut(&key).is_some_and(|it| is_empty && mem::take(&mut it.is_signalled))
-    }
-
-    /// The next channel that must be told that events wait.
-    pub(crate) fn poll_signal(&mut self) -> Option<ChannelKey> {
-        loop {
-            let key = self.events.poll_filled()?;
-            let channel = self.channels.get_mut(&key);
-            if channel.is_some_and(|channel| !mem::replace(&mut channel.is_signalled, true)) {
-                return Some(key);
-            }
-        }
     }
 
     fn entry(&self, key: IdKey) -> Entry {

@@ -27,6 +27,8 @@ use crate::output::log::Log;
 const SOCKET: u64 = 0;
 const TRANSPORT: u64 = 1;
 const SIGNAL: u64 = 2;
+/// The most commands of one client in a turn.
+const COMMANDS_AT_ONCE: usize = 64;
 
 struct Server {
     device: Device<Network>,
@@ -111,8 +113,8 @@ impl Server {
         Ok(())
     }
 
-    /// Takes one message from each client that has one, and one batch from the transport. Gives
-    /// `false` after a signal.
+    /// Takes one batch from each client that has any, and one from the transport. Gives `false`
+    /// after a signal.
     fn turn(&mut self, socket: Option<&Socket>, deadline: Option<Instant>) -> io::Result<bool> {
         let driver = &self.device.host.driver;
         let grace =
@@ -129,7 +131,7 @@ impl Server {
             ready => ready?.0,
         };
         let mut has_input = due.is_some_and(|due| due <= Instant::now());
-        for key in ready.iter().map(|event| event.data.u64()) {
+        for (key, flags) in ready.iter().map(|event| (event.data.u64(), event.flags)) {
             match (key, socket) {
                 (SIGNAL, _) => {
                     rustix::io::read(&self.signal, &mut [0; 8])?;
@@ -138,7 +140,7 @@ impl Server {
                 (TRANSPORT, _) => has_input = true,
                 // A failure concerns only the one who connected.
                 (SOCKET, Some(socket)) => _ = self.clients.accept(&socket.fd, &self.poller),
-                _ => self.hear_client(key),
+                _ => self.serve_client(key, flags),
             }
         }
         if has_input {
@@ -162,11 +164,16 @@ impl Server {
 
     /// Tells the channels, the log and the metrics what has happened.
     fn tell(&mut self) {
-        while let Some(key) = self.device.poll_signal() {
-            if self.clients.get(key).is_some_and(|channel| channel.send(&[1]).is_err()) {
-                self.drop_client(key);
+        self.device.deliver(|key, delivery| {
+            let Some(channel) = self.clients.get(key) else { return false };
+            match channel.send(&delivery.encode()) {
+                Ok(()) => return true,
+                // It has gone, and is dropped once its last commands have been read.
+                Err(Errno::PIPE | Errno::CONNRESET) => {}
+                Err(_) => channel.watch_room(&self.poller, key, true),
             }
-        }
+            false
+        });
         for (news, entry) in self.device.take_news() {
             self.log.print(rows::news(news, &entry, self.json));
         }
@@ -176,16 +183,33 @@ impl Server {
         }
     }
 
-    fn hear_client(&mut self, key: ClientKey) {
+    fn serve_client(&mut self, key: ClientKey, ready: epoll::EventFlags) {
+        if let Some(channel) =
+            self.clients.get(key).filter(|_| ready.contains(epoll::EventFlags::OUT))
+        {
+            channel.watch_room(&self.poller, key, false);
+            self.device.note_room(key);
+        }
         let mut buffer = [0; wire::MAX_MESSAGE];
-        let Some(client) = self.clients.get(key) else { return };
-        let Some(message) = client.receive(&mut buffer) else { return };
+        for _ in 0..COMMANDS_AT_ONCE {
+            if !self.hear_client(key, &mut buffer) {
+                break;
+            }
+        }
+    }
+
+    /// Takes one message. Says whether its sender did not wait, and so may have sent more.
+    fn hear_client(&mut self, key: ClientKey, buffer: &mut [u8]) -> bool {
+        let Some(client) = self.clients.get(key) else { return false };
+        let Some(message) = client.receive(buffer) else { return false };
         let is_sound = match client.role {
             _ if message.is_empty() => false,
             None => self.welcome(key, message),
             Some(Role::Channel) => {
-                Request::decode(message).inspect(|request| self.carry_out(key, request));
-                true
+                return Request::decode(message).is_some_and(|request| {
+                    self.carry_out(key, &request);
+                    request.line.is_none()
+                });
             }
             // The shim sends a byte to learn whether we are still here.
             Some(Role::Line) => true,
@@ -197,6 +221,7 @@ impl Server {
         if !is_sound {
             self.drop_client(key);
         }
+        false
     }
 
     fn welcome(&mut self, key: ClientKey, hello: &[u8]) -> bool {
@@ -208,8 +233,11 @@ impl Server {
     }
 
     fn carry_out(&mut self, channel: ClientKey, request: &Request<'_>) {
-        let Some((key, line)) = self.clients.line(&request.line) else { return };
-        let reply = self.device.write(channel, &mut line.offered, request.command, request.option);
+        let Some(token) = &request.line else {
+            return self.device.keep_promise(channel, request.command);
+        };
+        let Some((key, line)) = self.clients.line(token) else { return };
+        let reply = self.device.write(channel, &mut line.caller, request.command, request.option);
         // An event of this very command can be polled for as soon as it returns.
         self.tell();
         if self.clients.get(key).is_some_and(|line| line.send(&reply.encode()).is_err()) {
@@ -218,7 +246,9 @@ impl Server {
     }
 
     fn drop_client(&mut self, key: ClientKey) {
-        self.clients.remove(key);
+        if let Some(client) = self.clients.remove(key) {
+            self.device.forget(client.caller);
+        }
         self.device.close(key);
     }
 }

@@ -3,10 +3,13 @@
 //!
 //! A connection begins with a hello, which names its [`Role`], and the server's [`Welcome`].
 //!
-//! - A *channel* stands for one `open` of the device. Commands go up it. Down it comes one byte
-//!   whenever events begin to wait, so that `poll` sees what it would see of the device.
-//! - A *line* carries replies. Any number of threads and processes may share a channel, so each
-//!   command names a line that its caller has to itself.
+//! - A *channel* stands for one `open` of the device. Each [`Request`] goes up it, and each event
+//!   comes down it as a [`Delivery`], so `poll` sees what it would see of the device.
+//! - A *line* carries each [`Reply`]. Any number of threads and processes may share a channel, so a
+//!   request names a line that its caller has to itself.
+//!
+//! Waiting for a reply costs two switches between processes, and keeps either side from working in
+//! batches. So each event brings a [`Note`] that spares the calls which usually follow it.
 
 /// Both sides come from one build of `cepctl`, unless it was upgraded under a running server.
 pub(crate) const VERSION: u8 = 1;
@@ -19,10 +22,8 @@ pub(crate) const MAX_COMMAND: usize = 1024;
 /// The longest option is a few paths of 72 bytes.
 pub(crate) const MAX_OPTION: usize = 1024;
 pub(crate) const MAX_MESSAGE: usize = 4096;
-
-/// The option of a `GET_EVENT` whose caller slept. A byte wakes only one of a channel's sleepers, so
-/// this asks for a new byte if events are left.
-pub(crate) const SIGNAL_AGAIN: &[u8] = &[1];
+/// More events than a channel's socket has room for.
+pub(crate) const MAX_UNREAD: usize = 128;
 
 /// The commands, as `rdma/rdma_user_cm.h` numbers them.
 pub(crate) mod code {
@@ -68,7 +69,7 @@ impl Role {
     }
 }
 
-/// Names a line. It is random, so that no other client can direct a reply there.
+/// Names a line or a channel. It is random, so that no other client can direct a reply to that line.
 pub(crate) type Token = [u8; 16];
 
 /// The answer to a hello.
@@ -91,17 +92,19 @@ impl Welcome {
 
 #[derive(Debug)]
 pub(crate) struct Request<'a> {
-    pub(crate) line: Token,
+    /// `None` if the command was promised, and so gets no reply.
+    pub(crate) line: Option<Token>,
     /// What the program wrote.
     pub(crate) command: &'a [u8],
-    /// For `SET_OPTION`, the value that the command points to.
+    /// For `SET_OPTION`, the value that the command points to. For a destroy or a migration, how many
+    /// of the ID's events were taken, or what the last reply [recalled](Reply::recalls).
     pub(crate) option: &'a [u8],
 }
 
 impl<'a> Request<'a> {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(MAX_COMMAND);
-        bytes.extend(self.line);
+        bytes.extend(self.line.unwrap_or_default());
         put_slice(&mut bytes, self.command);
         put_slice(&mut bytes, self.option);
         bytes
@@ -109,33 +112,80 @@ impl<'a> Request<'a> {
 
     pub(crate) fn decode(mut bytes: &'a [u8]) -> Option<Self> {
         let bytes = &mut bytes;
-        Some(Self { line: take(bytes)?, command: take_slice(bytes)?, option: take_slice(bytes)? })
+        let line = Some(take(bytes)?).filter(|token| *token != Token::default());
+        Some(Self { line, command: take_slice(bytes)?, option: take_slice(bytes)? })
     }
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Reply {
     pub(crate) errno: i32,
-    /// No event waits any more, so the caller must take a byte from the channel.
-    pub(crate) drained: bool,
-    /// The same, for the channel that an ID migrated from.
-    pub(crate) source_drained: bool,
+    /// The command is not done, since events of its ID may be unread, and must not outlive the ID on
+    /// its channel. The server has stopped delivering there. The caller is to empty that socket, and
+    /// repeat the command with the [`number`](Delivery::number) of each event that was in it.
+    pub(crate) recalls: bool,
     /// What the device would write to the command's response address.
     pub(crate) response: Vec<u8>,
-    pub(crate) notes: Vec<Note>,
+    pub(crate) note: Option<Note>,
 }
 
-/// What the shim keeps of one ID. With it the shim can answer the queries that librdmacm makes
-/// after an event, and end the ID in order if the server dies.
+impl Reply {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let mut bytes = [&self.errno.to_ne_bytes()[..], &[self.recalls.into()]].concat();
+        put_slice(&mut bytes, &self.response);
+        self.note.iter().for_each(|note| note.encode(&mut bytes));
+        bytes
+    }
+
+    pub(crate) fn decode(mut bytes: &[u8]) -> Option<Self> {
+        let bytes = &mut bytes;
+        let (errno, recalls) = (i32::from_ne_bytes(take(bytes)?), take(bytes)? != [0]);
+        let response = take_slice(bytes)?.to_vec();
+        Some(Self { errno, recalls, response, note: Note::decode(bytes) })
+    }
+}
+
+/// One event, on its way to the program.
+#[derive(Debug)]
+pub(crate) struct Delivery {
+    pub(crate) number: u64,
+    /// The ID that it counts for. For a request, that is the listener.
+    pub(crate) owner: u32,
+    /// The response to a `GET_EVENT`.
+    pub(crate) event: Vec<u8>,
+    pub(crate) note: Note,
+}
+
+impl Delivery {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(MAX_MESSAGE);
+        bytes.extend(self.number.to_ne_bytes());
+        bytes.extend(self.owner.to_ne_bytes());
+        put_slice(&mut bytes, &self.event);
+        self.note.encode(&mut bytes);
+        bytes
+    }
+
+    pub(crate) fn decode(mut bytes: &[u8]) -> Option<Self> {
+        let bytes = &mut bytes;
+        let (number, owner) = (u64::from_ne_bytes(take(bytes)?), u32::from_ne_bytes(take(bytes)?));
+        Some(Self { number, owner, event: take_slice(bytes)?.to_vec(), note: Note::decode(bytes)? })
+    }
+}
+
+/// What the shim keeps of one ID. With it the shim can deal by itself with the calls that librdmacm
+/// makes after an event, and end the ID in order if the server dies.
 #[derive(Debug, Default, Clone)]
 pub(crate) struct Note {
     pub(crate) id: u32,
     pub(crate) change: Change,
-    /// Later notes have higher ones. Two threads can get theirs out of order.
+    /// Later notes have higher ones. A reply can overtake an event, and one thread another.
     pub(crate) sequence: u64,
     pub(crate) uid: u64,
+    /// Those that were delivered, whether or not they have been read.
     pub(crate) events_reported: u32,
     pub(crate) answers: Vec<Answer>,
+    pub(crate) promises: Vec<Promise>,
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -155,40 +205,37 @@ pub(crate) struct Answer {
     pub(crate) response: Vec<u8>,
 }
 
-impl Reply {
-    pub(crate) fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(MAX_MESSAGE);
-        bytes.extend(self.errno.to_ne_bytes());
-        bytes.extend([u8::from(self.drained), u8::from(self.source_drained)]);
-        put_slice(&mut bytes, &self.response);
-        for note in &self.notes {
-            bytes.extend(note.id.to_ne_bytes());
-            bytes.extend(note.sequence.to_ne_bytes());
-            bytes.extend(note.uid.to_ne_bytes());
-            bytes.extend(note.events_reported.to_ne_bytes());
-            bytes.extend([note.change as u8, note.answers.len() as u8]);
-            for answer in &note.answers {
-                bytes.extend([answer.command, answer.argument]);
-                put_slice(&mut bytes, &answer.response);
-            }
-        }
-        bytes
-    }
-
-    pub(crate) fn decode(mut bytes: &[u8]) -> Option<Self> {
-        let bytes = &mut bytes;
-        let errno = i32::from_ne_bytes(take(bytes)?);
-        let [drained, source_drained] = take(bytes)?.map(|flag: u8| flag != 0);
-        let (response, mut notes) = (take_slice(bytes)?.to_vec(), Vec::new());
-        while !bytes.is_empty() {
-            notes.push(Note::decode(bytes)?);
-        }
-        Some(Self { errno, drained, source_drained, response, notes })
-    }
+/// A command that would succeed now, so its caller need not wait. If it fails after all, the ID gets
+/// an event.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Promise {
+    ResolveRoute,
+    Connect,
+    Accept,
+    /// An `ACCEPT` with no offer, which confirms the peer's reply.
+    Confirm,
+    /// Unlike the others, it still holds after it, or another, has been used.
+    Disconnect,
 }
 
 impl Note {
+    fn encode(&self, bytes: &mut Vec<u8>) {
+        bytes.extend(self.id.to_ne_bytes());
+        bytes.extend(self.sequence.to_ne_bytes());
+        bytes.extend(self.uid.to_ne_bytes());
+        bytes.extend(self.events_reported.to_ne_bytes());
+        bytes.extend([self.change as u8, self.answers.len() as u8]);
+        for answer in &self.answers {
+            bytes.extend([answer.command, answer.argument]);
+            put_slice(bytes, &answer.response);
+        }
+        bytes.extend(self.promises.iter().map(|&promise| promise as u8));
+    }
+
+    /// It takes the rest of the message.
     fn decode(bytes: &mut &[u8]) -> Option<Self> {
+        use Promise::*;
         let id = u32::from_ne_bytes(take(bytes)?);
         let (sequence, uid) = (u64::from_ne_bytes(take(bytes)?), u64::from_ne_bytes(take(bytes)?));
         let events_reported = u32::from_ne_bytes(take(bytes)?);
@@ -199,7 +246,9 @@ impl Note {
             Some(Answer { command, argument, response: take_slice(bytes)?.to_vec() })
         };
         let answers = (0..count).map(answer).collect::<Option<_>>()?;
-        Some(Self { id, change, sequence, uid, events_reported, answers })
+        let all = [ResolveRoute, Connect, Accept, Confirm, Disconnect].into_iter();
+        let promises = all.filter(|&promise| bytes.contains(&(promise as u8))).collect();
+        Some(Self { id, change, sequence, uid, events_reported, answers, promises })
     }
 }
 

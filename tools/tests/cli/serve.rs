@@ -55,9 +55,9 @@ impl Server {
         Some(command)
     }
 
-    /// A program that has a connection to itself, and waits for the server to go.
-    fn connected_program(&self) -> Option<Child> {
-        let mut child = self.script("removal")?.stdout(Stdio::piped()).spawn().unwrap();
+    /// A program that waits for the server to go.
+    fn waiting_program(&self, case: &str) -> Option<Child> {
+        let mut child = self.script(case)?.stdout(Stdio::piped()).spawn().unwrap();
         let mut line = String::new();
         BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
         assert_eq!(line, "ready\n");
@@ -65,10 +65,9 @@ impl Server {
     }
 }
 
-#[test]
-fn threads_forks_and_duplicates_share_a_channel_and_a_greedy_client_meets_its_limits() {
+fn passes(cases: &[&str]) {
     let server = Server::start("");
-    for case in ["sharing", "relisten", "long_closed", "closing", "limits", "deaf"] {
+    for case in cases {
         let Some(mut script) = server.script(case) else { return };
         let ran = Ran::of(&mut script);
         assert_eq!(ran.stdout, "passed\n", "{case}: {}", ran.stderr);
@@ -76,10 +75,33 @@ fn threads_forks_and_duplicates_share_a_channel_and_a_greedy_client_meets_its_li
 }
 
 #[test]
+fn threads_forks_and_duplicates_share_a_channel_and_a_greedy_client_meets_its_limits() {
+    passes(&["sharing", "relisten", "long_closed", "closing", "limits", "deaf"]);
+}
+
+#[test]
+fn unread_events_go_with_their_id_and_the_others_keep_their_order() {
+    passes(&["unread"]);
+}
+
+#[test]
+fn the_calls_that_follow_an_event_do_not_wait_for_the_server() {
+    passes(&["promised"]);
+}
+
+#[test]
+fn a_dead_servers_events_are_read_unless_their_id_is_destroyed() {
+    let server = Server::start("");
+    let Some(program) = server.waiting_program("leftovers") else { return };
+    server.process.signal(Signal::KILL);
+    assert_eq!(program.wait_with_output().unwrap().stdout, b"passed\n");
+}
+
+#[test]
 fn a_server_that_ends_removes_the_device_from_under_its_programs() {
     for signal in [Signal::KILL, Signal::TERM] {
         let mut server = Server::start("");
-        let Some(program) = server.connected_program() else { return };
+        let Some(program) = server.waiting_program("removal") else { return };
         server.process.signal(signal);
         assert_eq!(program.wait_with_output().unwrap().stdout, b"passed\n");
         if signal == Signal::TERM {
@@ -96,7 +118,7 @@ fn a_server_that_ends_removes_the_device_from_under_its_programs() {
 #[test]
 fn status_lists_each_id_with_its_process() {
     let server = Server::start("");
-    let Some(mut program) = server.connected_program() else { return };
+    let Some(mut program) = server.waiting_program("removal") else { return };
     let rows = Ran::of(&mut server.cepctl("status --json")).json();
     let states: Vec<_> = rows.iter().map(|row| row["state"].as_str().unwrap()).collect();
     assert_eq!(states, ["listening", "established", "established"]);

@@ -19,6 +19,7 @@ pub(crate) enum EventKind {
     RouteError = 3,
     Request = 4,
     Response = 5,
+    ConnectError = 6,
     Unreachable = 7,
     Rejected = 8,
     Established = 9,

@@ -18,7 +18,7 @@ use crate::serve::abi::response::{EventKind, FlaggedPath};
 use crate::serve::abi::{IdKey, qp_type};
 
 /// Only a resolution that fails can be repeated, and so fill a queue. With this many of an ID's
-/// events waiting, it gives ENOBUFS.
+/// events waiting for room in the channel's socket, it gives ENOBUFS.
 const MAX_EVENTS_OF_ID: usize = 8;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 const ROCE_PACKET_LIFE: u8 = 16;
@@ -187,7 +187,7 @@ impl<H: Host> Device<H> {
         self.host.locate(&route).and(Some(route)).ok_or(Errno::NODEV)
     }
 
-    fn check_queue(&self, key: IdKey) -> Result<()> {
+    pub(super) fn check_queue(&self, key: IdKey) -> Result<()> {
         if self.events.has_at_least(key, MAX_EVENTS_OF_ID) { Err(Errno::NOBUFS) } else { Ok(()) }
     }
 

@@ -6,7 +6,7 @@ use super::ChannelKey;
 use crate::serve::abi::IdKey;
 use crate::serve::abi::response::EventKind;
 
-/// What the peer sent is not here: it is read from the manager when the event is taken.
+/// What the peer sent is not here: it is read from the manager when the event is delivered.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Queued {
     /// The ID that the event counts for. For a request, that is the listener.
@@ -29,8 +29,13 @@ pub(super) struct Events {
 impl Events {
     pub(super) fn push(&mut self, channel: ChannelKey, event: Queued) {
         self.last_number += 1;
-        self.by_channel.insert((channel, self.last_number), event);
-        self.by_owner.insert((event.owner, self.last_number));
+        self.insert(channel, self.last_number, event);
+    }
+
+    /// Given the number that it was popped with, an event is back in its old place.
+    pub(super) fn insert(&mut self, channel: ChannelKey, number: u64, event: Queued) {
+        self.by_channel.insert((channel, number), event);
+        self.by_owner.insert((event.owner, number));
         self.note_filled(channel);
     }
 
@@ -57,12 +62,10 @@ impl Events {
         numbers.into_iter().filter_map(|number| self.remove(channel, number)).collect()
     }
 
-    pub(super) fn pop(&mut self, channel: ChannelKey) -> Option<Queued> {
-        self.remove(channel, self.first(channel)?)
-    }
-
-    pub(super) fn is_empty(&self, channel: ChannelKey) -> bool {
-        self.first(channel).is_none()
+    /// The oldest, with its number.
+    pub(super) fn pop(&mut self, channel: ChannelKey) -> Option<(u64, Queued)> {
+        let number = self.first(channel)?;
+        Some((number, self.remove(channel, number)?))
     }
 
     pub(super) fn has_at_least(&self, owner: IdKey, count: usize) -> bool {
@@ -87,14 +90,9 @@ impl Events {
         number.and_then(|number| self.remove(channel, number));
     }
 
-    /// The next channel that has gained an event, and still has one.
+    /// The next channel that has gained an event. It may have lost it since.
     pub(super) fn poll_filled(&mut self) -> Option<ChannelKey> {
-        loop {
-            let channel = self.filled.pop_first()?;
-            if !self.is_empty(channel) {
-                return Some(channel);
-            }
-        }
+        self.filled.pop_first()
     }
 }
 

@@ -46,14 +46,21 @@ impl<H: Host> Device<H> {
         self.expire_grace();
     }
 
+    /// Queues an event, and tells the log of it.
     pub(super) fn post(&mut self, key: IdKey, kind: EventKind, status: i32) {
-        let &mut Id { channel, uid, .. } = self.id(key);
-        if uid != 0 {
-            self.events.push(channel, Queued { owner: key, subject: key, kind, status });
-        }
+        self.queue(key, kind, status);
         use EventKind::*;
         if matches!(kind, Established | Rejected | Unreachable | Disconnected) {
             self.news.push((News::Event(kind, status), self.entry(key)));
+        }
+    }
+
+    pub(super) fn queue(&mut self, key: IdKey, kind: EventKind, status: i32) {
+        match self.id(key) {
+            Id { uid: 0, missed, .. } => *missed = Some((kind, status)),
+            &mut Id { channel, .. } => {
+                self.events.push(channel, Queued { owner: key, subject: key, kind, status });
+            }
         }
     }
 

@@ -7,6 +7,7 @@ use rustix::io::{Errno, Result};
 
 use super::ChannelKey;
 use crate::serve::abi::address::Address;
+use crate::serve::abi::response::EventKind;
 use crate::serve::abi::{Space, qp_type};
 
 /// How far an ID has come. From `Connecting` on, its CEP has the details.
@@ -32,9 +33,11 @@ pub(crate) struct Id {
     pub(crate) space: Space,
     pub(crate) qp_type: u8,
     pub(crate) stage: Stage,
-    /// A request whose event has not been taken.
+    /// A request whose event has not been delivered.
     pub(crate) is_hidden: bool,
     pub(crate) events_reported: u32,
+    /// The event that it missed for want of a `uid`, and its status.
+    pub(crate) missed: Option<(EventKind, i32)>,
 
     pub(crate) local: Option<Address>,
     pub(crate) peer: Option<Address>,
@@ -63,6 +66,7 @@ impl Id {
             stage: Stage::Idle,
             is_hidden: false,
             events_reported: 0,
+            missed: None,
             local: None,
             peer: None,
             port: None,

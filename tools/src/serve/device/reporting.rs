@@ -1,23 +1,18 @@
-//! Handing an event to the program, with what the peer sent.
+//! Writing an event as the program reads it, with what the peer sent.
 
 use rdma_cep::mad::{IpCmHeader, Kind, Mad, Message};
-use rustix::io::{Errno, Result};
 use zerocopy::{FromZeros, IntoBytes};
 
+use super::events::Queued;
 use super::host::Host;
 use super::id::Id;
-use super::{ChannelKey, Device, queries};
+use super::{Device, queries};
 use crate::serve::abi::response::{self, EventKind, UdParam, fill};
 use crate::serve::abi::{ConnParam, qp_type};
-use crate::serve::wire::{Change, Note};
+use crate::serve::wire::{Change, Delivery};
 
 impl<H: Host> Device<H> {
-    pub(super) fn report_event(
-        &mut self,
-        channel: ChannelKey,
-        notes: &mut Vec<Note>,
-    ) -> Result<Vec<u8>> {
-        let queued = self.events.pop(channel).ok_or(Errno::AGAIN)?;
+    pub(super) fn report(&mut self, number: u64, queued: Queued) -> Delivery {
         let owner = self.id(queued.owner);
         owner.events_reported = owner.events_reported.wrapping_add(1);
         let mut event = response::Event::new_zeroed();
@@ -31,17 +26,14 @@ impl<H: Host> Device<H> {
             fill(&mut event.param, &self.param(&subject, &message));
         }
 
-        let mut change = Change::Updated;
-        if queued.kind == EventKind::Request {
-            notes.push(self.note(queued.owner, change));
-            change = Change::Arrived;
-        }
+        let is_request = queued.kind == EventKind::Request;
+        let change = if is_request { Change::Arrived } else { Change::Updated };
         let mut note = self.note(queued.subject, change);
         for questions in queries::after(queued.kind) {
             self.answer_ahead(&mut note, questions);
         }
-        notes.push(note);
-        Ok(event.as_bytes().to_vec())
+        note.promises = self.promises(&subject, queued.kind);
+        Delivery { number, owner: queued.owner, event: event.as_bytes().to_vec(), note }
     }
 
     /// The peer's message that an event passes on.
