@@ -20,7 +20,7 @@ thread_local! {
     static HELD_OVER_FORK: RefCell<Option<MutexGuard<'static, Shared>>> = const { RefCell::new(None) };
 }
 
-/// Events are read only under the lock on this. It is held while the server is awaited only in a recall.
+/// Events are read under the lock on this. Only a recall holds it while it waits for the server.
 struct Shared {
     idle_lines: Vec<Line>,
     ids: Ids,

@@ -44,8 +44,9 @@ impl Client {
     /// One message, which is empty if the client has gone.
     pub(super) fn receive<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         match net::recv(&self.fd, &mut *buffer, RecvFlags::DONTWAIT) {
-            // A reset says that it left events unread. Its last commands are still to come.
-            Err(Errno::AGAIN | Errno::INTR | Errno::CONNRESET) => None,
+            // It left events unread. That is said once, ahead of its last commands.
+            Err(Errno::CONNRESET) => self.receive(buffer),
+            Err(Errno::AGAIN | Errno::INTR) => None,
             received => Some(&buffer[..received.map_or(0, |(len, _)| len)]),
         }
     }

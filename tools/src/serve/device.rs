@@ -140,9 +140,10 @@ impl<H: Host> Device<H> {
 
     /// Destroys the channel's IDs, which rejects or disconnects whatever they have under way.
     pub(crate) fn close(&mut self, channel: ChannelKey) {
-        while let Some(&key) = self.channels.get(&channel).and_then(|channel| channel.ids.first()) {
-            self.destroy(key);
-        }
+        let ids = self.channels.get(&channel).into_iter().flat_map(|channel| &channel.ids);
+        // A hidden request goes with its listener.
+        let keys: Vec<_> = ids.copied().filter(|key| !self.ids[key].is_hidden).collect();
+        keys.into_iter().for_each(|key| self.destroy(key));
         self.channels.remove(&channel);
     }
 

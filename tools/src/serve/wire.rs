@@ -4,7 +4,7 @@
 //! A connection begins with a hello, which names its [`Role`], and the server's [`Welcome`].
 //!
 //! - A *channel* stands for one `open` of the device. Each [`Request`] goes up it, and each event
-//!   comes down it as a [`Delivery`], so `poll` sees what it would see of the device.
+//!   comes down it as a [`Delivery`], so the socket is readable while an event waits in it.
 //! - A *line* carries each [`Reply`]. Any number of threads and processes may share a channel, so a
 //!   request names a line that its caller has to itself.
 //!

@@ -18,15 +18,14 @@ impl<H: Host> Device<H> {
         let mut event = response::Event::new_zeroed();
         (event.uid, event.id) = (owner.uid, queued.subject);
         (event.kind, event.status) = (queued.kind as u32, queued.status);
-        let subject = self.id(queued.subject);
-        subject.is_hidden = false;
+        let (is_request, subject) = (queued.kind == EventKind::Request, self.id(queued.subject));
+        subject.is_hidden &= !is_request;
         let subject = subject.clone();
         if let Some(message) = self.message_of(&subject, queued.kind) {
             event.ece = message.ece().map_or([0; 2], |ece| [ece.vendor().get(), ece.options()]);
             fill(&mut event.param, &self.param(&subject, &message));
         }
 
-        let is_request = queued.kind == EventKind::Request;
         let change = if is_request { Change::Arrived } else { Change::Updated };
         let mut note = self.note(queued.subject, change);
         for questions in queries::after(queued.kind) {
