@@ -116,6 +116,24 @@ def stopped_server(channel):
         os.kill(server, signal.SIGCONT)
 
 
+def is_destroy_promised(qpn):
+    """It is, unless this process stalls between the two calls."""
+    (active, passive), counts = connected(qpn), []
+    active.disconnect()
+    passive.channel.expect("disconnected")
+    ending = threading.Thread(target=lambda: counts.append(passive.disconnect() or passive.destroy()))
+    with stopped_server(active.channel):
+        ending.start()
+        ending.join(2)
+        was_promised = not ending.is_alive()
+    ending.join()
+    assert counts == [2] and attempt(passive.destroy) == "ENOENT"
+    active.channel.expect("disconnected")
+    active.channel.expect("timewait_exit")
+    assert not passive.channel.is_readable(0.2)
+    return was_promised
+
+
 def promised():
     """The calls that follow an event do not wait for the server, and are not lost."""
     listener, active = listening(), Channel().create()
@@ -139,10 +157,15 @@ def promised():
         client.close()
     server.expect("established")
     server.expect("disconnected")
+    passive.disconnect()
+    # The destroy comes too late to be promised, so the end of timewait goes with it.
+    assert server.is_readable(60)
+    assert passive.destroy() == 2 and not server.is_readable()
+
+    assert any(is_destroy_promised(qpn) for qpn in range(100, 120, 2))
 
     # An accept crosses the peer's withdrawal. The later request shows that the withdrawal has come.
     quitter, later = (Channel().create().route_to(sockaddr(HOST, listener.port())) for _ in "ql")
-    passive.destroy()
     quitter.connect(offer(82))
     passive = Id(server, server.expect("request").id)
     quitter.destroy()

@@ -62,6 +62,7 @@ impl<'a> Command<'a> {
         match self.code {
             RESOLVE_ROUTE if word(4)? != 0 => Some((word(0)?, Promise::ResolveRoute)),
             DISCONNECT => Some((word(0)?, Promise::Disconnect)),
+            DESTROY_ID if self.room >= 4 => Some((word(8)?, Promise::Destroy)),
             CONNECT => match offer(0)? {
                 (id, Some(..=CONNECT_DATA)) => Some((id, Promise::Connect)),
                 _ => None,

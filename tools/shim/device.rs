@@ -11,7 +11,7 @@ use crate::ids::Ids;
 use crate::sockets::{Channel, Line};
 use crate::sys::{self, EAGAIN, EFAULT, EINTR, EINVAL, ENODEV, Errno};
 use crate::wire::code::{DESTROY_ID, GET_EVENT, INIT_QP_ATTR, OFFER, QUERY};
-use crate::wire::{self, Delivery, Promise, Request, Token};
+use crate::wire::{self, Delivery, Request, Token};
 
 static FIRST_OPEN: Once = Once::new();
 static SHARED: Mutex<Shared> = Mutex::new(Shared { idle_lines: Vec::new(), ids: Ids::new() });
@@ -126,9 +126,12 @@ fn await_event(channel: Channel, command: Command<'_>) -> Result<Vec<u8>, Errno>
 fn take_event(channel: Channel, command: Command<'_>) -> Result<Vec<u8>, Errno> {
     let ids = &mut shared().ids;
     while let Some(Delivery { owner, event, note, .. }) = channel.read()? {
-        // With no server to recall them, the events of a destroyed ID stay behind.
-        if ids.events_taken((channel.token, owner)).is_some() || !channel.is_dead() {
-            ids.count_event((channel.token, owner));
+        let key = (channel.token, owner);
+        // A destroyed ID's events stay behind if nothing recalled them. An ID may also be unknown
+        // because another thread or process has only just brought it here.
+        let is_destroyed = || ids.was_just_destroyed(key) || channel.is_dead();
+        if ids.events_taken(key).is_some() || !is_destroyed() {
+            ids.count_event(key);
             ids.apply(channel.token, note);
             return Ok(event);
         }
@@ -149,14 +152,13 @@ fn respond(
     {
         return Ok(response.to_vec());
     }
-    if let Some((id, promise)) = command.promise()
-        && shared().ids.use_promise((channel.token, id), promise)
-    {
-        channel.send(&Request { line: None, command: bytes, option })?;
-        if promise == Promise::Accept {
-            shared().ids.name((channel.token, id), command.uid());
-        }
-        return Ok(Vec::new());
+    let promised = (command.promise()).and_then(|(id, promise)| {
+        shared().ids.use_promise((channel.token, id), promise, command.uid())
+    });
+    if let Some(response) = promised {
+        let sent = channel.send(&Request { line: None, command: bytes, option });
+        // A destroy succeeds without a server too.
+        return if command.code == DESTROY_ID { Ok(response) } else { sent.and(Ok(response)) };
     }
     call(channel, command, bytes, option)
 }

@@ -1,29 +1,36 @@
 //! What this process knows of its IDs, from the server's notes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Instant;
 
-use crate::wire::{Change, Note, Promise, Token};
+use crate::wire::{Change, Note, Promise, QUIET, Token};
 
 /// A channel, and an ID.
 type Key = (Token, u32);
+
+const MAX_JUST_DESTROYED: usize = 1024;
 
 struct Known {
     note: Note,
     /// How many of its events this process has handed to the program.
     events_taken: u32,
+    first_disconnect: Option<Instant>,
 }
 
 /// Invariant: an ID is here from the message that first names it until the one that ends it. A note
 /// that comes late, through another thread, brings none back.
 pub(crate) struct Ids {
     known: BTreeMap<Key, Known>,
+    /// The last IDs that were destroyed on a promise. If either process stalled for longer than
+    /// [`QUIET`] just then, an event of one may still come.
+    just_destroyed: VecDeque<Key>,
     /// For each channel of a dead server, the last ID that was told so.
     told: BTreeMap<Token, u32>,
 }
 
 impl Ids {
     pub(crate) const fn new() -> Self {
-        Self { known: BTreeMap::new(), told: BTreeMap::new() }
+        Self { known: BTreeMap::new(), just_destroyed: VecDeque::new(), told: BTreeMap::new() }
     }
 
     pub(crate) fn apply(&mut self, channel: Token, note: Note) {
@@ -31,7 +38,10 @@ impl Ids {
         match (note.change, self.known.get_mut(&key)) {
             (Change::Gone, _) => _ = self.known.remove(&key),
             (Change::Arrived, _) => {
-                self.known.insert(key, Known { events_taken: note.events_reported, note });
+                self.known.insert(
+                    key,
+                    Known { events_taken: note.events_reported, note, first_disconnect: None },
+                );
             }
             (Change::Updated, Some(old)) if old.note.sequence < note.sequence => old.note = note,
             (Change::Updated, _) => {}
@@ -60,18 +70,29 @@ impl Ids {
             .map(|answer| &answer.response[..])
     }
 
-    /// Says whether the ID has `promise`. If so, the call is taken as made, which outdates the note.
-    pub(crate) fn use_promise(&mut self, key: Key, promise: Promise) -> bool {
-        let note = self.known.get_mut(&key).map(|known| &mut known.note);
-        let Some(note) = note.filter(|note| note.promises.contains(&promise)) else { return false };
+    /// If the ID has `promise`, takes the call as made and gives its response. `uid` is that of an accept.
+    pub(crate) fn use_promise(&mut self, key: Key, promise: Promise, uid: u64) -> Option<Vec<u8>> {
+        let Known { note, first_disconnect, .. } =
+            self.known.get_mut(&key).filter(|known| known.note.promises.contains(&promise))?;
+        match promise {
+            Promise::Accept => note.uid = uid,
+            Promise::Disconnect => _ = first_disconnect.get_or_insert_with(Instant::now),
+            Promise::Destroy => {
+                first_disconnect.filter(|time| time.elapsed() < QUIET)?;
+                self.just_destroyed.truncate(MAX_JUST_DESTROYED - 1);
+                self.just_destroyed.push_front(key);
+                return Some(self.known.remove(&key)?.note.events_reported.to_ne_bytes().to_vec());
+            }
+            Promise::ResolveRoute | Promise::Connect | Promise::Confirm => {}
+        }
+        // The call outdates all else in the note.
         note.answers.clear();
-        note.promises.retain(|&promise| promise == Promise::Disconnect);
-        true
+        note.promises.retain(|promise| matches!(promise, Promise::Disconnect | Promise::Destroy));
+        Some(Vec::new())
     }
 
-    /// An accept gives the ID its user's name for it.
-    pub(crate) fn name(&mut self, key: Key, uid: u64) {
-        self.known.entry(key).and_modify(|known| known.note.uid = uid);
+    pub(crate) fn was_just_destroyed(&self, key: Key) -> bool {
+        self.just_destroyed.contains(&key)
     }
 
     /// After a fork, the other process can change an ID without this one hearing of it.

@@ -11,6 +11,8 @@
 //! Waiting for a reply costs two switches between processes, and keeps either side from working in
 //! batches. So each event brings a [`Note`] that spares the calls which usually follow it.
 
+use std::time::Duration;
+
 /// Both sides come from one build of `cepctl`, unless it was upgraded under a running server.
 pub(crate) const VERSION: u8 = 1;
 /// The variable that names the server's socket.
@@ -24,6 +26,8 @@ pub(crate) const MAX_OPTION: usize = 1024;
 pub(crate) const MAX_MESSAGE: usize = 4096;
 /// More events than a channel's socket has room for.
 pub(crate) const MAX_UNREAD: usize = 128;
+/// See [`Promise::Destroy`].
+pub(crate) const QUIET: Duration = Duration::from_millis(50);
 
 /// The commands, as `rdma/rdma_user_cm.h` numbers them.
 pub(crate) mod code {
@@ -215,8 +219,9 @@ pub(crate) enum Promise {
     Accept,
     /// An `ACCEPT` with no offer, which confirms the peer's reply.
     Confirm,
-    /// Unlike the others, it still holds after it, or another, has been used.
     Disconnect,
+    /// It holds for [`QUIET`] after the ID's first disconnect, since the ID has no event for so long.
+    Destroy,
 }
 
 impl Note {
@@ -246,7 +251,7 @@ impl Note {
             Some(Answer { command, argument, response: take_slice(bytes)?.to_vec() })
         };
         let answers = (0..count).map(answer).collect::<Option<_>>()?;
-        let all = [ResolveRoute, Connect, Accept, Confirm, Disconnect].into_iter();
+        let all = [ResolveRoute, Connect, Accept, Confirm, Disconnect, Destroy].into_iter();
         let promises = all.filter(|&promise| bytes.contains(&(promise as u8))).collect();
         Some(Self { id, change, sequence, uid, events_reported, answers, promises })
     }

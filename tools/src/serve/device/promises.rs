@@ -8,7 +8,7 @@ use super::id::{Id, Stage};
 use super::{ChannelKey, Device};
 use crate::serve::abi::response::EventKind;
 use crate::serve::abi::{self, Call, Command, IdKey, qp_type};
-use crate::serve::wire::Promise;
+use crate::serve::wire::{Promise, QUIET};
 
 impl<H: Host> Device<H> {
     /// What to promise with `event`. A call that can be made only once is promised with the one event
@@ -17,6 +17,10 @@ impl<H: Host> Device<H> {
         let state = id.cid.and_then(|cid| self.host.manager().1.state(cid).ok());
         let peer = id.peer.map(|peer| Gid::from(peer.host().to_canonical()));
         let is_routable = id.route.map(|route| route.remote_gid) == peer;
+        // The end of timewait, which takes two packet lives, is the only event that follows our answer to
+        // a DREQ. And nobody can be waiting to bind to the port of an ID that has none.
+        let can_go_unseen =
+            id.port.is_none() && id.path.is_some_and(|path| path.packet_life().duration() >= QUIET);
         let next = match (event, id.stage, state) {
             (EventKind::AddressResolved, Stage::AddressResolved, _) if is_routable => {
                 Some(Promise::ResolveRoute)
@@ -26,6 +30,9 @@ impl<H: Host> Device<H> {
             }
             (EventKind::Request, _, Some(State::ReqReceived)) => Some(Promise::Accept),
             (EventKind::Response, _, Some(State::RepReceived)) => Some(Promise::Confirm),
+            (EventKind::Disconnected, _, Some(State::DreqReceived)) if can_go_unseen => {
+                Some(Promise::Destroy)
+            }
             _ => None,
         };
         next.into_iter().chain(state.and(Some(Promise::Disconnect))).collect()
@@ -33,14 +40,17 @@ impl<H: Host> Device<H> {
 
     /// Carries out a command whose caller has been told that it succeeded.
     pub(crate) fn keep_promise(&mut self, channel: ChannelKey, command: &[u8]) {
-        let Ok((Command::On(key, call), _)) = abi::parse(command) else { return };
-        if self.own(channel, key).is_ok() {
-            let failure = self.call_as_promised(key, call);
-            if let Some((kind, status)) = failure.filter(|_| self.check_queue(key).is_ok()) {
-                self.queue(key, kind, status);
+        match abi::parse(command) {
+            Ok((Command::Destroy(key), _)) if self.own(channel, key).is_ok() => self.destroy(key),
+            Ok((Command::On(key, call), _)) if self.own(channel, key).is_ok() => {
+                let failure = self.call_as_promised(key, call);
+                if let Some((kind, status)) = failure.filter(|_| self.check_queue(key).is_ok()) {
+                    self.queue(key, kind, status);
+                }
             }
-            self.hear();
+            _ => {}
         }
+        self.hear();
     }
 
     /// Gives the event, and its status, that must tell of a failure.
