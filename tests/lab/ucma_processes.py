@@ -243,7 +243,7 @@ def limits():
     channel = Channel()
     id = channel.create()
     # A client that never takes its events fills no queue.
-    answers = [attempt(id.resolve, sockaddr("224.0.0.1", 1)) for _ in range(128 + 8)]
+    answers = [attempt(id.resolve, sockaddr("224.0.0.1", 1)) for _ in range(256 + 8)]
     # The socket must hold fewer than the server can take back.
     assert answers[:8] == ["ok"] * 8 and answers[-1] == "ENOBUFS", answers
     made = 1

@@ -25,7 +25,7 @@ pub(crate) const MAX_COMMAND: usize = 1024;
 pub(crate) const MAX_OPTION: usize = 1024;
 pub(crate) const MAX_MESSAGE: usize = 4096;
 /// More events than a channel's socket has room for.
-pub(crate) const MAX_UNREAD: usize = 128;
+pub(crate) const MAX_UNREAD: usize = 256;
 /// See [`Promise::Destroy`].
 pub(crate) const QUIET: Duration = Duration::from_millis(50);
 
