@@ -8,6 +8,7 @@ import socket
 import struct
 import sys
 import threading
+from pathlib import Path
 
 from ucma import Channel, Id, attempt, offer, sockaddr, sockaddr_ib
 
@@ -102,6 +103,18 @@ def unread():
     taker.join()
     assert taken == [uid for uid, count in enumerate(counts, 1) if count], taken
 
+    # A close that leaves an event unread is not overtaken by a later call.
+    holder, heir = Channel().create(), Channel().create()
+    holder.resolve(sockaddr(HOST, 1))
+    address, binds = sockaddr(HOST, holder.port()), []
+    binder = threading.Thread(target=lambda: binds.append(attempt(heir.bind, address)))
+    with stopped_server(heir.channel):
+        holder.channel.close()
+        binder.start()
+        binder.join(0.2)
+    binder.join()
+    assert binds == ["ok"], binds
+
 
 @contextlib.contextmanager
 def stopped_server(channel):
@@ -109,6 +122,9 @@ def stopped_server(channel):
         server, _, _ = struct.unpack("3i", own.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     os.kill(server, signal.SIGSTOP)
     signal.alarm(60)
+    threads = list(Path(f"/proc/{server}/task").glob("*/status"))
+    while not all("(stopped)" in status.read_text() for status in threads):
+        os.sched_yield()
     try:
         yield
     finally:

@@ -25,6 +25,8 @@ mod ports;
 mod promises;
 mod queries;
 mod reporting;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem;
