@@ -18,6 +18,8 @@ pub(crate) fn might_be(mut bytes: &[u8]) -> bool {
 /// A command whose header is whole. The server finds all other faults.
 #[derive(Clone, Copy)]
 pub(crate) struct Command<'a> {
+    /// All that the program wrote.
+    pub(crate) bytes: &'a [u8],
     pub(crate) code: u32,
     /// How many bytes the response may have.
     pub(crate) room: usize,
@@ -25,11 +27,12 @@ pub(crate) struct Command<'a> {
 }
 
 impl<'a> Command<'a> {
-    pub(crate) fn parse(mut bytes: &'a [u8]) -> Option<Self> {
-        let code = u32::from_ne_bytes(wire::take(&mut bytes)?);
-        let len = u16::from_ne_bytes(wire::take(&mut bytes)?);
-        let room = u16::from_ne_bytes(wire::take(&mut bytes)?).into();
-        Some(Self { code, room, body: bytes.get(..len.into())? })
+    pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let mut rest = bytes;
+        let code = u32::from_ne_bytes(wire::take(&mut rest)?);
+        let len = u16::from_ne_bytes(wire::take(&mut rest)?);
+        let room = u16::from_ne_bytes(wire::take(&mut rest)?).into();
+        Some(Self { bytes, code, room, body: rest.get(..len.into())? })
     }
 
     fn at<const N: usize>(self, offset: usize) -> Option<[u8; N]> {

@@ -88,7 +88,7 @@ pub(crate) unsafe fn write(channel: Channel, bytes: &[u8]) -> Result<(), Errno> 
     let response = if command.code == GET_EVENT && command.room >= command::SHORTEST_EVENT {
         await_event(channel, command)?
     } else {
-        sys::undisturbed(|| respond(channel, command, bytes, option))?
+        sys::undisturbed(|| respond(channel, command, option))?
     };
     if let Some(address) = command.response_address() {
         // SAFETY: the caller vouches for the address, and for this much room there.
@@ -140,12 +140,7 @@ fn take_event(channel: Channel, command: Command<'_>) -> Result<Vec<u8>, Errno> 
 }
 
 /// Deals with a command from the ID's note if it can, and otherwise waits for the server.
-fn respond(
-    channel: Channel,
-    command: Command<'_>,
-    bytes: &[u8],
-    option: &[u8],
-) -> Result<Vec<u8>, Errno> {
+fn respond(channel: Channel, command: Command<'_>, option: &[u8]) -> Result<Vec<u8>, Errno> {
     if let (QUERY | INIT_QP_ATTR, Some([id, argument])) = (command.code, command.operands())
         && let Some(response) = shared().ids.answer((channel.token, id), command.code, argument)
         && response.len() <= command.room
@@ -156,19 +151,14 @@ fn respond(
         shared().ids.use_promise((channel.token, id), promise, command.uid())
     });
     if let Some(response) = promised {
-        let sent = channel.send(&Request { line: None, command: bytes, option });
+        let sent = channel.send(&Request { line: None, command: command.bytes, option });
         // A destroy succeeds without a server too.
         return if command.code == DESTROY_ID { Ok(response) } else { sent.and(Ok(response)) };
     }
-    call(channel, command, bytes, option)
+    call(channel, command, option)
 }
 
-fn call(
-    channel: Channel,
-    command: Command<'_>,
-    bytes: &[u8],
-    option: &[u8],
-) -> Result<Vec<u8>, Errno> {
+fn call(channel: Channel, command: Command<'_>, option: &[u8]) -> Result<Vec<u8>, Errno> {
     let line = match take_line() {
         Err(_) if channel.is_dead() => {
             return without_server(&mut shared().ids, channel.token, command);
@@ -176,24 +166,24 @@ fn call(
         line => line?,
     };
     let source = command.source_channel().and_then(Channel::of);
-    let offer = [OFFER.to_ne_bytes(), [0; 4]].concat();
-    let is_offered = source.is_none_or(|source| line.call(source, &offer, &[]).is_some());
+    let offer = [OFFER.to_ne_bytes(), [0; 4]];
+    let is_offered = source.is_none_or(|from| line.call(from, offer.as_flattened(), &[]).is_some());
     let home = source.unwrap_or(channel);
     let leaving = command.leaving_id().map(|id| (home.token, id));
     let taken = leaving.and_then(|key| shared().ids.events_taken(key)).map(u32::to_ne_bytes);
     let option = taken.as_ref().map_or(option, |taken| taken);
-    let mut reply = is_offered.then(|| line.call(channel, bytes, option)).flatten();
+    let mut reply = is_offered.then(|| line.call(channel, command.bytes, option)).flatten();
     let mut shared = shared();
     if reply.as_ref().is_some_and(|reply| reply.recalls) {
         let unread = iter::from_fn(|| home.read().ok()?).take(wire::MAX_UNREAD);
         let numbers: Vec<_> = unread.flat_map(|unread| unread.number.to_ne_bytes()).collect();
-        reply = line.call(channel, bytes, &numbers);
+        reply = line.call(channel, command.bytes, &numbers);
     }
     let Some(reply) = reply else {
         // An idle line may be to a server that has since been replaced.
         if is_offered && !channel.is_dead() && line.is_dead() {
             drop(shared);
-            return call(channel, command, bytes, option);
+            return call(channel, command, option);
         }
         return without_server(&mut shared.ids, channel.token, command);
     };
