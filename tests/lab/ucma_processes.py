@@ -222,12 +222,16 @@ def closing():
     """As rping does: a thread begins to wait just after the channel is closed."""
     channel, errors = Channel(), []
     channel.close()
-    late = threading.Thread(target=lambda: errors.append(attempt(channel.event)))
-    late.start()
-    late.join(0.05)
-    assert not errors
-    late.join()
-    assert errors == ["EBADF"], errors
+    # librdmacm has freed the memory that held the descriptor, so it may read as any number.
+    for fd in channel.fd, 1 << 30, -1, -(1 << 30):
+        channel.fd = fd
+        errors.clear()
+        late = threading.Thread(target=lambda: errors.append(attempt(channel.event)))
+        late.start()
+        late.join(0.05)
+        assert not errors, fd
+        late.join()
+        assert errors == ["EBADF"], errors
 
 
 def removal():

@@ -99,11 +99,11 @@ pub(crate) unsafe fn write(channel: Channel, bytes: &[u8]) -> Result<(), Errno> 
 
 /// rping closes its channel and exits while another thread goes back to wait for an event, and exits
 /// with a failure if that wait fails. Our slower calls make that race likelier, so here the failure
-/// is held back for a moment.
+/// is held back for a moment. librdmacm reads `fd` from memory that it has freed, so it may be any number.
 pub(crate) fn linger_if_closed(fd: RawFd, bytes: &[u8]) {
-    if fd >= 0 && Command::parse(bytes).is_some_and(|command| command.code == GET_EVENT) {
+    if Command::parse(bytes).is_some_and(|command| command.code == GET_EVENT) {
         sys::undisturbed(|| {
-            if sys::inode(fd) == 0 {
+            if fd < 0 || sys::inode(fd) == 0 {
                 std::thread::sleep(std::time::Duration::from_secs(1));
             }
         });
