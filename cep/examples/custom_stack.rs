@@ -5,8 +5,8 @@
 use std::error::Error;
 use std::net::SocketAddr;
 
-use rdma_cep::mad::roce::{self, Flow, Packet, PacketBuf};
-use rdma_cep::mad::{Route, ServiceId};
+use rdma_cep::mad::ServiceId;
+use rdma_cep::mad::roce::{Packet, PacketBuf};
 use rdma_cep::{
     AcceptParams, Config, ConnectParams, EventKind, Instant, ListenParams, Manager, QpStage, Qpn,
     Target,
@@ -15,30 +15,19 @@ use rdma_cep::{
 struct Stack {
     name: &'static str,
     manager: Manager,
-    ip_id: u16,
 }
 
 impl Stack {
     /// Takes a packet from the NIC. Anything that is not an intact MAD belongs to the data path.
     fn receive(&mut self, now: Instant, bytes: &[u8]) {
-        let Some(packet) = Packet::parse(bytes).ok().filter(|packet| packet.verify().is_ok())
-        else {
-            return;
-        };
-        let route = Route::ip(packet.destination().ip(), packet.source().ip());
-        self.manager.handle_mad(now, &route, packet.frame().mad());
+        if let Ok(packet) = Packet::receive(bytes) {
+            self.manager.handle_mad(now, &packet.route(), packet.frame().mad());
+        }
     }
 
     /// The next packet for the NIC.
     fn transmit(&mut self) -> Option<PacketBuf> {
-        let datagram = self.manager.poll_transmit()?;
-        let route = datagram.route();
-        let [from, to] = [route.local_gid, route.remote_gid].map(|gid| (gid.ip(), roce::PORT));
-        self.ip_id = self.ip_id.wrapping_add(1);
-        let flow = Flow::new(from.into(), to.into()).ok()?;
-        Some(
-            flow.in_class(route.traffic_class, route.flow_label).packet(datagram.mad(), self.ip_id),
-        )
+        self.manager.poll_transmit()?.packet().ok()
     }
 
     /// Call this after each packet, and at `manager.poll_timeout()`.
@@ -70,8 +59,7 @@ impl Stack {
 
 fn main() -> Result<(), Box<dyn Error>> {
     // A real stack takes its seed from a random source, and its time from a clock.
-    let stack =
-        |name, seed| Stack { name, manager: Manager::new(Config::default(), seed), ip_id: 0 };
+    let stack = |name, seed| Stack { name, manager: Manager::new(Config::default(), seed) };
     let (mut client, mut server, now) = (stack("client", 1), stack("server", 2), Instant::ORIGIN);
     let (from, to): (SocketAddr, SocketAddr) =
         ("192.0.2.1:50000".parse()?, "192.0.2.2:7471".parse()?);

@@ -39,8 +39,7 @@ fn main() -> Result<(), Box<dyn Error>> {
                 if let Some(frame) =
                     Frame::parse(bytes).ok().filter(|frame| flow.verify(frame).is_ok())
                 {
-                    let mut route = Route::ip(local.ip(), from.ip());
-                    route.pkey = frame.pkey();
+                    let route = Route::answering(from, local.ip(), frame.pkey(), 0);
                     manager.handle_mad(now(), &route, frame.mad());
                 } else if let Ok(packet) = DataPacket::parse(bytes)
                     && flow.verify_data(&packet).is_ok()
@@ -67,7 +66,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         for datagram in manager.poll_transmit_all() {
             let route = datagram.route();
             let to = SocketAddr::new(route.remote_gid.ip(), roce::PORT);
-            let frame = Flow::new(local, to)?.in_partition(route.pkey).frame(datagram.mad(), 0);
+            let frame = Flow::along(route, roce::PORT, roce::PORT)?.frame(datagram.mad(), 0);
             sockopt::set_ip_tos(&socket, route.traffic_class)?;
             // A message that cannot be sent is as good as lost, and the retries cover that.
             let _ = socket.send_to(frame.as_bytes(), to);

@@ -2,18 +2,26 @@
 
 pub(crate) mod catch_up;
 pub(crate) mod clock;
-pub(crate) mod trim;
+pub(crate) mod engine;
+pub(crate) mod input;
+mod trim;
 
-use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{self, Duration};
+use std::{format, io};
 
+use rdma_mad::Route;
 use umad_io::{Stats, Transport};
 
-use self::catch_up::CatchUp;
-use self::clock::Clock;
-use self::trim::Trim;
-use crate::manager::shutdown::Shutdown;
-use crate::{Config, Counter, Counters, Event, Instant, Manager};
+use self::engine::Engine;
+use crate::rdma_cm::RouteCache;
+use crate::{Config, Counter, Counters, Event, Instant, Manager, Target};
+
+/// How long a close waits for peers to acknowledge their disconnects, where the caller gives no limit.
+pub const CLOSE_LIMIT: Duration = Duration::from_millis(250);
+
+/// While a timer is overdue, one turn goes on reading until it has taken this many packets.
+const MAX_PACKETS_TO_CATCH_UP: usize = 256;
 
 /// Runs a [`Manager`] over a [`Transport`], on the caller's thread. It is the fastest way to use
 /// either: what the calls between two turns send goes out as one batch.
@@ -34,34 +42,26 @@ use crate::{Config, Counter, Counters, Event, Instant, Manager};
 /// ```
 #[derive(Debug)]
 pub struct Driver<T> {
-    manager: Manager,
+    engine: Engine,
     transport: T,
-    clock: Clock,
-    catch_up: CatchUp,
-    trim: Trim,
+    routes: RouteCache,
 }
 
 impl<T: Transport> Driver<T> {
     /// Makes a manager for `transport`, with a seed from the operating system.
     pub fn new(mut transport: T, config: Config) -> io::Result<Self> {
-        let manager = manager_for(&mut transport, config)?;
-        Ok(Self {
-            manager,
-            transport,
-            clock: Clock::new(),
-            catch_up: CatchUp::default(),
-            trim: Trim::default(),
-        })
+        let engine = Engine::for_transport(&mut transport, config)?;
+        Ok(Self { engine, transport, routes: RouteCache::default() })
     }
 
     /// The manager, for queries.
     pub fn manager(&self) -> &Manager {
-        &self.manager
+        &self.engine.manager
     }
 
     /// The manager, for commands and events.
     pub fn manager_mut(&mut self) -> &mut Manager {
-        &mut self.manager
+        &mut self.engine.manager
     }
 
     /// The transport. In an event loop of your own, watch its descriptor and
@@ -77,25 +77,45 @@ impl<T: Transport> Driver<T> {
 
     /// The time to give the manager's commands.
     pub fn now(&self) -> Instant {
-        self.clock.now()
+        self.engine.clock.now()
     }
 
-    /// When the next timer is due.
+    /// When the next turn is due, if no packet comes first.
     pub fn deadline(&self) -> Option<time::Instant> {
-        self.clock.to_system(self.trim.or_timer(&self.manager)?)
+        self.engine.system_deadline()
+    }
+
+    /// Fails unless requests for `ip` can arrive here. Ask before [`Manager::listen_at`].
+    pub fn check_local(&self, ip: IpAddr) -> io::Result<()> {
+        check_local(&self.transport, ip)
+    }
+
+    /// The transport's route to `peer`. An answer is used again for up to a second.
+    pub fn route(&mut self, peer: IpAddr) -> io::Result<Route> {
+        let now = time::Instant::now();
+        if let Some((route, true)) = self.routes.get(now, peer) {
+            return Ok(route);
+        }
+        self.transport.route(peer).inspect(|&route| self.routes.insert(now, peer, route))
+    }
+
+    /// The target for `peer`, along its route. A `source_port` of 0 takes an ephemeral port.
+    pub fn target(&mut self, source_port: u16, peer: SocketAddr) -> io::Result<Target> {
+        let route = self.route(peer.ip())?;
+        Ok(self.engine.manager.target_along(&route, source_port, peer.port()))
     }
 
     /// The manager's counters, with the transport's drops added.
     pub fn counters(&self) -> Counters {
-        with_drops(self.manager.counters().clone(), self.transport.stats())
+        with_drops(self.engine.manager.counters().clone(), self.transport.stats())
     }
 
     /// Sends what the manager has queued. An error means that the transport is dead.
     pub fn flush(&mut self) -> io::Result<()> {
-        match self.manager.poll_transmit_all() {
-            [] => Ok(()),
-            batch => self.transport.send(batch),
+        while let batch @ [_, ..] = self.engine.manager.poll_transmit_all() {
+            self.transport.send(batch)?;
         }
+        Ok(())
     }
 
     /// Sends what is queued, then serves one batch of packets. If none is waiting, it first sleeps
@@ -106,67 +126,67 @@ impl<T: Transport> Driver<T> {
     pub fn turn(&mut self, timeout: Option<Duration>) -> io::Result<usize> {
         self.flush()?;
         let mut packets = self.receive()?;
-        let read_until = self.catch_up.read_until();
-        let until_timer =
-            self.trim.or_timer(&self.manager).map(|due| due.duration_since(read_until));
-        let sleep = [timeout, until_timer].into_iter().flatten().min();
-        if packets == 0 && sleep != Some(Duration::ZERO) {
-            self.transport.wait(sleep)?;
+        if packets == 0 && timeout != Some(Duration::ZERO) {
+            let until_timer = self.engine.deadline().map(|due| due.duration_since(self.now()));
+            self.transport.wait([timeout, until_timer].into_iter().flatten().min())?;
             packets = self.receive()?;
         }
-        self.manager.handle_timeout(self.catch_up.read_until());
-        self.trim.run_if_due(&mut self.manager, self.catch_up.read_until());
+        // A caller that finds a few packets on every turn would otherwise never see an empty queue.
+        while packets < MAX_PACKETS_TO_CATCH_UP && self.engine.is_held_back() {
+            packets += self.receive()?;
+        }
+        self.engine.run_timers();
+        self.engine.continue_shutdown();
         self.flush().map(|()| packets)
     }
 
     fn receive(&mut self) -> io::Result<usize> {
         let now = self.now();
-        if let Some(subnet) = self.transport.subnet() {
-            self.manager.set_subnet(subnet);
-        }
-        let packets =
-            self.transport.receive(&mut |route, mad| self.manager.handle_mad(now, route, mad))?;
-        while let Some((route, why)) = self.transport.poll_unreachable() {
-            self.manager.handle_unreachable(&route, why);
-        }
-        self.catch_up.note_read(now, packets);
-        Ok(packets)
+        self.engine.read(now, now, &mut self.transport)
     }
 
     /// Rejects or disconnects everything, and turns until each DREQ is answered or `limit` passes.
-    /// Gives how many were not answered. Every peer has been sent its message either way.
+    /// Gives how many were not answered. Each peer has been tried up to eight times by then.
     pub fn shutdown(mut self, limit: Duration) -> io::Result<usize> {
-        let (now, deadline) = (self.now(), self.now() + limit);
-        // The second half of the time is for the answers.
-        let mut shutdown = Shutdown::begin(&mut self.manager, now, limit / 2);
-        loop {
-            let now = self.now();
-            let has_more = shutdown.step(&mut self.manager, now);
-            while let Some(event) = self.manager.poll_event() {
-                let _ = self.manager.destroy(now, event.cid);
+        self.begin_shutdown(limit);
+        let deadline = self.now() + limit;
+        while !self.is_shut_down() && self.now() < deadline {
+            self.turn(Some(deadline.duration_since(self.now())))?;
+            while let Some(event) = self.engine.manager.poll_event() {
+                let _ = self.engine.manager.destroy(self.engine.clock.now(), event.cid);
             }
-            self.flush()?;
-            let unanswered = self.manager.unanswered_dreqs();
-            if !has_more && (unanswered == 0 || now >= deadline) {
-                self.manager.handle_timeout(now);
-                return self.flush().map(|()| unanswered);
-            }
-            self.turn(Some(if has_more { Duration::ZERO } else { deadline.duration_since(now) }))?;
         }
+        // With no time left, whatever has not been sent leaves at once.
+        self.begin_shutdown(Duration::ZERO);
+        while self.engine.continue_shutdown() {
+            self.flush()?;
+        }
+        self.flush().map(|()| self.engine.manager.unanswered_dreqs())
+    }
+
+    /// Begins a [`shutdown`](Self::shutdown) in a loop of your own. Go on turning until
+    /// [`is_shut_down`](Self::is_shut_down), or until `limit` has passed.
+    pub fn begin_shutdown(&mut self, limit: Duration) {
+        self.engine.begin_shutdown(limit);
+    }
+
+    /// Whether a shutdown has ended everything, and no DREQ waits for its answer.
+    pub fn is_shut_down(&self) -> bool {
+        self.engine.is_shut_down()
     }
 
     /// Sends what is queued, and turns until there is an event. It gives `None` once `timeout` has
     /// passed. To send the answers to many events as one batch, poll the manager between turns.
     pub fn next_event(&mut self, timeout: Option<Duration>) -> io::Result<Option<Event>> {
         self.flush()?;
-        if let Some(event) = self.manager.poll_event() {
+        if let Some(event) = self.engine.manager.poll_event() {
             return Ok(Some(event));
         }
         let deadline = timeout.map(|timeout| self.now() + timeout);
         loop {
             let left = deadline.map(|deadline| deadline.duration_since(self.now()));
             self.turn(left)?;
-            let event = self.manager.poll_event();
+            let event = self.engine.manager.poll_event();
             if event.is_some() || left == Some(Duration::ZERO) {
                 return Ok(event);
             }
@@ -174,17 +194,17 @@ impl<T: Transport> Driver<T> {
     }
 }
 
-/// A manager with the transport's GUID, and a seed from the operating system.
-pub(crate) fn manager_for(
-    transport: &mut impl Transport,
-    mut config: Config,
-) -> io::Result<Manager> {
-    // This starts the reports, before there is a packet to report on.
-    transport.poll_unreachable();
-    let mut seed = [0; 16];
-    getrandom::fill(&mut seed)?;
-    config.ca_guid = config.ca_guid.or(transport.ca_guid());
-    Ok(Manager::new(config, u128::from_ne_bytes(seed)))
+/// Fails unless `ip` is a wildcard, or an address that `transport` serves.
+pub(crate) fn check_local(transport: &impl Transport, ip: IpAddr) -> io::Result<()> {
+    let ip = ip.to_canonical();
+    (ip.is_unspecified() || transport.serves(ip)).then_some(()).ok_or_else(|| not_local(ip))
+}
+
+pub(crate) fn not_local(ip: IpAddr) -> io::Error {
+    let why = format!(
+        "{ip} is not an address of this endpoint: listen on the one it was opened on, or on a wildcard"
+    );
+    io::Error::new(io::ErrorKind::AddrNotAvailable, why)
 }
 
 /// A manager's counters, with what its transport dropped added.

@@ -7,7 +7,7 @@
 //! | [`ownership`] | What dropping a handle does |
 //! | [`core`] | What the handles share: the two locks, and the rules for them |
 //! | [`state`], [`waiters`], [`end_actions`] | What is behind the first lock |
-//! | [`wire`] | The transport, behind the second |
+//! | [`shared_transport`] | The transport, behind the second |
 //! | [`worker`] | The thread or task that keeps it all moving, and closes it |
 //! | [`backend`], [`provider`] | The protocol: the MAD manager, or the socket CM |
 
@@ -23,17 +23,19 @@ mod notifier;
 mod opening;
 mod ownership;
 mod provider;
+mod shared_transport;
 mod state;
 mod sync;
 mod wait;
 mod waiters;
-mod wire;
 mod worker;
 
 pub use backend::DatagramPeer;
 pub use backend::socket::SocketCm;
+#[cfg(feature = "fuzzing")]
+pub use backend::socket::codec::fuzz as fuzz_socket_codec;
 pub use connection::{Connection, Reply, Request};
-pub use error::{Ending, Error};
+pub use error::{Ending, Error, Refused};
 pub use listener::{Listener, Lookup, LookupListener};
 pub use notifier::Notifier;
 pub use opening::Endpoint;

@@ -39,7 +39,7 @@ mod values;
 mod connection;
 mod manager;
 mod path;
-mod rdma_cm;
+pub mod rdma_cm;
 
 #[cfg(feature = "std")]
 mod driver;
@@ -52,6 +52,9 @@ mod spin_lock;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use endpoint::fuzz_socket_codec;
 pub use manager::Manager;
 pub use path::{PathClient, PathError};
 pub use rdma_mad::{self as mad, Qpn};
@@ -62,6 +65,7 @@ pub use values::config::Config;
 pub use values::counters::{Counter, Counters};
 pub use values::error::CallError;
 pub use values::event::{Event, EventKind, State};
+pub use values::flat_qp::FlatQpAttrs;
 pub use values::outcome::{DisconnectReason, Outcome};
 pub use values::params::{
     AcceptParams, AnswerParams, ConnectParams, ListenParams, RejectParams, ResolveParams,
@@ -72,10 +76,10 @@ pub use values::target::Target;
 pub use values::time::Instant;
 #[cfg(feature = "std")]
 pub use {
-    driver::Driver,
+    driver::{CLOSE_LIMIT, Driver},
     endpoint::{
         Canceller, Connection, DatagramPeer, Ending, Endpoint, Error, Listener, Lookup,
-        LookupListener, Notifier, Provider, Reply, Request, SocketCm, Wait,
+        LookupListener, Notifier, Provider, Refused, Reply, Request, SocketCm, Wait,
     },
     umad_io as transport,
 };

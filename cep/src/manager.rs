@@ -3,9 +3,12 @@
 //! | File | Job |
 //! |---|---|
 //! | [`commands`], [`queries`] | The application's calls |
+//! | [`addresses`] | The calls that take IP addresses and ports |
 //! | [`receive`] | Matching a message to its CEP |
 //! | [`admit`] | A request that has no CEP yet |
 //! | [`effects`] | Carrying out a step, and bringing the tables up to date |
+//! | [`sending`] | Queueing messages, and owing those that find no room |
+//! | [`lingering`] | CEPs that stay after their end, and making room by forgetting them |
 //! | [`waiting`] | The timers, and the turns in the send windows |
 //! | [`keepalive`] | Probing the peers, and ending the connections of one that is gone |
 //! | [`paths`] | Finding the path of a request that names its peer by GID |
@@ -13,6 +16,7 @@
 //! | [`shutdown`] | Closing everything, a batch at a time |
 //! | [`tables`] | The containers, each with its invariant |
 
+mod addresses;
 mod admit;
 #[cfg(debug_assertions)]
 mod audit;
@@ -21,10 +25,12 @@ mod effects;
 mod entropy;
 pub(crate) mod fair_share;
 mod keepalive;
+mod lingering;
 mod paths;
 mod queries;
 mod receive;
 mod reserve;
+mod sending;
 #[cfg(feature = "std")]
 pub(crate) mod shutdown;
 pub(crate) mod tables;
@@ -47,11 +53,9 @@ use self::tables::watches::Watches;
 use self::tables::windows::Windows;
 use crate::connection::history::MessageStore;
 use crate::connection::record::Settings;
+use crate::rdma_cm::EphemeralPorts;
 use crate::values::cid::Serials;
 use crate::{Config, Counters, Event, Instant, PathClient, PathError};
-
-/// Whether the keepalive and the path queries are built. Behind this, the compiler leaves them out.
-const IS_WHOLE: bool = cfg!(any(feature = "std", not(feature = "small")));
 
 /// The connection manager itself. It does no I/O, reads no clock and takes no lock, and the same
 /// inputs give the same outputs. Its calls may come in any order.
@@ -87,7 +91,9 @@ pub struct Manager {
     entropy: Entropy,
     serials: Serials,
     counters: Counters,
-    is_shutting_down: bool,
+    ports: EphemeralPorts,
+    /// Once a shutdown has begun, when it ends.
+    closes_at: Option<Instant>,
     is_reserved: bool,
 
     ceps: Ceps,
@@ -110,6 +116,7 @@ impl Manager {
         let mut entropy = Entropy::new(seed);
         // The first byte marks it as a locally administered, individual EUI-64.
         let mut random_guid = entropy.draw().to_be_bytes();
+        let first_port = u16::from_be_bytes([random_guid[0], random_guid[1]]);
         random_guid[0] = 0x02;
         let ca_guid = config.ca_guid.unwrap_or(Guid::new(u64::from_be_bytes(random_guid)));
         Self {
@@ -128,7 +135,8 @@ impl Manager {
             entropy,
             serials: Serials::default(),
             counters: Counters::default(),
-            is_shutting_down: false,
+            ports: EphemeralPorts::new(first_port),
+            closes_at: None,
             is_reserved: false,
         }
     }
@@ -136,12 +144,15 @@ impl Manager {
     /// The next MAD to send.
     #[inline]
     pub fn poll_transmit(&mut self) -> Option<Datagram> {
+        self.queue_owed();
         self.outbox.take(1).first().copied()
     }
 
-    /// All the MADs to send, in order and without a copy. They are not given again.
+    /// All the MADs to send, in order and without a copy. They are not given again. With
+    /// [`reserve`](Self::reserve)d tables more may follow, so call this until it gives none.
     #[inline]
     pub fn poll_transmit_all(&mut self) -> &[Datagram] {
+        self.queue_owed();
         self.outbox.take(usize::MAX)
     }
 

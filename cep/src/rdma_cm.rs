@@ -1,12 +1,15 @@
 //! What Linux's rdma_cm adds to the bare protocol of ib_cm: IP addresses and ports, in place of
-//! paths and service IDs.
+//! paths and service IDs. [`Manager`](crate::Manager) applies these rules by itself. They are
+//! public for those who keep a table of ports of their own, as `cepctl serve` does.
 
 mod addresses;
 mod ports;
+#[cfg(feature = "std")]
+mod routes;
 
-#[cfg(feature = "std")]
-pub(crate) use addresses::ends_of;
-pub(crate) use addresses::{Requested, covers};
-#[cfg(feature = "std")]
-pub(crate) use ports::EphemeralPorts;
+pub use addresses::{Requested, ends_of};
+pub(crate) use addresses::{covers, ends_of_own};
+pub use ports::EphemeralPorts;
 pub(crate) use ports::{port_space, tcp_twin};
+#[cfg(feature = "std")]
+pub(crate) use routes::RouteCache;

@@ -8,6 +8,7 @@ pub(crate) mod config;
 pub(crate) mod counters;
 pub(crate) mod error;
 pub(crate) mod event;
+pub(crate) mod flat_qp;
 pub(crate) mod outcome;
 pub(crate) mod pdata;
 pub(crate) mod qp;

@@ -1,10 +1,12 @@
 //! Where a MAD comes from or goes to.
 
-use core::net::IpAddr;
+use core::net::{IpAddr, SocketAddr};
 
 use crate::{FlowLabel, Gid, Lid, MAD_LEN, Mtu, PKey, Path, RejectReason, ServiceLevel};
 
 const IP_HOP_LIMIT: u8 = 64;
+/// The bits of a traffic class that are ECN.
+const CONGESTION_BITS: u8 = 0b11;
 
 /// The addresses of the packet round a MAD, seen from the local end in both directions, so that
 /// the route of a request is the route of its answer.
@@ -57,6 +59,33 @@ impl Route {
             hop_limit: IP_HOP_LIMIT,
             max_mtu: None,
             refusal: None,
+        }
+    }
+
+    /// The route that answers a RoCEv2 packet from `source` to `destination`. It stays in the
+    /// packet's partition and traffic class, less the congestion bits that a router may have set.
+    #[inline]
+    pub fn answering(
+        source: SocketAddr,
+        destination: IpAddr,
+        pkey: PKey,
+        traffic_class: u8,
+    ) -> Self {
+        let scope_id = if let SocketAddr::V6(source) = source { source.scope_id() } else { 0 };
+        let traffic_class = traffic_class & !CONGESTION_BITS;
+        Self { pkey, scope_id, traffic_class, ..Self::ip(destination, source.ip()) }
+    }
+
+    /// The same route, as the peer sees it.
+    #[must_use]
+    pub fn reversed(self) -> Self {
+        let (local_gid, remote_gid) = (self.remote_gid, self.local_gid);
+        Self {
+            local_gid,
+            remote_gid,
+            local_lid: self.remote_lid,
+            remote_lid: self.local_lid,
+            ..self
         }
     }
 

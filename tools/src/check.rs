@@ -1,22 +1,21 @@
 //! `cepctl check`.
 
-mod attempt;
-mod cases;
-mod client_cases;
-mod probe;
-
 use std::io::{self, Write};
+use std::path::{self, Path};
 
 use anyhow::{Context, bail};
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus};
 
-use self::probe::{Failure, Probe};
 use crate::cli::{CheckArgs, Misuse};
-use crate::output::json::Object;
-use crate::output::text;
+use crate::live::link::{self, Side};
+use rdma_cep::mad::{IpCmHeader, Kind};
+use rdma_cep::transport::OutputFile;
+use rdma_cep_diagnose::check::{CLIENT_CASES, Case, Failure, LISTENER_CASES, Probe, Settings};
+use rdma_cep_diagnose::output::json::Object;
+use rdma_cep_diagnose::output::text;
 
 pub(crate) fn run(args: &CheckArgs) -> anyhow::Result<()> {
-    let cases = if args.listen { client_cases::CASES } else { cases::CASES };
+    let cases = if args.listen { CLIENT_CASES } else { LISTENER_CASES };
     if let Some(unknown) = args.case.iter().find(|name| cases.iter().all(|case| case.name != *name))
     {
         let names: Vec<_> = cases.iter().map(|case| case.name).collect();
@@ -26,7 +25,8 @@ pub(crate) fn run(args: &CheckArgs) -> anyhow::Result<()> {
         ))
         .into());
     }
-    let mut probe = Probe::open(args)?;
+    let junit = args.junit.as_deref().map(OutputFile::create).transpose()?;
+    let mut probe = open(args)?;
     if !args.json {
         writeln!(
             io::stdout(),
@@ -42,7 +42,7 @@ pub(crate) fn run(args: &CheckArgs) -> anyhow::Result<()> {
         .filter(|case| args.case.is_empty() || args.case.iter().any(|name| name == case.name))
     {
         // Every other case begins with a handshake, and would only fail in the same way.
-        let result = (!unreachable).then(|| probe.run(case.run)).transpose()?.flatten();
+        let result = (!unreachable).then(|| case.run(&mut probe)).transpose()?.flatten();
         unreachable |= case.name.ends_with("handshake") && matches!(result, Some(Err(_)));
         let (verdict, tally) = match &result {
             Some(Ok(())) => ("pass", &mut passed),
@@ -53,11 +53,11 @@ pub(crate) fn run(args: &CheckArgs) -> anyhow::Result<()> {
         suite.add_test_case(for_junit(case, &result));
         show(args.json, case, verdict, result.and_then(Result::err).as_ref())?;
     }
-    if let Some(path) = &args.junit {
+    if let Some((file, mut writer)) = junit {
         let mut report = quick_junit::Report::new("cepctl check");
         report.add_test_suite(suite);
-        std::fs::write(path, report.to_string()?)
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        report.serialize(&mut writer).context("cannot write the JUnit file")?;
+        writer.flush().and_then(|()| file.keep())?;
     }
     if args.json {
         let mut object = Object::new();
@@ -86,7 +86,35 @@ pub(crate) fn run(args: &CheckArgs) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn for_junit(case: &cases::Case, result: &Option<Result<(), Failure>>) -> TestCase {
+fn open(args: &CheckArgs) -> anyhow::Result<Probe> {
+    let resolved = |path: &Path| path.canonicalize().or_else(|_| path::absolute(path)).ok();
+    if args
+        .junit
+        .as_deref()
+        .zip(args.pcap.as_deref())
+        .is_some_and(|(a, b)| resolved(a) == resolved(b))
+    {
+        bail!(Misuse("--junit and --pcap name one file: give each its own".into()));
+    }
+    let (side, pdata) = match args.listen {
+        true => {
+            (Side::Listening(args.address), args.pdata.bytes(Kind::Rep, Kind::Rep.pdata_len())?)
+        }
+        false => (
+            Side::Connecting { peer: args.address, from: args.from },
+            args.pdata.bytes(Kind::Req, Kind::Req.pdata_len() - IpCmHeader::LEN)?,
+        ),
+    };
+    let udp = link::open_udp(link::udp_options(args.udp_port), side)?;
+    let (file, writer) = args.pcap.as_deref().map(OutputFile::create).transpose()?.unzip();
+    let (address, is_listening, timeout) = (args.address, args.listen, args.timeout);
+    let recording = writer.map(|writer| Box::new(writer) as _);
+    let probe = Probe::new(udp, Settings { address, is_listening, timeout, pdata, recording })?;
+    file.map(OutputFile::keep).transpose()?;
+    Ok(probe)
+}
+
+fn for_junit(case: &Case, result: &Option<Result<(), Failure>>) -> TestCase {
     let mut status = match result {
         Some(Ok(())) => TestCaseStatus::success(),
         Some(Err(_)) => TestCaseStatus::non_success(NonSuccessKind::Failure),
@@ -100,12 +128,7 @@ fn for_junit(case: &cases::Case, result: &Option<Result<(), Failure>>) -> TestCa
     TestCase::new(case.name, status)
 }
 
-fn show(
-    json: bool,
-    case: &cases::Case,
-    verdict: &str,
-    failure: Option<&Failure>,
-) -> io::Result<()> {
+fn show(json: bool, case: &Case, verdict: &str, failure: Option<&Failure>) -> io::Result<()> {
     if json {
         let mut object = Object::new();
         object.value("case", case.name).value("result", verdict).value("rule", case.rule);

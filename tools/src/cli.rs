@@ -11,11 +11,10 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use rdma_cep::mad::{Kind, PKey, RetryCount};
 use rdma_cep::{Qpn, SocketCm};
+use rdma_cep_diagnose::check::random_qpn;
 
 pub(crate) use self::offer::{PdataArgs, QpArgs};
-pub(crate) use self::reading::{
-    DecodeArgs, EncodeArgs, ExplainArgs, FINDINGS, FilterArgs, InputArgs,
-};
+pub(crate) use self::reading::{DecodeArgs, EncodeArgs, ExplainArgs, FilterArgs};
 pub(crate) use self::serve::{RunArgs, ServeArgs, StatusArgs};
 
 /// A mistake on the command line that the parser cannot see. The exit status is 2.
@@ -142,14 +141,9 @@ impl OfferArgs {
             .bytes(kind, if self.link.via == Via::Socket { SocketCm::MAX_PDATA } else { limit })
     }
 
-    /// A fixed default would be taken for a stale connection after a crash.
     pub(crate) fn qpn(&self) -> Qpn {
         self.qpn.unwrap_or_else(random_qpn)
     }
-}
-
-pub(crate) fn random_qpn() -> Qpn {
-    Qpn::masked(fastrand::u32(0x100..0x80_0000))
 }
 
 /// The QPN after `qpn`. 0 and 1 belong to the management QPs.

@@ -5,6 +5,7 @@ pub(crate) mod connect;
 pub(crate) mod demo;
 pub(crate) mod link;
 pub(crate) mod listen;
+pub(crate) mod log;
 pub(crate) mod metrics;
 pub(crate) mod ports;
 pub(crate) mod report;

@@ -1,5 +1,62 @@
-//! The command line of rdma-cep.
+//! `cepctl`, the command line of rdma-cep.
 
-fn main() -> std::process::ExitCode {
-    cepctl::main()
+mod check;
+mod cli;
+mod live;
+mod reading;
+mod serve;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+use crate::cli::{Cli, Command, Misuse};
+use crate::live::{bench, connect, demo, listen, ports, runtime};
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    if cli.verbose {
+        let level = tracing_subscriber::filter::LevelFilter::DEBUG;
+        tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).init();
+    }
+    let Err(error) = run(cli.command) else { return ExitCode::SUCCESS };
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    let _ = writeln!(io::stderr(), "cepctl: {error:#}");
+    let not_run = error.downcast_ref::<serve::run::NotRun>().map(|error| error.status);
+    ExitCode::from(not_run.unwrap_or(if error.is::<Misuse>() { 2 } else { 1 }))
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Demo => demo::run(),
+        Command::Ports(args) => ports::run(&args),
+        Command::Listen(args) => runtime::block_on(listen::run(args)),
+        Command::Connect(args) => runtime::block_on(connect::run(args)),
+        Command::Serve(args) => runtime::block_on(serve::server::run(args)),
+        Command::Run(args) => serve::run::run(&args),
+        Command::Status(args) => serve::status::run(&args),
+        Command::Bench(args) => bench::run(&args),
+        Command::Decode(args) => reading::decode(&args),
+        Command::Encode(args) => reading::encode(&args),
+        Command::Explain(args) => reading::explain(args),
+        Command::Check(args) => check::run(&args),
+        Command::Completions { shell } => {
+            // The generator panics if its writer fails, as a closed pipe does.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "cepctl", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+        Command::Man { directory: None } => {
+            Ok(clap_mangen::Man::new(Cli::command()).render(&mut io::stdout())?)
+        }
+        Command::Man { directory: Some(directory) } => std::fs::create_dir_all(&directory)
+            .and_then(|()| clap_mangen::generate_to(Cli::command(), &directory))
+            .map_err(|error| anyhow::anyhow!("cannot write to {}: {error}", directory.display())),
+    }
 }

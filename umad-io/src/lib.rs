@@ -20,12 +20,16 @@
 //! ```
 
 mod mtu;
+mod open;
+mod output_file;
 mod source;
 mod tap;
 mod transport;
 mod udp;
 mod umad;
 
+pub use open::Via;
+pub use output_file::OutputFile;
 pub use tap::{Recorder, Tap};
 pub use transport::{Deliver, Location, Stats, Transport};
 pub use udp::{DataSender, Udp, UdpOptions};

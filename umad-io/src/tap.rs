@@ -4,7 +4,7 @@ mod native;
 
 use std::fmt;
 use std::io::{self, Write};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, SystemTime};
 
@@ -12,7 +12,7 @@ use pcap_file::DataLink;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
 use rdma_mad::roce::{self, Flow};
 use rdma_mad::sa::Subnet;
-use rdma_mad::{Datagram, Gid, Guid, Lid, MAD_LEN, Path, Route, Unreachable};
+use rdma_mad::{Datagram, Gid, Guid, Lid, MAD_LEN, Route, Unreachable};
 
 use crate::{Deliver, Location, Stats, Transport};
 
@@ -46,11 +46,7 @@ impl<W: Write> Recorder<W> {
 
     /// Records a MAD that we sent.
     pub fn sent(&mut self, time: SystemTime, route: &Route, mad: &[u8; MAD_LEN]) -> io::Result<()> {
-        if self.is_native {
-            return self.native(time, &route.path(), route, mad);
-        }
-        let [local, remote] = ends(route);
-        self.between(time, [local, remote], route, mad)
+        self.along(time, *route, mad)
     }
 
     /// Records a MAD that we received.
@@ -60,38 +56,23 @@ impl<W: Write> Recorder<W> {
         route: &Route,
         mad: &[u8; MAD_LEN],
     ) -> io::Result<()> {
+        self.along(time, route.reversed(), mad)
+    }
+
+    /// Records a MAD that went from the local end of `route` to its remote end.
+    fn along(&mut self, time: SystemTime, mut route: Route, mad: &[u8; MAD_LEN]) -> io::Result<()> {
         if self.is_native {
-            return self.native(time, &route.path().reversed(), route, mad);
+            let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+            return self.packet(time, &native::record(since_epoch, &route.path(), route.pkey, mad));
         }
-        let [local, remote] = ends(route);
-        self.between(time, [remote, local], route, mad)
-    }
-
-    fn native(
-        &mut self,
-        time: SystemTime,
-        path: &Path,
-        route: &Route,
-        mad: &[u8; MAD_LEN],
-    ) -> io::Result<()> {
-        let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        self.packet(time, &native::record(since_epoch, path, route.pkey, mad))
-    }
-
-    fn between(
-        &mut self,
-        time: SystemTime,
-        ends: [IpAddr; 2],
-        route: &Route,
-        mad: &[u8; MAD_LEN],
-    ) -> io::Result<()> {
-        let [from, to] = ends.map(|ip| SocketAddr::new(ip, roce::PORT));
-        // A route of two IP versions cannot have been on any wire.
-        let Ok(flow) = Flow::new(from, to) else { return Ok(()) };
-        self.packet(
-            time,
-            flow.in_class(route.traffic_class, route.flow_label).packet(mad, 0).as_bytes(),
-        )
+        if !route.is_roce() && [route.local_gid, route.remote_gid].contains(&Gid::NONE) {
+            let of_lid = |lid: Lid| Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, lid.get()).octets();
+            [route.local_gid, route.remote_gid] =
+                [route.local_lid, route.remote_lid].map(of_lid).map(Gid::new);
+        }
+        // A route with two IP versions cannot have been on any network.
+        let Ok(flow) = Flow::along(&route, roce::PORT, roce::PORT) else { return Ok(()) };
+        self.packet(time, flow.packet(mad, 0).as_bytes())
     }
 
     /// Records a packet of the file's own kind, as it is.
@@ -113,15 +94,6 @@ impl<W: Write> fmt::Debug for Recorder<W> {
     }
 }
 
-fn ends(route: &Route) -> [IpAddr; 2] {
-    let of_lid = |lid: Lid| Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, lid.get()).into();
-    if route.remote_gid == Gid::NONE {
-        [route.local_lid, route.remote_lid].map(of_lid)
-    } else {
-        [route.local_gid, route.remote_gid].map(Gid::ip)
-    }
-}
-
 fn unwritable(error: impl std::error::Error) -> io::Error {
     let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
     io::Error::other(format!("cannot write the capture: {cause}"))
@@ -137,24 +109,14 @@ pub struct Tap<T, W: Write> {
     has_packets: bool,
 }
 
-impl<T, W: Write> Tap<T, W> {
+impl<T: Transport, W: Write> Tap<T, W> {
     /// Wraps `inner`, and starts a pcap file of the kind that suits its link on `output`. Over UDP
-    /// that has the packets as they crossed the wire, and those that were dropped as damaged too.
-    pub fn of(mut inner: T, output: W) -> io::Result<Self>
-    where
-        T: Transport,
-    {
+    /// the file has the packets as they crossed the network, and those that were dropped as damaged too.
+    pub fn of(mut inner: T, output: W) -> io::Result<Self> {
         let start = if inner.subnet().is_some() { Recorder::infiniband } else { Recorder::new };
         Ok(Self { recorder: start(output)?, has_packets: inner.take_packets().is_some(), inner })
     }
 
-    /// Wraps `inner`, and starts a pcap file of IP packets on `output`.
-    pub fn new(inner: T, output: W) -> io::Result<Self> {
-        Ok(Self { inner, recorder: Recorder::new(output)?, has_packets: false })
-    }
-}
-
-impl<T: Transport, W: Write> Tap<T, W> {
     fn record_packets(&mut self) -> io::Result<()> {
         let (now, packets) = (SystemTime::now(), self.inner.take_packets().unwrap_or_default());
         packets.iter().try_for_each(|packet| self.recorder.packet(now, packet))?;

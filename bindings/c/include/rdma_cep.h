@@ -129,7 +129,7 @@ typedef struct rcep_address {
 // Names a connection or a listener. It is never 0, and a stale one is an error.
 typedef uint64_t rcep_cid;
 
-// What a connect or an accept offers. Begin with `rcep_params_init`.
+// The parameters of a connect or an accept. Begin with `rcep_params_init`.
 typedef struct rcep_params {
   // The size of this structure.
   uint32_t size;
@@ -261,14 +261,15 @@ typedef struct rcep_qp_attrs {
 extern "C" {
 #endif // __cplusplus
 
-// Listens on an address, which may be a wildcard, and its port. Each request brings an
-// `RCEP_EVENT_REQUEST`.
+// Listens on an address, which may be a wildcard, and its port. Port 0 takes a free port, which
+// `rcep_get_addresses` tells. Each request brings an `RCEP_EVENT_REQUEST`.
 int rcep_listen(struct rcep_manager *manager, struct rcep_address address, rcep_cid *cid);
 
 // Listens on a bare service ID.
 int rcep_listen_service(struct rcep_manager *manager, uint64_t service_id, rcep_cid *cid);
 
-// Sends a REQ from `local`, whose port may be any, to `peer`. `RCEP_EVENT_REPLY` or
+// Sends a REQ from `local`, whose port may be any, or 0 for an ephemeral one, to `peer`.
+// `RCEP_EVENT_REPLY` or
 // `RCEP_EVENT_ENDED` follows. An endpoint finds its own address, and uses only the port of `local`.
 int rcep_connect(struct rcep_manager *manager,
                  uint64_t now,
@@ -277,7 +278,8 @@ int rcep_connect(struct rcep_manager *manager,
                  const struct rcep_params *params,
                  rcep_cid *cid);
 
-// Sends a REQ for a bare service ID over InfiniBand, along the 64 bytes of a PathRecord.
+// Sends a REQ for a bare service ID along the 64 bytes of a PathRecord. One with the permissive LID or
+// none is a RoCEv2 path, and any other an InfiniBand path.
 int rcep_connect_path(struct rcep_manager *manager,
                       uint64_t now,
                       const uint8_t *path_record,
@@ -356,8 +358,8 @@ int rcep_handle_mad(struct rcep_manager *manager,
                     size_t len);
 
 // Gives the next RoCEv2 packet to send, from its IP header to its ICRC, and its length, or 0 if there
-// is none. `size` is at least `RCEP_MAX_PACKET`. Take them all after each other call: only a few
-// can wait, and more are lost.
+// is none. `size` is at least `RCEP_MAX_PACKET`. Take them all soon. A call's own packet is never
+// lost, but while any are left waiting, repeats and new requests may be dropped.
 int rcep_poll_packet(struct rcep_manager *manager, void *packet, size_t size);
 
 // The same, as a MAD and its route. It gives `RCEP_MAD_LEN`, or 0.
@@ -383,6 +385,12 @@ int rcep_get_pdata(struct rcep_manager *manager, rcep_cid cid, void *pdata, size
 
 // Gives the addresses of a connection's messages. `size` is `sizeof *route`.
 int rcep_get_route(struct rcep_manager *manager, rcep_cid cid, struct rcep_route *route, size_t size);
+
+// Gives our address and the peer's, with their ports. A listener gives its own twice.
+int rcep_get_addresses(struct rcep_manager *manager,
+                       rcep_cid cid,
+                       struct rcep_address *local,
+                       struct rcep_address *peer);
 
 // Gives the QP's attributes, from the request or the reply on. `size` is `sizeof *attrs`.
 int rcep_get_qp_attrs(struct rcep_manager *manager, rcep_cid cid, struct rcep_qp_attrs *attrs, size_t size);

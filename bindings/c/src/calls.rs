@@ -10,13 +10,17 @@ use rdma_cep::{CallError, Cid, Instant, ListenParams, Manager, RejectParams, Sta
 use crate::error::{Error, RCEP_ERR_NO_ROOM, Result};
 use crate::handle::{Inner, enter, rcep_manager};
 use crate::pointers::{self, NULL};
-use crate::types::{Offer, rcep_address, rcep_cid, rcep_params};
+use crate::types::{Params, rcep_address, rcep_cid, rcep_params};
 
 impl rcep_manager {
-    fn listen(&mut self, params: &ListenParams<'_>, cid: Option<&mut rcep_cid>) -> Result<c_int> {
+    fn listen(
+        &mut self,
+        cid: Option<&mut rcep_cid>,
+        listen: impl FnOnce(&mut Manager) -> core::result::Result<Cid, CallError>,
+    ) -> Result<c_int> {
         let spare = self.spare_listeners.checked_sub(1).ok_or(Error::Code(RCEP_ERR_NO_ROOM))?;
         let cid = self.check_room().and(cid.ok_or(NULL))?;
-        (*cid, self.spare_listeners) = (self.manager().listen(params)?.to_bits(), spare);
+        (*cid, self.spare_listeners) = (listen(self.manager())?.to_bits(), spare);
         Ok(0)
     }
 
@@ -24,11 +28,11 @@ impl rcep_manager {
         &mut self,
         now: u64,
         target: &Target,
-        offer: &Offer<'_>,
+        params: &Params<'_>,
         cid: Option<&mut rcep_cid>,
     ) -> Result<c_int> {
         let (now, cid) = (self.time(now), self.check_room().and(cid.ok_or(NULL))?);
-        *cid = self.manager().connect(now, target, &offer.connect()?)?.to_bits();
+        *cid = self.manager().connect(now, target, &params.connect()?)?.to_bits();
         Ok(0)
     }
 
@@ -44,18 +48,24 @@ impl rcep_manager {
     }
 }
 
-/// Listens on an address, which may be a wildcard, and its port. Each request brings an
-/// `RCEP_EVENT_REQUEST`.
+/// Listens on an address, which may be a wildcard, and its port. Port 0 takes a free port, which
+/// `rcep_get_addresses` tells. Each request brings an `RCEP_EVENT_REQUEST`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rcep_listen(
     manager: *mut rcep_manager,
     address: rcep_address,
     cid: *mut rcep_cid,
 ) -> c_int {
-    let params =
-        ListenParams::new(ServiceId::tcp(address.port)).address(SocketAddr::from(address).ip());
+    let address = SocketAddr::from(address);
+    let listen = |it: &mut rcep_manager, cid| {
+        #[cfg(feature = "linux")]
+        if let Inner::Endpoint(driver) = &it.inner {
+            driver.check_local(address.ip())?;
+        }
+        it.listen(cid, |manager| manager.listen_at(address))
+    };
     // SAFETY: as the header demands.
-    unsafe { enter(manager, |it| it.listen(&params, cid.as_mut())) }
+    unsafe { enter(manager, |it| listen(it, cid.as_mut())) }
 }
 
 /// Listens on a bare service ID.
@@ -67,10 +77,11 @@ pub unsafe extern "C" fn rcep_listen_service(
 ) -> c_int {
     let params = ListenParams::new(ServiceId::new(service_id));
     // SAFETY: as the header demands.
-    unsafe { enter(manager, |it| it.listen(&params, cid.as_mut())) }
+    unsafe { enter(manager, |it| it.listen(cid.as_mut(), |manager| manager.listen(&params))) }
 }
 
-/// Sends a REQ from `local`, whose port may be any, to `peer`. `RCEP_EVENT_REPLY` or
+/// Sends a REQ from `local`, whose port may be any, or 0 for an ephemeral one, to `peer`.
+/// `RCEP_EVENT_REPLY` or
 /// `RCEP_EVENT_ENDED` follows. An endpoint finds its own address, and uses only the port of `local`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rcep_connect(
@@ -82,23 +93,21 @@ pub unsafe extern "C" fn rcep_connect(
     cid: *mut rcep_cid,
 ) -> c_int {
     let target = |it: &mut rcep_manager| match &mut it.inner {
-        Inner::Bare(_) if SocketAddr::from(local).is_ipv4() != SocketAddr::from(peer).is_ipv4() => {
-            Err(crate::error::invalid("both addresses must be of one IP version"))
-        }
-        Inner::Bare(_) => Ok(Target::ip(local.into(), peer.into())),
+        Inner::Bare(manager) => Ok::<_, Error>(manager.target(local.into(), peer.into())?),
         #[cfg(feature = "linux")]
-        Inner::Endpoint(driver) => crate::endpoint::target(driver, local.port, peer.into()),
+        Inner::Endpoint(driver) => Ok(driver.target(local.port, peer.into())?),
     };
     // SAFETY: as the header demands.
     unsafe {
         enter(manager, |it| {
             let target = target(it)?;
-            it.connect(now, &target, &Offer::read(params)?, cid.as_mut())
+            it.connect(now, &target, &Params::read(params)?, cid.as_mut())
         })
     }
 }
 
-/// Sends a REQ for a bare service ID over InfiniBand, along the 64 bytes of a PathRecord.
+/// Sends a REQ for a bare service ID along the 64 bytes of a PathRecord. One with the permissive LID or
+/// none is a RoCEv2 path, and any other an InfiniBand path.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rcep_connect_path(
     manager: *mut rcep_manager,
@@ -114,7 +123,7 @@ pub unsafe extern "C" fn rcep_connect_path(
             let record =
                 PathRecord::from_bytes(path_record.cast::<[u8; 64]>().as_ref().ok_or(NULL)?);
             let target = Target::path(record, ServiceId::new(service_id));
-            it.connect(now, &target, &Offer::read(params)?, cid.as_mut())
+            it.connect(now, &target, &Params::read(params)?, cid.as_mut())
         })
     }
 }
@@ -130,8 +139,8 @@ pub unsafe extern "C" fn rcep_accept(
     // SAFETY: as the header demands.
     unsafe {
         enter(manager, |it| {
-            let offer = Offer::read(params)?;
-            let params = offer.accept()?;
+            let given = Params::read(params)?;
+            let params = given.accept()?;
             it.call(now, cid, |manager, now, cid| manager.accept(now, cid, &params))
         })
     }

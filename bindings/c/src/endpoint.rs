@@ -2,20 +2,21 @@
 
 use core::cell::RefCell;
 use core::ffi::c_int;
+use core::fmt::Write;
 use core::net::SocketAddr;
 use core::ptr;
 use core::time::Duration;
 use std::boxed::Box;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
-use std::string::{String, ToString};
+use std::time::Instant;
 
-use rdma_cep::Target;
-use rdma_cep::transport::{Transport, UdpOptions, Umad};
+use rdma_cep::CLOSE_LIMIT;
+use rdma_cep::transport::{Transport, UdpOptions, Via};
 
 use crate::error::{Error, RCEP_ERR_IO, Result, invalid};
 use crate::handle::{Inner, enter, guarded, rcep_manager};
-use crate::pointers::{self, NULL};
+use crate::pointers::{self, NULL, Text};
 use crate::types::{rcep_address, rcep_config};
 
 /// RoCEv2 from a plain UDP socket.
@@ -23,16 +24,16 @@ pub const RCEP_VIA_UDP: c_int = 1;
 /// QP 1 of an RDMA port, with ib_cm unloaded.
 pub const RCEP_VIA_UMAD: c_int = 2;
 
-/// How long a close waits for the peers to acknowledge their disconnects.
-const CLOSE_LIMIT: Duration = Duration::from_millis(250);
-
 pub(crate) type Driver = rdma_cep::Driver<Box<dyn Transport>>;
 
-std::thread_local!(pub(crate) static LAST_IO_ERROR: RefCell<String> = const { RefCell::new(String::new()) });
+std::thread_local! {
+    /// A C string. It has no destructor, so it can still be used while the process exits.
+    pub(crate) static LAST_IO_ERROR: RefCell<[u8; 1024]> = const { RefCell::new([0; 1024]) };
+}
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        LAST_IO_ERROR.set(error.to_string());
+        let _ = LAST_IO_ERROR.with_borrow_mut(|text| write!(Text::over(text), "{error}"));
         Self::Code(RCEP_ERR_IO)
     }
 }
@@ -44,10 +45,6 @@ impl rcep_manager {
             Inner::Bare(_) => Err(invalid("a bare manager has no transport: use rcep_open")),
         }
     }
-}
-
-pub(crate) fn target(driver: &mut Driver, local_port: u16, peer: SocketAddr) -> Result<Target> {
-    Ok(Target::along(&driver.transport_mut().route(peer.ip())?, local_port, peer.port()))
 }
 
 /// Linux only. Opens an endpoint on a local address, which may be a wildcard and whose port is
@@ -67,13 +64,14 @@ pub unsafe extern "C" fn rcep_open(
                 if config.is_null() { rcep_config::default() } else { pointers::read(config)? };
             (manager.as_mut().ok_or(NULL)?, config)
         };
-        let ip = SocketAddr::from(local).ip();
-        let transport: Box<dyn Transport> = match via {
-            RCEP_VIA_UDP => Box::new(UdpOptions::new().port(config.udp_port).bind(ip)?),
-            RCEP_VIA_UMAD => Box::new(Umad::open(ip)?),
+        let via = match via {
+            RCEP_VIA_UDP => Via::Udp,
+            RCEP_VIA_UMAD => Via::Umad,
             _ => return Err(invalid("via must be one of RCEP_VIA_")),
         };
-        let inner = Inner::Endpoint(Driver::new(transport, config.to_config()?)?);
+        let (udp, config) = (UdpOptions::new().port(config.udp_port), config.to_config()?);
+        let transport = via.open(SocketAddr::from(local).ip(), &udp, None)?;
+        let inner = Inner::Endpoint(Driver::new(transport, config)?);
         *manager = Box::into_raw(Box::new(rcep_manager::new(inner, ptr::null_mut(), u32::MAX)));
         Ok(0)
     };
@@ -102,7 +100,7 @@ pub unsafe extern "C" fn rcep_timeout_ms(manager: *mut rcep_manager) -> c_int {
     let left = |it: &mut rcep_manager| {
         let driver = it.driver()?;
         driver.flush()?;
-        let left = driver.manager().poll_timeout().map(|due| due.duration_since(driver.now()));
+        let left = driver.deadline().map(|due| due.saturating_duration_since(Instant::now()));
         Ok(left
             .and_then(|left| left.as_micros().div_ceil(1000).try_into().ok())
             .unwrap_or(c_int::MAX))

@@ -1,13 +1,12 @@
 //! Packets and time, in and out of a bare manager.
 
 use core::ffi::{c_int, c_void};
-use core::net::SocketAddr;
 
 use rdma_cep::Instant;
 use rdma_cep::mad::Route;
-use rdma_cep::mad::roce::{self, Flow, Packet};
+use rdma_cep::mad::roce::Packet;
 
-use crate::error::{Error, RCEP_ERR_NOT_CM, Result};
+use crate::error::Result;
 use crate::handle::{enter, rcep_manager};
 use crate::pointers::{self, Growable, Output};
 use crate::types::rcep_route;
@@ -16,9 +15,6 @@ use crate::types::rcep_route;
 pub const RCEP_MAD_LEN: usize = 256;
 /// The size of the longest packet, which is one over IPv6.
 pub const RCEP_MAX_PACKET: usize = 328;
-
-/// The first of the UDP source ports that RoCEv2 uses.
-const SOURCE_PORT: u16 = 0xc000;
 
 impl rcep_manager {
     fn take(&mut self, now: u64, route: &Route, mad: &[u8]) -> Result<c_int> {
@@ -38,14 +34,8 @@ pub unsafe extern "C" fn rcep_handle_packet(
     len: usize,
 ) -> c_int {
     let take = |it: &mut rcep_manager, bytes| {
-        let packet = Packet::parse(bytes)?;
-        if packet.destination().port() != roce::PORT {
-            return Err(Error::Code(RCEP_ERR_NOT_CM));
-        }
-        packet.verify()?;
-        let mut route = Route::ip(packet.destination().ip(), packet.source().ip());
-        route.pkey = packet.frame().pkey();
-        it.take(now, &route, packet.frame().mad())
+        let packet = Packet::receive(bytes)?;
+        it.take(now, &packet.route(), packet.frame().mad())
     };
     // SAFETY: as the header demands.
     unsafe { enter(manager, |it| take(it, pointers::input(packet.cast(), len)?)) }
@@ -69,8 +59,8 @@ pub unsafe extern "C" fn rcep_handle_mad(
 }
 
 /// Gives the next RoCEv2 packet to send, from its IP header to its ICRC, and its length, or 0 if there
-/// is none. `size` is at least `RCEP_MAX_PACKET`. Take them all after each other call: only a few
-/// can wait, and more are lost.
+/// is none. `size` is at least `RCEP_MAX_PACKET`. Take them all soon. A call's own packet is never
+/// lost, but while any are left waiting, repeats and new requests may be dropped.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rcep_poll_packet(
     manager: *mut rcep_manager,
@@ -79,11 +69,7 @@ pub unsafe extern "C" fn rcep_poll_packet(
 ) -> c_int {
     let give = |it: &mut rcep_manager, output: Output| {
         let Some(datagram) = it.manager().poll_transmit() else { return Ok(0) };
-        let route = datagram.route();
-        let from = SocketAddr::new(route.local_gid.ip(), SOURCE_PORT);
-        let flow = Flow::new(from, SocketAddr::new(route.remote_gid.ip(), roce::PORT))?;
-        let flow = flow.in_partition(route.pkey).in_class(route.traffic_class, route.flow_label);
-        output.put_bytes(flow.packet(datagram.mad(), 0).as_bytes())
+        output.put_bytes(datagram.packet()?.as_bytes())
     };
     // SAFETY: as the header demands.
     unsafe { enter(manager, |it| give(it, Output::new(packet, size, RCEP_MAX_PACKET)?)) }

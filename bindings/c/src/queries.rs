@@ -1,14 +1,14 @@
 //! Events, and what is read back by cid.
 
 use core::ffi::{c_char, c_int, c_void};
-use core::fmt::{self, Write};
+use core::fmt::Write;
 
-use rdma_cep::{Cid, EventKind, Outcome, QpStage};
+use rdma_cep::{Cid, EventKind, Outcome};
 
 use crate::error::{self, Error, RCEP_ERR_IO};
 use crate::handle::{enter, rcep_manager};
-use crate::pointers::{Growable, Output};
-use crate::types::{rcep_cid, rcep_route};
+use crate::pointers::{Growable, NULL, Output, Text};
+use crate::types::{rcep_address, rcep_cid, rcep_route};
 
 /// The longest private data that `rcep_get_pdata` gives.
 pub const RCEP_MAX_PDATA: usize = 224;
@@ -139,6 +139,22 @@ pub unsafe extern "C" fn rcep_get_route(
     unsafe { enter(manager, |it| give(it, Output::new(route, size, rcep_route::LEAST)?)) }
 }
 
+/// Gives our address and the peer's, with their ports. A listener gives its own twice.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_get_addresses(
+    manager: *mut rcep_manager,
+    cid: rcep_cid,
+    local: *mut rcep_address,
+    peer: *mut rcep_address,
+) -> c_int {
+    let get = |it: &mut rcep_manager| {
+        let cid = (!local.is_null() && !peer.is_null()).then(|| it.cid(cid)).ok_or(NULL)??;
+        Ok::<_, Error>(it.manager().addresses(cid)?.map(rcep_address::from))
+    };
+    // SAFETY: as the header demands. The two pointers may be the same.
+    unsafe { enter(manager, |it| get(it).map(|ends| [*local, *peer] = ends).and(Ok(0))) }
+}
+
 /// What the handshake settles about our QP, named as in `ibv_qp_attr`. What does not apply to its type is 0.
 #[repr(C)]
 #[derive(Debug, Clone, Copy, Default)]
@@ -194,46 +210,19 @@ pub unsafe extern "C" fn rcep_get_qp_attrs(
     size: usize,
 ) -> c_int {
     let give = |it: &mut rcep_manager, output: Output| {
-        let (cid, manager) = (it.cid(cid)?, it.manager());
-        let of = |stage| manager.qp_attrs(cid, stage);
-        let (init, rtr, rts) =
-            (of(QpStage::Init)?, of(QpStage::ReadyToReceive)?, of(QpStage::ReadyToSend)?);
-        let path = rtr.path.unwrap_or_default();
-        output.put(&rcep_qp_attrs {
-            dest_qp_num: rtr.dest_qp_num.unwrap_or_default().get(),
-            rq_psn: rtr.rq_psn.unwrap_or_default().get(),
-            sq_psn: rts.sq_psn.unwrap_or_default().get(),
-            flow_label: path.flow_label().get(),
-            dgid: path.remote_gid().octets(),
-            dlid: path.remote_lid().get(),
-            pkey: init.pkey.unwrap_or_default().get(),
-            path_mtu: rtr.path_mtu.and_then(|mtu| mtu.bytes()).unwrap_or(0) as u16,
-            traffic_class: path.traffic_class(),
-            sl: path.service_level().get(),
-            hop_limit: path.hop_limit(),
-            static_rate: path.packet_rate().get(),
-            max_dest_rd_atomic: rtr.max_dest_rd_atomic.unwrap_or(0),
-            max_rd_atomic: rts.max_rd_atomic.unwrap_or(0),
-            min_rnr_timer: rtr.min_rnr_timer.unwrap_or_default().get(),
-            timeout: rts.timeout.unwrap_or_default().get(),
-            retry_cnt: rts.retry_cnt.unwrap_or_default().get(),
-            rnr_retry: rts.rnr_retry.unwrap_or_default().get(),
-        });
+        let cid = it.cid(cid)?;
+        let flat = it.manager().flat_qp_attrs(cid)?;
+        macro_rules! with {
+            ($($field:ident)*) => { rcep_qp_attrs { dgid: flat.dgid.octets(), $($field: flat.$field,)* } };
+        }
+        output.put(&with!(
+            dest_qp_num rq_psn sq_psn flow_label dlid pkey path_mtu traffic_class sl hop_limit
+            static_rate max_dest_rd_atomic max_rd_atomic min_rnr_timer timeout retry_cnt rnr_retry
+        ));
         Ok(0)
     };
     // SAFETY: as the header demands.
     unsafe { enter(manager, |it| give(it, Output::new(attrs, size, rcep_qp_attrs::LEAST)?)) }
-}
-
-/// A C string that is being written. What does not fit is cut off.
-struct Text<'a>(&'a mut [u8]);
-
-impl Write for Text<'_> {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        let len = text.len().min(self.0.len() - 1);
-        self.0.split_off_mut(..len).ok_or(fmt::Error)?.copy_from_slice(&text.as_bytes()[..len]);
-        Ok(())
-    }
 }
 
 /// Writes the cause and the remedy of the manager's last failure into `text`, and gives `text`. With a
@@ -252,15 +241,15 @@ pub unsafe extern "C" fn rcep_last_error(
         text.write_bytes(0, size);
         (
             manager.as_ref().map(|it| it.last_error),
-            Text(core::slice::from_raw_parts_mut(text.cast(), size)),
+            Text::over(core::slice::from_raw_parts_mut(text.cast(), size)),
         )
     };
     let _ = match error.unwrap_or(Error::Code(RCEP_ERR_IO)) {
         #[cfg(feature = "linux")]
         Error::Code(RCEP_ERR_IO) => {
-            crate::endpoint::LAST_IO_ERROR.with_borrow(|why| output.write_str(why))
+            crate::endpoint::LAST_IO_ERROR.with_borrow(|why| output.write_bytes(why))
         }
-        Error::Code(code) => output.write_str(error::text(code).to_str().unwrap_or_default()),
+        Error::Code(code) => output.write_bytes(error::text(code).to_bytes()),
         Error::Call(error) => write!(output, "{error}"),
         Error::Range(error) => write!(output, "{error}"),
     };

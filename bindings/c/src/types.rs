@@ -41,10 +41,16 @@ impl From<rcep_address> for SocketAddr {
     }
 }
 
+impl From<SocketAddr> for rcep_address {
+    fn from(address: SocketAddr) -> Self {
+        Self { ip: Gid::from(address.ip()).octets(), port: address.port() }
+    }
+}
+
 /// The address a.b.c.d:port.
 #[unsafe(no_mangle)]
 pub extern "C" fn rcep_ipv4(a: u8, b: u8, c: u8, d: u8, port: u16) -> rcep_address {
-    rcep_address { ip: Gid::from(core::net::IpAddr::from([a, b, c, d])).octets(), port }
+    SocketAddr::from(([a, b, c, d], port)).into()
 }
 
 /// The settings of a manager. Begin with `rcep_config_init`.
@@ -109,7 +115,7 @@ pub unsafe extern "C" fn rcep_config_init(config: *mut rcep_config, size: usize)
     output.map(|output| output.put(&defaults)).map_or_else(|error| error.code(), |()| 0)
 }
 
-/// What a connect or an accept offers. Begin with `rcep_params_init`.
+/// The parameters of a connect or an accept. Begin with `rcep_params_init`.
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
 pub struct rcep_params {
@@ -180,9 +186,9 @@ pub unsafe extern "C" fn rcep_params_init(
 }
 
 /// An `rcep_params`, with the private data that it points to.
-pub(crate) struct Offer<'a>(rcep_params, &'a [u8]);
+pub(crate) struct Params<'a>(rcep_params, &'a [u8]);
 
-impl Offer<'_> {
+impl Params<'_> {
     /// # Safety
     /// `params` and its private data are null, or valid.
     pub(crate) unsafe fn read(params: *const rcep_params) -> Result<Self> {
@@ -198,40 +204,40 @@ impl Offer<'_> {
     }
 
     pub(crate) fn connect(&self) -> Result<ConnectParams<'_>> {
-        let Self(offer, pdata) = *self;
-        let qp_type = match offer.qp_type {
+        let Self(given, pdata) = *self;
+        let qp_type = match given.qp_type {
             RCEP_QP_RC => QpType::Rc,
             RCEP_QP_UC => QpType::Uc,
             RCEP_QP_XRC => QpType::Xrc,
             _ => return Err(invalid("qp_type must be one of RCEP_QP_")),
         };
-        let mut params = ConnectParams::new(Qpn::new(offer.qpn)?)
+        let mut params = ConnectParams::new(Qpn::new(given.qpn)?)
             .pdata(pdata)
             .qp_type(qp_type)
-            .responder_resources(offer.responder_resources)
-            .initiator_depth(offer.initiator_depth)
-            .retry_count(RetryCount::new(offer.retry_count)?)
-            .rnr_retry_count(RetryCount::new(offer.rnr_retry_count)?);
-        if offer.mtu != 0 {
-            let mtu = Mtu::of_bytes(offer.mtu.into());
+            .responder_resources(given.responder_resources)
+            .initiator_depth(given.initiator_depth)
+            .retry_count(RetryCount::new(given.retry_count)?)
+            .rnr_retry_count(RetryCount::new(given.rnr_retry_count)?);
+        if given.mtu != 0 {
+            let mtu = Mtu::of_bytes(given.mtu.into());
             params = params.mtu(mtu.ok_or(invalid("mtu must be 256, 512, 1024, 2048 or 4096"))?);
         }
-        if offer.timeout_ms != 0 {
-            params = params.timeout(Duration::from_millis(offer.timeout_ms.into()));
+        if given.timeout_ms != 0 {
+            params = params.timeout(Duration::from_millis(given.timeout_ms.into()));
         }
-        if offer.traffic_class != 0 {
-            params = params.traffic_class(offer.traffic_class);
+        if given.traffic_class != 0 {
+            params = params.traffic_class(given.traffic_class);
         }
         Ok(self.psn()?.map_or(params, |psn| params.psn(psn)))
     }
 
     pub(crate) fn accept(&self) -> Result<AcceptParams<'_>> {
-        let Self(offer, pdata) = *self;
-        let params = AcceptParams::new(Qpn::new(offer.qpn)?)
+        let Self(given, pdata) = *self;
+        let params = AcceptParams::new(Qpn::new(given.qpn)?)
             .pdata(pdata)
-            .responder_resources(offer.responder_resources)
-            .initiator_depth(offer.initiator_depth)
-            .rnr_retry_count(RetryCount::new(offer.rnr_retry_count)?);
+            .responder_resources(given.responder_resources)
+            .initiator_depth(given.initiator_depth)
+            .rnr_retry_count(RetryCount::new(given.rnr_retry_count)?);
         Ok(self.psn()?.map_or(params, |psn| params.psn(psn)))
     }
 }

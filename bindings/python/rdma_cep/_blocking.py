@@ -8,8 +8,8 @@ import time
 from typing import TYPE_CHECKING, TypeVar
 
 from . import _native
-from ._handles import CLOSE_SECONDS, BaseEndpoint, BaseListener, Peer
-from ._values import AcceptOptions, Address, ConnectOptions, host_and_port
+from ._handles import BaseEndpoint, BaseListener, Peer
+from ._values import AcceptOptions, Address, Closed, ConnectOptions, host_and_port
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -96,8 +96,8 @@ class Endpoint(BaseEndpoint):
 
     def close(self) -> None:
         """Rejects or disconnects everything, and frees the port. It waits briefly for the peers."""
-        with contextlib.suppress(TimeoutError):
-            _wait(self._native.shutdown(CLOSE_SECONDS))
+        with contextlib.suppress(TimeoutError, Closed):
+            _wait(self._native.close())
 
     def __enter__(self) -> Endpoint:
         return self

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 from . import _native
@@ -12,8 +13,6 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 Native = TypeVar("Native", _native.Request, _native.Reply, _native.Connection)
-# How long a close waits for the peers to acknowledge their disconnects.
-CLOSE_SECONDS = 0.25
 
 
 class BaseEndpoint:
@@ -64,6 +63,10 @@ class Peer(Generic[Native]):
 
     def qp_attrs(self) -> QpAttrs:
         return self._native.qp_attrs()
+
+    def on_end(self, callback: Callable[[], object]) -> None:
+        """Calls `callback`, on any thread, when the connection ends and before the peer gets its DREP."""
+        self._native.on_end(callback)
 
     def close(self) -> None:
         """Rejects or disconnects, unless that is done. It does not wait for the peer."""

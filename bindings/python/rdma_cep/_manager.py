@@ -41,7 +41,7 @@ class Manager:
         self._native = _native.Manager(secrets.randbits(128) if seed is None else seed, dict(settings))
 
     def listen(self, address: Address) -> int:
-        """Gives the listener's cid. Each request brings a "request" event."""
+        """Gives the listener's cid. Port 0 takes a free port. Each request brings a "request" event."""
         return self._native.listen(host_and_port(address))
 
     def connect(
@@ -98,11 +98,11 @@ class Manager:
 
     def packets(self) -> list[bytes]:
         """Takes what is to be sent, as RoCEv2 packets from the IP header to the ICRC."""
-        return [_native.frame(*sent) for sent in self._native.transmit()]
+        return self._native.packets()
 
     def mads(self) -> list[Message]:
         """The same, as bare MADs."""
-        return [Message.parse(sent[0]) for sent in self._native.transmit()]
+        return [Message.parse(mad) for mad in self._native.mads()]
 
     def events(self) -> Iterator[Event]:
         """Takes the events, one at a time, so that calls between them are heeded."""
@@ -112,6 +112,10 @@ class Manager:
     def get_pdata(self, cid: int) -> bytes | None:
         """The private data of the peer's newest REQ, REP, REJ or DREQ, with its zero padding."""
         return self._native.get_pdata(cid)
+
+    def addresses(self, cid: int) -> tuple[tuple[str, int], tuple[str, int]]:
+        """Our address and the peer's. A listener gives its own twice."""
+        return self._native.addresses(cid)
 
     def qp_attrs(self, cid: int) -> QpAttrs:
         return self._native.qp_attrs(cid)

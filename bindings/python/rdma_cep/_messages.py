@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from typing import Any
 
 from . import _native
@@ -38,7 +39,7 @@ class Message:
 
     def packet(self, source: str, destination: str, *, traffic_class: int = 0) -> bytes:
         """The RoCEv2 packet between two IP addresses, from its IP header to its ICRC."""
-        return _native.frame(self._mad, source, destination, traffic_class, 0)
+        return _native.frame(self._mad, source, destination, traffic_class)
 
     def fields(self) -> dict[str, Any]:
         return dict(_native.fields(self.kind, self._mad))
@@ -75,5 +76,11 @@ def ip_cm_header(source: Address, destination: str) -> bytes:
 
 
 def explain(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """A capture's connections, as `cepctl explain --json` gives them."""
-    return [json.loads(line) for line in _native.explain(path)]
+    """A capture's connections, as `cepctl explain --json` gives them.
+
+    What the command warns of is a warning here, and so is damage that follows the first connection.
+    """
+    lines, complaints = _native.explain(path)
+    for complaint in complaints:
+        warnings.warn(complaint, stacklevel=2)
+    return [json.loads(line) for line in lines]

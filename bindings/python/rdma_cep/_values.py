@@ -66,6 +66,9 @@ class QpAttrs:
     timeout: int
     retry_cnt: int
     rnr_retry: int
+    min_rnr_timer: int
+    hop_limit: int
+    static_rate: int
 
 
 class Error(Exception):
@@ -77,7 +80,7 @@ class CallError(Error):
 
 
 class Closed(Error):
-    """The handle, or its endpoint, is closed."""
+    """The handle or its endpoint is closed, or belongs to the process that forked this one."""
 
 
 class ConnectError(Error):

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakKeyDictionary
 
 from . import _native
-from ._handles import CLOSE_SECONDS, BaseEndpoint, BaseListener, Peer
-from ._values import AcceptOptions, Address, ConnectOptions, host_and_port
+from ._handles import BaseEndpoint, BaseListener, Peer
+from ._values import AcceptOptions, Address, Closed, ConnectOptions, host_and_port
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,12 +22,12 @@ class _Sleepers:
     """All the waits of one event loop, behind one descriptor."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.bell = _native.Bell()
+        self.notifier = _native.Notifier()
         self.events: dict[int, asyncio.Event] = {}
-        loop.add_reader(self.bell.fileno(), self._wake)
+        loop.add_reader(self.notifier.fileno(), self._wake)
 
     def _wake(self) -> None:
-        for key in self.bell.take():
+        for key in self.notifier.take():
             if event := self.events.get(key):
                 event.set()
 
@@ -41,7 +41,7 @@ async def _wait(wait: _native.Wait[T], timeout: float | None = None) -> T:
     sleepers.events[id(woken)] = woken
     timer = None if timeout is None else loop.call_later(timeout, woken.set)
     try:
-        while not (results := wait.poll(sleepers.bell, id(woken))):
+        while not (results := wait.poll(sleepers.notifier, id(woken))):
             # A timer may run a clock's tick early.
             if timer and loop.time() + 0.001 >= timer.when():
                 raise TimeoutError(f"nothing came in {timeout} s")
@@ -119,8 +119,8 @@ class Endpoint(BaseEndpoint):
 
     async def close(self) -> None:
         """Rejects or disconnects everything, and frees the port. It waits briefly for the peers."""
-        with contextlib.suppress(TimeoutError):
-            await _wait(self._native.shutdown(CLOSE_SECONDS))
+        with contextlib.suppress(TimeoutError, Closed):
+            await _wait(self._native.close())
 
     async def __aenter__(self) -> Endpoint:
         return self

@@ -1,35 +1,51 @@
 //! The endpoint and its handles. Closing one drops what it holds.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use rdma_cep::mad::PKey;
-use rdma_cep::transport::{Tap, Transport, UdpOptions, Umad};
-use rdma_cep::{Error, RejectParams};
+use rdma_cep::transport::{OutputFile, Tap, UdpOptions, Via};
+use rdma_cep::{CLOSE_LIMIT, CallError, Error, RejectParams};
 
 use crate::values::{self, Address, Options, invalid, outcome_name, pair, raise};
 use crate::wait::{Wait, lock};
 
-struct Held<T>(Mutex<Option<T>>);
+/// A handle that can be closed. It is used and dropped without the GIL, because a call that ends a
+/// connection waits for its `on_end` callback, which needs the GIL.
+struct Held<T: Send + Sync>(Mutex<Option<Arc<T>>>);
 
-impl<T: Send> Held<T> {
+impl<T: Send + Sync> Held<T> {
     fn new(handle: T) -> Self {
-        Self(Mutex::new(Some(handle)))
+        Self(Mutex::new(Some(Arc::new(handle))))
     }
 
-    /// `work` must not run Python, since another thread may wait for the lock with the GIL.
-    fn with<U>(&self, work: impl FnOnce(&T) -> Result<U, Error>) -> Result<U, Error> {
-        lock(&self.0).as_ref().ok_or(Error::Closed).and_then(work)
+    fn with<U: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&T) -> Result<U, Error> + Send,
+    ) -> PyResult<U> {
+        let handle = lock(&self.0).clone().ok_or(Error::Closed).map_err(raise)?;
+        py.detach(move || work(&handle)).map_err(raise)
     }
 
     fn take(&self) -> PyResult<T> {
-        let handle = lock(&self.0).take();
-        handle.ok_or_else(|| raise(rdma_cep::CallError::Invalid("it has been answered or closed")))
+        let mut held = lock(&self.0);
+        let taken =
+            held.take().map(Arc::try_unwrap).transpose().map_err(|shared| *held = Some(shared));
+        drop(held);
+        let taken = taken.map_err(|()| raise(CallError::Invalid("another thread is using it")))?;
+        taken.ok_or_else(|| raise(CallError::Invalid("it has been answered or closed")))
     }
 
     fn close(&self, py: Python<'_>) {
         let handle = lock(&self.0).take();
         py.detach(|| drop(handle));
+    }
+}
+
+impl<T: Send + Sync> Drop for Held<T> {
+    fn drop(&mut self) {
+        Python::try_attach(|py| self.close(py));
     }
 }
 
@@ -48,19 +64,17 @@ impl Endpoint {
         options: Options<'_>,
     ) -> PyResult<Self> {
         let (ip, config) = (values::ip(host)?, values::config(&options)?);
-        let mut transport: Box<dyn Transport> = match (via, pkey) {
-            ("udp", None) => Box::new(UdpOptions::new().port(udp_port).bind(ip)?),
-            ("umad", None) => Box::new(Umad::open(ip)?),
-            ("umad", Some(pkey)) => Box::new(Umad::open(ip)?.in_partition(PKey::new(pkey))?),
-            _ => return Err(invalid("via is 'udp' or 'umad', and only 'umad' takes a pkey")),
-        };
-        if let Some(path) = pcap {
-            transport = Box::new(Tap::of(
-                transport,
-                std::io::BufWriter::new(std::fs::File::create(path)?),
-            )?);
+        let via: Via = via.parse().map_err(invalid)?;
+        if via == Via::Udp && pkey.is_some() {
+            return Err(invalid("only via='umad' takes a pkey"));
         }
-        Ok(Self(rdma_cep::Endpoint::with_config(transport, config)?))
+        let transport = via.open(ip, &UdpOptions::new().port(udp_port), pkey.map(PKey::new))?;
+        let Some(path) = pcap else {
+            return Ok(Self(rdma_cep::Endpoint::with_config(transport, config)?));
+        };
+        let (recording, writer) = OutputFile::create(&path)?;
+        let endpoint = rdma_cep::Endpoint::with_config(Tap::of(transport, writer)?, config)?;
+        Ok(recording.keep().map(|()| Self(endpoint))?)
     }
 
     fn listen(&self, address: Address) -> PyResult<Listener> {
@@ -96,8 +110,8 @@ impl Endpoint {
         values::counters(&self.0.counters())
     }
 
-    fn shutdown(&self, seconds: f64) -> PyResult<Wait> {
-        Ok(Wait::new(self.0.shutdown(values::seconds(seconds)?), |()| true))
+    fn close(&self, py: Python<'_>) -> Wait {
+        Wait::new(py.detach(|| self.0.shutdown(CLOSE_LIMIT)), |()| true)
     }
 }
 
@@ -110,13 +124,18 @@ pub(crate) struct Listener {
 
 #[pymethods]
 impl Listener {
-    fn request(&self) -> PyResult<Wait> {
-        self.held.with(|listener| Ok(Wait::new(listener.request(), Request::new))).map_err(raise)
+    fn request(&self, py: Python<'_>) -> PyResult<Wait> {
+        self.held.with(py, |listener| Ok(Wait::new(listener.request(), Request::new)))
     }
 
     fn close(&self, py: Python<'_>) {
         self.held.close(py);
     }
+}
+
+/// An exception is printed, as one in `__del__` is. Once the interpreter exits, nothing is called.
+fn call_back(callback: Py<PyAny>) {
+    Python::try_attach(|py| callback.call0(py).map_err(|error| error.write_unraisable(py, None)));
 }
 
 /// A handle that has a peer. What it knows of that outlives its closing.
@@ -143,7 +162,11 @@ macro_rules! peer_handle {
         #[pymethods]
         impl $name {
             fn qp_attrs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-                values::qp_attrs(py, |stage| self.held.with(|handle| handle.qp_attrs(stage)))
+                values::qp_attrs(py, self.held.with(py, |handle| handle.flat_qp_attrs())?)
+            }
+
+            fn on_end(&self, py: Python<'_>, callback: Py<PyAny>) -> PyResult<()> {
+                self.held.with(py, |handle| Ok(handle.on_end(|| call_back(callback))))
             }
 
             fn close(&self, py: Python<'_>) {
@@ -158,30 +181,35 @@ macro_rules! peer_handle {
 peer_handle!(Request {
     fn accept(&self, qpn: u32, pdata: &[u8], options: Options<'_>) -> PyResult<Wait> {
         let params = values::accept_params(qpn, pdata, &options)?;
-        Ok(Wait::new(self.held.take()?.accept(&params), Connection::new))
+        let accepting = self.held.take()?.try_accept(&params).map_err(|refused| {
+            *lock(&self.held.0) = Some(Arc::new(refused.handle));
+            raise(refused.error)
+        })?;
+        Ok(Wait::new(accepting, Connection::new))
     }
 
-    fn reject(&self, pdata: &[u8]) -> PyResult<()> {
-        self.held.take()?.reject(&RejectParams::new().pdata(pdata)).map_err(raise)
+    fn reject(&self, py: Python<'_>, pdata: &[u8]) -> PyResult<()> {
+        self.held.with(py, |it| it.reject(&RejectParams::new().pdata(pdata))).map(|()| self.close(py))
     }
 });
 
 peer_handle!(Reply {
-    fn confirm(&self) -> PyResult<Connection> {
-        self.held.take()?.confirm().map(Connection::new).map_err(raise)
+    fn confirm(&self, py: Python<'_>) -> PyResult<Connection> {
+        let reply = self.held.take()?;
+        py.detach(|| reply.confirm()).map(Connection::new).map_err(raise)
     }
 
-    fn reject(&self, pdata: &[u8]) -> PyResult<()> {
-        self.held.take()?.reject(&RejectParams::new().pdata(pdata)).map_err(raise)
+    fn reject(&self, py: Python<'_>, pdata: &[u8]) -> PyResult<()> {
+        self.held.with(py, |it| it.reject(&RejectParams::new().pdata(pdata))).map(|()| self.close(py))
     }
 });
 
 peer_handle!(Connection {
-    fn disconnect(&self) -> PyResult<Wait> {
-        self.held.with(|it| Ok(Wait::new(it.disconnect(), outcome_name))).map_err(raise)
+    fn disconnect(&self, py: Python<'_>) -> PyResult<Wait> {
+        self.held.with(py, |it| Ok(Wait::new(it.disconnect(), outcome_name)))
     }
 
-    fn disconnected(&self) -> PyResult<Wait> {
-        self.held.with(|it| Ok(Wait::new(it.disconnected(), outcome_name))).map_err(raise)
+    fn disconnected(&self, py: Python<'_>) -> PyResult<Wait> {
+        self.held.with(py, |it| Ok(Wait::new(it.disconnected(), outcome_name)))
     }
 });

@@ -17,5 +17,5 @@ mod _native {
         blank, explain, fields, frame, ip_cm_header, kind_of, unframe, with_field,
     };
     #[pymodule_export]
-    use crate::wait::{Bell, Wait};
+    use crate::wait::{Notifier, Wait};
 }

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rdma_cep::mad::roce::{PORT, Packet};
-use rdma_cep::mad::{Route, ServiceId};
-use rdma_cep::{Cid, EventKind, Instant, ListenParams, RejectParams, Target};
+use rdma_cep::mad::Route;
+use rdma_cep::mad::roce::Packet;
+use rdma_cep::{Cid, EventKind, Instant, RejectParams};
 
-use crate::values::{self, Address, Options, invalid, outcome_name, raise};
+use crate::values::{self, Address, Options, invalid, outcome_name, pair, raise};
 
 /// The cid, the kind, the listener, the outcome and the reject reason.
 type Event = (u64, &'static str, Option<u64>, Option<&'static str>, Option<u16>);
@@ -35,8 +35,11 @@ impl Manager {
     }
 
     fn listen(&mut self, address: Address) -> PyResult<u64> {
-        let params = ListenParams::new(ServiceId::tcp(address.1)).address(values::ip(&address.0)?);
-        self.0.listen(&params).map(Cid::to_bits).map_err(raise)
+        self.0.listen_at(values::socket_address(&address)?).map(Cid::to_bits).map_err(raise)
+    }
+
+    fn addresses(&self, cid: u64) -> PyResult<(Address, Address)> {
+        Ok(self.0.addresses(self.cid(cid)?).map_err(raise)?.map(pair).into())
     }
 
     fn connect(
@@ -48,11 +51,9 @@ impl Manager {
         options: Options<'_>,
     ) -> PyResult<u64> {
         let (local, peer) = (values::socket_address(&ends[0])?, values::socket_address(&ends[1])?);
-        if local.is_ipv4() != peer.is_ipv4() {
-            return Err(invalid("both addresses must be of one IP version"));
-        }
         let params = values::connect_params(qpn, pdata, &options)?;
-        self.0.connect(at(now), &Target::ip(local, peer), &params).map(Cid::to_bits).map_err(raise)
+        let target = self.0.target(local, peer).map_err(raise)?;
+        self.0.connect(at(now), &target, &params).map(Cid::to_bits).map_err(raise)
     }
 
     fn accept(
@@ -85,14 +86,8 @@ impl Manager {
     }
 
     fn handle_packet(&mut self, now: u64, packet: &[u8]) -> PyResult<()> {
-        let packet =
-            Packet::parse(packet).and_then(|it| it.verify().map(|()| it)).map_err(invalid)?;
-        if packet.destination().port() != PORT {
-            return Err(invalid("the packet's UDP destination port is not 4791"));
-        }
-        let mut route = Route::ip(packet.destination().ip(), packet.source().ip());
-        route.pkey = packet.frame().pkey();
-        self.0.handle_mad(at(now), &route, packet.frame().mad());
+        let packet = Packet::receive(packet).map_err(invalid)?;
+        self.0.handle_mad(at(now), &packet.route(), packet.frame().mad());
         Ok(())
     }
 
@@ -115,14 +110,13 @@ impl Manager {
         Some(self.0.poll_timeout()?.duration_since(Instant::ORIGIN).as_nanos() as u64)
     }
 
-    /// Each MAD, with its source, its destination, its traffic class and its flow label.
-    fn transmit(&mut self) -> Vec<(Vec<u8>, String, String, u8, u32)> {
-        let sent = self.0.poll_transmit_all().iter().map(|datagram| {
-            let route = datagram.route();
-            let [from, to] = [route.local_gid, route.remote_gid].map(|gid| gid.ip().to_string());
-            (datagram.mad().to_vec(), from, to, route.traffic_class, route.flow_label.get())
-        });
-        sent.collect()
+    fn packets(&mut self) -> PyResult<Vec<Vec<u8>>> {
+        let sent = self.0.poll_transmit_all().iter();
+        sent.map(|datagram| Ok(datagram.packet().map_err(invalid)?.as_bytes().to_vec())).collect()
+    }
+
+    fn mads(&mut self) -> Vec<Vec<u8>> {
+        self.0.poll_transmit_all().iter().map(|datagram| datagram.mad().to_vec()).collect()
     }
 
     fn next_event(&mut self) -> Option<Event> {
@@ -148,8 +142,7 @@ impl Manager {
     }
 
     fn qp_attrs<'py>(&self, py: Python<'py>, cid: u64) -> PyResult<Bound<'py, PyAny>> {
-        let cid = self.cid(cid)?;
-        values::qp_attrs(py, |stage| Ok(self.0.qp_attrs(cid, stage)?))
+        values::qp_attrs(py, self.0.flat_qp_attrs(self.cid(cid)?).map_err(raise)?)
     }
 
     fn counters(&self) -> Vec<(String, u64)> {

@@ -1,17 +1,17 @@
 //! Messages as bytes, and captures.
 
-use std::net::SocketAddr;
+use std::fs::File;
+use std::io;
 use std::path::PathBuf;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use rdma_cep::mad::roce::{Flow, PORT, Packet};
-use rdma_cep::mad::{Field, FlowLabel, IpCmHeader, Kind, MAD_LEN, Mad, Value};
+use rdma_cep::mad::roce::{PORT, Packet};
+use rdma_cep::mad::{Datagram, Field, IpCmHeader, Kind, MAD_LEN, Mad, Route, Value};
+use rdma_cep_diagnose::capture::{self, CaptureError};
+use rdma_cep_diagnose::explain::Stories;
 
 use crate::values::{self, invalid};
-
-/// The first of the UDP source ports that RoCEv2 uses.
-const SOURCE_PORT: u16 = 0xc000;
 
 fn kind(name: &str) -> PyResult<Kind> {
     let names: Vec<_> = Kind::ALL.iter().map(|kind| kind.name()).collect();
@@ -82,17 +82,10 @@ pub(crate) fn with_field(name: &str, mad: &[u8], field: &str, value: Given) -> P
 }
 
 #[pyfunction]
-pub(crate) fn frame(
-    mad: &[u8],
-    source: &str,
-    destination: &str,
-    class: u8,
-    label: u32,
-) -> PyResult<Vec<u8>> {
-    let from = SocketAddr::new(values::ip(source)?, SOURCE_PORT);
-    let flow = Flow::new(from, SocketAddr::new(values::ip(destination)?, PORT)).map_err(invalid)?;
-    let flow = flow.in_class(class, FlowLabel::new(label).map_err(invalid)?);
-    Ok(flow.packet(&whole(mad)?, 0).as_bytes().to_vec())
+pub(crate) fn frame(mad: &[u8], source: &str, destination: &str, class: u8) -> PyResult<Vec<u8>> {
+    let mut route = Route::ip(values::ip(source)?, values::ip(destination)?);
+    route.traffic_class = class;
+    Ok(Datagram::new(route, &whole(mad)?).packet().map_err(invalid)?.as_bytes().to_vec())
 }
 
 #[pyfunction]
@@ -104,20 +97,34 @@ pub(crate) fn unframe(packet: &[u8], check_icrc: bool) -> PyResult<Vec<u8>> {
     Ok(packet.frame().mad().to_vec())
 }
 
+/// Gives each connection as a line of JSON, and the warnings.
 #[pyfunction]
-pub(crate) fn explain(py: Python<'_>, path: PathBuf) -> PyResult<Vec<String>> {
-    // Ctrl-C stops the reading, and is raised in place of its result.
-    let mut interrupted = Ok(());
-    let connections = py.detach(|| {
-        cepctl::connections(&path, || {
-            interrupted = Python::attach(|py| py.check_signals());
-            interrupted.is_err()
+pub(crate) fn explain(py: Python<'_>, path: PathBuf) -> PyResult<(Vec<Vec<u8>>, Vec<String>)> {
+    let name = path.display().to_string();
+    let named = |error: io::Error| io::Error::new(error.kind(), format!("{name}: {error}"));
+    let (file, mut stories, mut taken) =
+        (File::open(&path).map_err(named)?, Stories::default(), 0u16);
+    let read = py.detach(|| {
+        capture::read(file, PORT, &mut |item| {
+            stories.take(&item);
+            taken = taken.wrapping_add(1);
+            // Ctrl-C stops the reading, and is raised in place of its result.
+            if taken == 0 {
+                Python::attach(|py| py.check_signals())?;
+            }
+            Ok(())
         })
     });
-    interrupted.and(connections.map_err(|error| match error.kind() {
-        std::io::ErrorKind::InvalidData => invalid(error),
-        _ => error.into(),
-    }))
+    let warnings = match read.and_then(|summary| summary.warnings(&name, PORT)) {
+        Ok(warnings) => warnings,
+        Err(CaptureError::Sink(interrupt)) => return Err(interrupt.into()),
+        // As the command does, keep the connections that came before the damage.
+        Err(error) if !stories.is_empty() => vec![format!("{name}: {error}")],
+        Err(CaptureError::Read(error)) => return Err(named(error).into()),
+        Err(error) => return Err(invalid(format_args!("{name}: {error}"))),
+    };
+    let lines = stories.iter().map(|story| story.json().into_line());
+    Ok((lines.collect(), warnings.into_iter().chain(stories.left_out()).collect()))
 }
 
 #[pyfunction]

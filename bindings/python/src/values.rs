@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 use rdma_cep::mad::{CmRetries, Guid, Mtu, Psn, QpType, RetryCount, TimeExponent};
 use rdma_cep::{
-    AcceptParams, CallError, Config, ConnectParams, Counters, Error, Outcome, QpAttrs, QpStage, Qpn,
+    AcceptParams, CallError, Config, ConnectParams, Counters, Error, FlatQpAttrs, Outcome, Qpn,
 };
 
 pub(crate) type Options<'py> = Bound<'py, PyDict>;
@@ -69,7 +69,7 @@ pub(crate) fn config(options: &Options<'_>) -> PyResult<Config> {
 }
 
 /// The options that a connect and an accept share, and then those of one of them.
-macro_rules! offer {
+macro_rules! params {
     ($type:ident, $qpn:ident, $pdata:ident, $options:ident, |$params:ident, $value:ident| $($own:tt)*) => {{
         let params = $type::new(Qpn::new($qpn).map_err(invalid)?).pdata($pdata);
         fold(params, $options, |$params, name, $value| {
@@ -96,7 +96,7 @@ pub(crate) fn accept_params<'a>(
     pdata: &'a [u8],
     options: &Options<'_>,
 ) -> PyResult<AcceptParams<'a>> {
-    offer!(AcceptParams, qpn, pdata, options, |params, value|)
+    params!(AcceptParams, qpn, pdata, options, |params, value|)
 }
 
 pub(crate) fn connect_params<'a>(
@@ -112,7 +112,7 @@ pub(crate) fn connect_params<'a>(
         "XRC" => Ok(QpType::Xrc),
         _ => Err(invalid("qp_type is 'RC', 'UC' or 'XRC'")),
     };
-    offer!(ConnectParams, qpn, pdata, options, |params, value|
+    params!(ConnectParams, qpn, pdata, options, |params, value|
         "timeout" => params.timeout(seconds(value.extract()?)?),
         "retry_count" => params.retry_count(retries(&value)?),
         "traffic_class" => params.traffic_class(value.extract()?),
@@ -121,33 +121,10 @@ pub(crate) fn connect_params<'a>(
     )
 }
 
-/// An `rdma_cep.QpAttrs`, from the attributes of each stage.
-pub(crate) fn qp_attrs(
-    py: Python<'_>,
-    of: impl Fn(QpStage) -> Result<QpAttrs, Error>,
-) -> PyResult<Bound<'_, PyAny>> {
-    let [init, rtr, rts] = [QpStage::Init, QpStage::ReadyToReceive, QpStage::ReadyToSend]
-        .map(|stage| of(stage).map_err(raise));
-    let (init, rtr, rts) = (init?, rtr?, rts?);
-    let path = rtr.path.unwrap_or_default();
-    let numbers: [(_, u32); 14] = [
-        ("dest_qp_num", rtr.dest_qp_num.unwrap_or_default().get()),
-        ("rq_psn", rtr.rq_psn.unwrap_or_default().get()),
-        ("sq_psn", rts.sq_psn.unwrap_or_default().get()),
-        ("path_mtu", rtr.path_mtu.and_then(Mtu::bytes).unwrap_or(0) as u32),
-        ("dlid", path.remote_lid().get().into()),
-        ("pkey", init.pkey.unwrap_or_default().get().into()),
-        ("sl", path.service_level().get().into()),
-        ("traffic_class", path.traffic_class().into()),
-        ("flow_label", path.flow_label().get()),
-        ("max_dest_rd_atomic", rtr.max_dest_rd_atomic.unwrap_or(0).into()),
-        ("max_rd_atomic", rts.max_rd_atomic.unwrap_or(0).into()),
-        ("timeout", rts.timeout.unwrap_or_default().get().into()),
-        ("retry_cnt", rts.retry_cnt.unwrap_or_default().get().into()),
-        ("rnr_retry", rts.rnr_retry.unwrap_or_default().get().into()),
-    ];
-    let fields = numbers.into_py_dict(py)?;
-    fields.set_item("dgid", path.remote_gid().ip().to_string())?;
+/// An `rdma_cep.QpAttrs`.
+pub(crate) fn qp_attrs(py: Python<'_>, attrs: FlatQpAttrs) -> PyResult<Bound<'_, PyAny>> {
+    let fields = attrs.numbers().into_py_dict(py)?;
+    fields.set_item("dgid", attrs.dgid.ip().to_string())?;
     py.import("rdma_cep._values")?.call_method("QpAttrs", (), Some(&fields))
 }
 
@@ -178,7 +155,7 @@ pub(crate) fn raise(error: impl Into<Error>) -> PyErr {
             let reason = ending.outcome.reject_reason().map(|reason| reason.get());
             (outcome_name(ending.outcome), reason, ending.pdata.map(|pdata| pdata.data().to_vec()))
         }
-        Error::Closed | Error::Cancelled => ("closed", None, None),
+        Error::Closed | Error::Cancelled | Error::Forked => ("closed", None, None),
         _ => ("call", None, None),
     };
     Python::attach(|py| {

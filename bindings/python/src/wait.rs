@@ -82,9 +82,9 @@ impl Wait {
         self.look(py, |pending| pending.block(time))
     }
 
-    /// If there is no result, `bell` rings with `key` when there may be.
-    fn poll(&self, py: Python<'_>, bell: &Bell, key: u64) -> PyResult<Vec<Py<PyAny>>> {
-        let waker = Waker::from(Arc::new(Ringer(Arc::clone(&bell.0), key)));
+    /// If there is no result, `notifier` reports `key` when there may be.
+    fn poll(&self, py: Python<'_>, notifier: &Notifier, key: u64) -> PyResult<Vec<Py<PyAny>>> {
+        let waker = Waker::from(Arc::new(KeyWaker(Arc::clone(&notifier.0), key)));
         self.look(py, |pending| pending.poll(&waker))
     }
 
@@ -93,7 +93,7 @@ impl Wait {
     }
 }
 
-struct Rung {
+struct WokenKeys {
     keys: Mutex<Vec<u64>>,
     /// It holds a byte exactly while there are keys.
     pipe: (UnixStream, UnixStream),
@@ -101,11 +101,11 @@ struct Rung {
 
 /// Wakes an event loop through a descriptor, so that the endpoint's thread never needs the GIL.
 #[pyclass(frozen)]
-pub(crate) struct Bell(Arc<Rung>);
+pub(crate) struct Notifier(Arc<WokenKeys>);
 
-struct Ringer(Arc<Rung>, u64);
+struct KeyWaker(Arc<WokenKeys>, u64);
 
-impl Wake for Ringer {
+impl Wake for KeyWaker {
     fn wake(self: Arc<Self>) {
         let mut keys = lock(&self.0.keys);
         if keys.is_empty() {
@@ -116,10 +116,10 @@ impl Wake for Ringer {
 }
 
 #[pymethods]
-impl Bell {
+impl Notifier {
     #[new]
     fn new() -> PyResult<Self> {
-        Ok(Self(Arc::new(Rung { keys: Mutex::default(), pipe: UnixStream::pair()? })))
+        Ok(Self(Arc::new(WokenKeys { keys: Mutex::default(), pipe: UnixStream::pair()? })))
     }
 
     fn fileno(&self) -> i32 {

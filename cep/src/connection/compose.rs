@@ -4,7 +4,7 @@
 //! gave. The last functions here answer messages that have no CEP.
 
 use rdma_mad::{
-    Apr, AprStatus, CommId, Drep, Dreq, Kind, Lap, Lid, Mad, Mra, Mtu, Path, Payload, QpType, Rej,
+    Apr, AprStatus, CommId, Drep, Dreq, Kind, Lap, Mad, Mra, Mtu, Path, Payload, QpType, Rej,
     RejSubject, RejectReason, Rep, Req, Route, Rtu, ServiceId, SidrRep, SidrReq, SidrStatus,
     TimeExponent,
 };
@@ -185,12 +185,6 @@ pub(crate) fn fill_req(
     params: &ConnectParams<'_>,
     config: &Config,
 ) -> Result<(), CallError> {
-    let is_unusable = |path: Path| target.route.is_roce() || path.local_lid() == Lid::NONE;
-    if params.alternate_path.is_some_and(is_unusable) {
-        return Err(CallError::Invalid(
-            "a REQ's alternate path must be an InfiniBand path with LIDs",
-        ));
-    }
     let (req, life) = (payload::<Req>(mad), params.packet_life.unwrap_or(target.packet_life));
     address_req(req, target, params.mtu, life, config);
     if let Some(class) = params.traffic_class {
@@ -291,7 +285,7 @@ pub(crate) fn refusal_of(request: &Mad, route: &Route, reason: RejectReason) -> 
         }
         (Kind::Req, RejectReason::INVALID_MTU) => {
             // The ARI's first four bits are an MTU that would do.
-            rej_of_req(tid, id, reason, route.max_mtu.map(|mtu| mtu.get() << 4).as_slice())
+            rej_of_req(tid, id, reason, &[route.max_mtu.unwrap_or(Mtu::BYTES_4096).get() << 4])
         }
         (Kind::Req, _) => rej_of_req(tid, id, reason, &[]),
         (_, RejectReason::INVALID_SERVICE_ID) => {

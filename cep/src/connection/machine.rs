@@ -227,6 +227,12 @@ impl Machine {
         }
     }
 
+    /// The REJ that ended the connection from our side: a refusal, or else a withdrawal.
+    pub(crate) fn rej(&self) -> Outgoing {
+        let (subject, reason) = self.refusal.unwrap_or((RejSubject::OTHER, RejectReason::TIMEOUT));
+        Outgoing::Rej(subject, reason)
+    }
+
     /// Whether all that is left to do is to answer repeats.
     #[cfg(any(debug_assertions, test))]
     pub(crate) fn is_over(&self) -> bool {

@@ -24,7 +24,7 @@ pub(crate) fn check_req(route: &Route, req: &Req) -> Result<(), RejectReason> {
         Err(RejectReason::INVALID_GID)
     } else if route.is_roce() && req.alternate_path().is_some() {
         Err(RejectReason::INVALID_ALT_GID)
-    } else if route.max_mtu.is_some_and(|max| req.mtu() > max) {
+    } else if req.mtu().bytes().is_none() || route.max_mtu.is_some_and(|max| req.mtu() > max) {
         Err(RejectReason::INVALID_MTU)
     } else {
         Ok(())

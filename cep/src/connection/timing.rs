@@ -12,6 +12,9 @@ use crate::{Config, Counter, Counters, Instant};
 /// The shortest wait, as in Linux. An exponent can name 4 µs.
 const MIN_WAIT: Duration = Duration::from_millis(1);
 
+/// How often a shutdown tries to tell each peer. At 10% loss, one in a hundred million stays untold.
+pub(crate) const SHUTDOWN_TRIES: u8 = 8;
+
 /// Bounds a time that a peer had a say in.
 fn capped(time: Duration, config: &Config, counters: &mut Counters) -> Duration {
     counters.add(Counter::TimeoutCapped, (time > config.max_peer_timeout).into());
@@ -60,6 +63,15 @@ impl Cep {
             interval += interval / 1024 * random().into();
         }
         (now + interval.max(MIN_WAIT)).min(self.times.deadline)
+    }
+
+    /// When to repeat the message that is sent `now`, so that the rest of its [`SHUTDOWN_TRIES`] are
+    /// evenly spread before `end`. It is `None` if no try or no time is left.
+    pub(crate) fn repeat_before(&self, now: Instant, end: Instant) -> Option<Instant> {
+        let repeats = self.machine.max_retries().min(SHUTDOWN_TRIES - 1);
+        let left =
+            repeats.checked_sub(self.machine.retries()).filter(|&left| left > 0 && now < end)?;
+        Some(now + (end.duration_since(now) / (u32::from(left) + 1)).max(MIN_WAIT))
     }
 
     /// Until when to wait, given an MRA that asks for `service_timeout`.

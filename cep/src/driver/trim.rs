@@ -7,10 +7,10 @@ use crate::{Instant, Manager};
 /// Storms often come in waves, and growing again costs more than waiting.
 const FIRST_DELAY: Duration = Duration::from_secs(5);
 
-/// It is due only while the manager's tables are mostly empty.
+/// Schedules `shrink_to_fit` once the tables are under an eighth full.
 #[derive(Debug, Default)]
 pub(crate) struct Trim {
-    /// When, and how long after the last time.
+    /// When the next run is due, and the delay that led up to it.
     plan: Option<(Instant, Duration)>,
 }
 

@@ -5,13 +5,12 @@ pub(super) mod socket;
 
 use std::net::SocketAddr;
 use std::string::String;
-use std::vec::Vec;
 use std::{io, time};
 
-use rdma_mad::sa::Subnet;
 use rdma_mad::{Datagram, Kind, Mad, Path, QKey, Qpn, Route, ServiceId, Unreachable};
 
 use super::error::Error;
+use crate::driver::input::Batch;
 use crate::{
     AcceptParams, AnswerParams, CallError, Cid, ConnectParams, Counters, DisconnectReason, Event,
     PrivateData, QpAttrs, QpStage, RejectParams, ResolveParams, Target,
@@ -33,29 +32,30 @@ pub struct DatagramPeer {
 
 /// What a connect or a look-up is for.
 #[derive(Clone, Copy)]
-pub(super) struct Destination<'a> {
-    pub(super) peer: SocketAddr,
-    /// The transport's route to it, if there is a transport.
-    pub(super) route: Option<Route>,
-    /// All of it, if the application brought its own.
-    pub(super) target: Option<&'a Target>,
+pub(super) enum Destination<'a> {
+    /// A peer, and the transport's route to it if there is a transport.
+    Address(SocketAddr, Option<Route>),
+    /// The application brought its own.
+    Target(&'a Target),
 }
 
 /// What the socket CM says to a service ID or a [`Target`].
-pub(super) const ONLY_ADDRESSES: CallError =
+const ONLY_ADDRESSES: CallError =
     CallError::Invalid("the socket CM has no service IDs or paths: give an address and a port");
 
-/// One read of the transport.
-pub(super) struct Input {
-    pub(super) began: time::Instant,
-    /// How many packets it took, dropped ones included.
-    pub(super) packets: usize,
-    pub(super) mads: Vec<Datagram>,
-    pub(super) undelivered: Vec<(Route, Unreachable)>,
-    pub(super) subnet: Option<Subnet>,
+/// A new cid, with our address and the peer's.
+pub(super) type Started = (Cid, [SocketAddr; 2]);
+
+/// What a turn came to.
+#[derive(Default)]
+pub(super) struct Processed {
+    /// Whether more input may be waiting.
+    pub(super) has_more: bool,
+    /// Whether the backend gave back the memory that a storm had left unused.
+    pub(super) has_shrunk: bool,
 }
 
-/// Its calls and events mean what the [`Manager`](crate::Manager)'s do, with IP addresses in place
+/// A backend's calls and events mean what the [`Manager`](crate::Manager)'s do, with IP addresses in place
 /// of routes and services. It runs under the endpoint's lock, so none of them may block.
 pub(super) trait Backend: Send {
     /// Gives the time for the calls that follow, so that they can share one reading of the clock.
@@ -66,17 +66,17 @@ pub(super) trait Backend: Send {
     fn listen_on(&mut self, _service: ServiceId) -> Result<Cid, CallError> {
         Err(ONLY_ADDRESSES)
     }
-    /// Gives our own address.
+    /// Gives our address and the peer's.
     fn connect(
         &mut self,
         to: Destination<'_>,
         params: &ConnectParams<'_>,
-    ) -> Result<(Cid, SocketAddr), Error>;
+    ) -> Result<Started, Error>;
     fn resolve(
         &mut self,
         to: Destination<'_>,
         params: &ResolveParams<'_>,
-    ) -> Result<(Cid, SocketAddr), Error>;
+    ) -> Result<Started, Error>;
     fn accept(&mut self, cid: Cid, params: &AcceptParams<'_>) -> Result<(), CallError>;
     fn confirm(&mut self, cid: Cid) -> Result<(), CallError>;
     fn reject(&mut self, cid: Cid, params: &RejectParams<'_>) -> Result<(), CallError>;
@@ -99,14 +99,10 @@ pub(super) trait Backend: Send {
     fn unreachable(&self, cid: Cid) -> Result<Option<Unreachable>, CallError>;
     fn counters(&self) -> Counters;
 
-    /// Serves a bounded amount of input and timers, and says whether more may be waiting.
-    fn process(&mut self, input: &Input) -> io::Result<bool>;
+    /// Serves the timers, and a batch whose reading `began` then.
+    fn process(&mut self, began: time::Instant, batch: &Batch) -> io::Result<Processed>;
     /// When [`process`](Self::process) has timers to serve.
     fn deadline(&self) -> Option<time::Instant>;
-    /// Gives back the memory that a storm has left unused, if it is time to, and says so.
-    fn trim_if_due(&mut self, _now: time::Instant) -> bool {
-        false
-    }
     fn poll_event(&mut self) -> Option<Event>;
     /// Whether there are MADs for the transport.
     fn has_outgoing(&self) -> bool;
@@ -116,9 +112,9 @@ pub(super) trait Backend: Send {
     }
     fn take_outgoing(&mut self) -> &[Datagram];
 
-    /// Prepares to end everything, so that every peer has been told within `time`. Called again,
-    /// it starts over with the new time.
-    fn begin_shutdown(&mut self, time: time::Duration);
+    /// Prepares to end everything, so that every peer has been told within `limit`. Called again,
+    /// it starts over with the new limit.
+    fn begin_shutdown(&mut self, limit: time::Duration);
     /// Ends a bounded number of connections and look-ups, and says whether any are left.
     fn continue_shutdown(&mut self) -> bool;
     /// How many disconnects still wait for their peer to acknowledge them.

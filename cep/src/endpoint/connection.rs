@@ -1,13 +1,15 @@
 //! A connection, and the two handles that come before it.
 
+use std::boxed::Box;
 use std::net::SocketAddr;
 
-use super::error::Error;
+use super::error::{Error, Refused};
 use super::ownership::OwnedCid;
 use super::state::EndpointState;
 use super::wait::{Subject, Wait};
 use crate::{
-    AcceptParams, Cid, DisconnectReason, Outcome, PrivateData, QpAttrs, QpStage, RejectParams,
+    AcceptParams, CallError, Cid, DisconnectReason, FlatQpAttrs, Outcome, PrivateData, QpAttrs,
+    QpStage, RejectParams,
 };
 
 /// The queries that every handle with a peer has.
@@ -29,18 +31,33 @@ macro_rules! peer_queries {
         }
 
         #[doc = concat!("The private data of the peer's ", $message, ".")]
+        /// In a forked child it is empty, unless it was asked for before the fork.
         pub fn pdata(&self) -> &PrivateData {
-            self.0.offered_pdata()
+            self.0.peers_pdata()
         }
     };
 }
 pub(super) use peer_queries;
 
-macro_rules! qp_query {
+macro_rules! qp_methods {
     () => {
         /// The attributes for one step of our QP.
         pub fn qp_attrs(&self, stage: QpStage) -> Result<QpAttrs, Error> {
-            Ok(self.0.core().with(|state| state.backend.qp_attrs(self.cid(), stage))?)
+            self.0.core().query(|backend| backend.qp_attrs(self.cid(), stage))
+        }
+
+        /// The attributes of all three steps at once, as plain numbers.
+        pub fn flat_qp_attrs(&self) -> Result<FlatQpAttrs, Error> {
+            FlatQpAttrs::gather(|stage| self.qp_attrs(stage))
+        }
+
+        /// Runs `action` when the connection ends, or now if it has ended. Stop your QP in it: a
+        /// peer that disconnects gets its DREP only afterwards. Set it before you accept or
+        /// confirm, and the peer cannot come first. It replaces any earlier action.
+        ///
+        /// It runs on the thread that ends the connection, or on a helper thread if the peer does.
+        pub fn on_end(&self, action: impl FnOnce() + Send + 'static) {
+            self.0.core().on_end(self.cid(), action);
         }
     };
 }
@@ -59,19 +76,38 @@ pub struct Request(pub(super) OwnedCid);
 
 impl Request {
     peer_queries!("request");
-    qp_query!();
+    qp_methods!();
 
     /// Accepts. The peer may send as soon as it has the reply, so bring the QP to RTS first.
     /// The wait completes when the peer confirms, or disconnects before its confirmation arrives.
-    pub fn accept(mut self, params: &AcceptParams<'_>) -> Wait<Connection> {
-        let refused = self.0.call(|backend, cid| backend.accept(cid, params)).err();
-        // The copy has the depths that the peer offered, and the connection's has those agreed.
-        self.0.pdata.take();
-        Wait::owning(self.0, Connection::when_established).unless(refused)
+    ///
+    /// If `params` do not fit, the wait fails, and dropping it rejects the request.
+    pub fn accept(self, params: &AcceptParams<'_>) -> Wait<Connection> {
+        self.try_accept(params)
+            .unwrap_or_else(|refused| refused.handle.into_wait(Some(refused.error.into())))
     }
 
-    /// Rejects. If `params` do not fit, it fails and rejects without them.
-    pub fn reject(self, params: &RejectParams<'_>) -> Result<(), Error> {
+    /// The same, but if `params` do not fit, the request is handed back unanswered.
+    pub fn try_accept(
+        self,
+        params: &AcceptParams<'_>,
+    ) -> Result<Wait<Connection>, Box<Refused<Self>>> {
+        match self.0.call(|backend, cid| backend.accept(cid, params)) {
+            Err(Error::Call(error @ (CallError::TooLong(_) | CallError::Invalid(_)))) => {
+                Err(Refused { handle: self, error }.into())
+            }
+            accepted => Ok(self.into_wait(accepted.err())),
+        }
+    }
+
+    fn into_wait(mut self, failure: Option<Error>) -> Wait<Connection> {
+        // The copy has the depths that the peer asked for, and the connection's has those agreed.
+        self.0.pdata.take();
+        Wait::owning(self.0, Connection::when_established).unless(failure)
+    }
+
+    /// Rejects. If `params` do not fit, it fails and changes nothing.
+    pub fn reject(&self, params: &RejectParams<'_>) -> Result<(), Error> {
         reject(&self.0, params)
     }
 }
@@ -82,7 +118,7 @@ pub struct Reply(OwnedCid);
 
 impl Reply {
     peer_queries!("reply");
-    qp_query!();
+    qp_methods!();
 
     pub(super) fn when_received(
         state: &mut EndpointState,
@@ -98,8 +134,8 @@ impl Reply {
         Ok(Connection(self.0))
     }
 
-    /// Rejects. If `params` do not fit, it fails and rejects without them.
-    pub fn reject(self, params: &RejectParams<'_>) -> Result<(), Error> {
+    /// Rejects. If `params` do not fit, it fails and changes nothing.
+    pub fn reject(&self, params: &RejectParams<'_>) -> Result<(), Error> {
         reject(&self.0, params)
     }
 }
@@ -112,7 +148,7 @@ pub struct Connection(OwnedCid);
 
 impl Connection {
     peer_queries!("request or reply");
-    qp_query!();
+    qp_methods!();
 
     pub(super) fn when_established(
         state: &mut EndpointState,
@@ -147,17 +183,11 @@ impl Connection {
 
     /// Why it ended, once it has ended with [`Outcome::Disconnected`].
     pub fn disconnect_reason(&self) -> Option<DisconnectReason> {
-        self.0.core().with(|state| {
+        self.0.core().own().ok()?.with(|state| {
             let has_ended = state.progress(self.cid())?.outcome == Some(Outcome::Disconnected);
             // The backend has none if the endpoint stopped while our DREQ was unanswered.
             let reason = state.backend.disconnect_reason(self.cid());
             has_ended.then_some(reason.unwrap_or(DisconnectReason::NoAnswer))
         })
-    }
-
-    /// Runs `action` when the connection ends, before the peer is told, or now if it has ended.
-    #[cfg(any(feature = "verbs", test))]
-    pub(crate) fn on_end(&self, action: impl FnOnce() + Send + 'static) {
-        self.0.core().on_end(self.cid(), action);
     }
 }

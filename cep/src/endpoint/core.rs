@@ -1,7 +1,10 @@
 //! What the handles and the worker share.
 //!
-//! There are two locks. The state's is held only for work in memory. The [`Wire`]'s is held for
+//! There are two locks. The state's is held only for work in memory. The [`SharedTransport`]'s is held for
 //! I/O, and may be taken first, but never second. Wakers and end actions run under neither.
+//!
+//! A forked child has a copy of all this, but no worker, and the locks may be held by threads that
+//! it lacks. So a child takes neither lock: its calls fail, and its drops do nothing.
 
 use std::boxed::Box;
 use std::sync::Arc;
@@ -12,14 +15,16 @@ use umad_io::Transport;
 
 use super::backend::Backend;
 use super::end_actions::EndAction;
+use super::error::Error;
+use super::shared_transport::{Sender, SharedTransport};
 use super::state::{EndpointState, Life};
 use super::sync::{self, Mutex, mpsc, thread};
-use super::wire::{Sender, Wire};
-use crate::{Cid, Outcome};
+use crate::{CallError, Cid, Outcome};
 
 pub(super) struct Core {
     state: Mutex<EndpointState>,
-    pub(super) wire: Wire,
+    pub(super) transport: SharedTransport,
+    opened_in: forkguard::Guard,
 }
 
 impl Core {
@@ -30,7 +35,29 @@ impl Core {
         worker: Waker,
     ) -> Arc<Self> {
         let state = Mutex::new(EndpointState::new(backend, worker));
-        Arc::new(Self { state, wire: Wire::new(transport) })
+        Arc::new(Self {
+            state,
+            transport: SharedTransport::new(transport),
+            opened_in: forkguard::new(),
+        })
+    }
+
+    /// Whether this process is a child of the one that opened the endpoint.
+    pub(super) fn is_forked(&self) -> bool {
+        self.opened_in.clone().detected_fork()
+    }
+
+    /// The way in for every call of the application that can fail.
+    pub(super) fn own(&self) -> Result<&Self, Error> {
+        if self.is_forked() { Err(Error::Forked) } else { Ok(self) }
+    }
+
+    /// Asks the backend something.
+    pub(super) fn query<T>(
+        &self,
+        ask: impl FnOnce(&dyn Backend) -> Result<T, CallError>,
+    ) -> Result<T, Error> {
+        Ok(self.own()?.with(|state| ask(&*state.backend))?)
     }
 
     /// Runs `work` under the state's lock, then wakes whoever it concerns.
@@ -56,7 +83,7 @@ impl Core {
             (result, must_send)
         });
         if must_send {
-            match self.wire.try_sender() {
+            match self.transport.try_sender() {
                 Some(sender) => self.send(sender),
                 None => self.with(EndpointState::wake_worker),
             }
@@ -75,6 +102,9 @@ impl Core {
     /// Runs a command that ends the connection `cid`, or with `None` all of them. The end actions
     /// run first, on this thread.
     pub(super) fn ending_command(&self, cid: Option<Cid>, work: impl Fn(&mut EndpointState)) {
+        if self.is_forked() {
+            return;
+        }
         let work_unless_unfinished = |state: &mut EndpointState| {
             let unfinished = state.end_actions.unfinished(cid);
             if unfinished.is_none() {
@@ -89,8 +119,10 @@ impl Core {
     }
 
     /// Gives `cid` an end action in place of any other, or runs it now if that is too late.
-    #[cfg_attr(not(any(feature = "verbs", test)), allow(dead_code, reason = "only a QP has one"))]
     pub(super) fn on_end(self: &Arc<Self>, cid: Cid, action: impl FnOnce() + Send + 'static) {
+        if self.is_forked() {
+            return;
+        }
         let action = EndAction::new(action);
         let replaced = self.with(|state| {
             let is_up = state.progress(cid).is_some_and(|progress| progress.outcome.is_none());

@@ -6,30 +6,46 @@
 
 use std::boxed::Box;
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, OnceLock};
 
+use super::sync::thread::{self, ThreadId};
 use super::sync::{self, Mutex, mpsc};
 use crate::{Cid, Outcome};
 
-pub(super) struct EndAction(Mutex<Option<Box<dyn FnOnce() + Send>>>);
+pub(super) struct EndAction {
+    action: Mutex<Option<Box<dyn FnOnce() + Send>>>,
+    /// The thread that has begun to run it.
+    runner: OnceLock<ThreadId>,
+}
 
 impl EndAction {
     pub(super) fn new(action: impl FnOnce() + Send + 'static) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Some(Box::new(action)))))
+        Arc::new(Self { action: Mutex::new(Some(Box::new(action))), runner: OnceLock::new() })
     }
 
-    /// Runs it, unless it has run. If another thread is running it, this waits for that, because
-    /// the application may destroy the QP as soon as it has dropped the connection.
+    /// Runs the action, unless it has run. If another thread is running it, this waits for that,
+    /// because the application may destroy the QP as soon as it has dropped the connection.
     pub(super) fn run(&self) {
-        let mut action = sync::lock(&self.0);
+        let thread = thread::current().id();
+        // The action may itself disconnect or drop its connection, which leads back here.
+        if self.runner.get() == Some(&thread) {
+            return;
+        }
+        let mut action = sync::lock(&self.action);
         if let Some(action) = action.take() {
-            action();
+            self.runner.get_or_init(|| thread);
+            if panic::catch_unwind(AssertUnwindSafe(action)).is_err() {
+                tracing::warn!("an `on_end` action panicked, and its connection ends all the same");
+            }
         }
     }
 
-    /// Makes sure that it is not running, and never will.
+    /// Makes sure that the action is not running on another thread, and never will.
     pub(super) fn discard(&self) {
-        *sync::lock(&self.0) = None;
+        if self.runner.get() != Some(&thread::current().id()) {
+            *sync::lock(&self.action) = None;
+        }
     }
 }
 

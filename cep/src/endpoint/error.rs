@@ -26,6 +26,9 @@ pub enum Error {
     /// The listener was dropped, or the endpoint was shut down.
     #[error("the listener or its endpoint is closed: open a new one")]
     Closed,
+    /// The endpoint was opened by this process's parent, whose thread did not survive the `fork`.
+    #[error("the endpoint belongs to the parent process: open a new one after the fork")]
+    Forked,
 }
 
 impl Error {
@@ -47,7 +50,7 @@ impl From<Error> for io::Error {
             Error::Call(CallError::Busy(_)) => io::ErrorKind::ResourceBusy,
             Error::Call(_) => io::ErrorKind::InvalidInput,
             Error::Cancelled => io::ErrorKind::ConnectionAborted,
-            Error::Closed => io::ErrorKind::NotConnected,
+            Error::Closed | Error::Forked => io::ErrorKind::NotConnected,
         };
         Self::new(kind, error)
     }
@@ -75,10 +78,13 @@ impl fmt::Display for Ending {
     }
 }
 
-pub(crate) fn not_local(address: SocketAddr) -> Error {
-    let why = std::format!(
-        "{} is not an address of this endpoint: listen on the one it was opened on, or on a wildcard",
-        address.ip()
-    );
-    io::Error::new(io::ErrorKind::AddrNotAvailable, why).into()
+/// A call whose parameters were refused. It changed nothing, so the handle can be used again.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Refused<T> {
+    /// The handle that the call would have used up.
+    pub handle: T,
+    /// What is wrong with the parameters.
+    pub error: CallError,
 }

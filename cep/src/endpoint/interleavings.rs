@@ -25,6 +25,7 @@ use super::core::Core;
 use super::opening::Endpoint;
 use super::ownership::KeepOpen;
 use super::worker::{Next, Worker};
+use crate::driver::engine::Engine;
 use crate::{
     AcceptParams, Config, ConnectParams, Connection, Counter, Error, Listener, Outcome, QpStage,
     Qpn,
@@ -122,7 +123,9 @@ fn open(host: u8, own: &Arc<Port>, peer: &Arc<Port>) -> Endpoint {
     let unused = File::open("/dev/null").unwrap();
     let mut transport =
         InMemory { ip: [192, 0, 2, host].into(), own: own.clone(), peer: peer.clone(), unused };
-    let backend = Box::new(MadBackend::new(&mut transport, Config::default()).unwrap());
+    let backend = Box::new(MadBackend::new(
+        Engine::for_transport(&mut transport, Config::default()).unwrap(),
+    ));
     let core = Core::new(backend, Some(Box::new(transport)), Waker::from(own.signal.clone()));
     let (mut worker, signal) = (Worker::new(core.clone()), own.signal.clone());
     thread::spawn(move || {

@@ -65,11 +65,11 @@ impl Lookup {
 
     /// The peer's own QP. Only the socket CM carries that.
     pub fn peer(&self) -> Option<DatagramPeer> {
-        self.0.core().with(|state| state.backend.datagram_peer(self.cid()))
+        self.0.core().own().ok()?.with(|state| state.backend.datagram_peer(self.cid()))
     }
 
-    /// Answers. If `params` do not fit, it fails and rejects.
-    pub fn answer(self, params: &AnswerParams<'_>) -> Result<(), Error> {
+    /// Answers. If `params` do not fit, it fails and changes nothing.
+    pub fn answer(&self, params: &AnswerParams<'_>) -> Result<(), Error> {
         self.0.call(|backend, cid| backend.answer(cid, params))
     }
 }

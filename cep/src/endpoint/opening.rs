@@ -9,10 +9,10 @@ use std::{format, io};
 
 use rdma_mad::{Kind, Mad, ServiceId, Unreachable};
 
-use super::backend::{Backend, DatagramPeer, Destination, ONLY_ADDRESSES};
+use super::backend::{self, Backend, DatagramPeer, Destination};
 use super::connection::{Connection, Reply};
 use super::core::Core;
-use super::error::{self, Error};
+use super::error::Error;
 use super::listener::{Listener, LookupListener};
 use super::notifier::Notifier;
 use super::ownership::{KeepOpen, OwnedCid};
@@ -28,6 +28,9 @@ use crate::{
 ///
 /// Clones, and every handle made from it, share it. When the last of them is dropped it closes as
 /// [`shutdown`](Self::shutdown) does, with a limit of a quarter of a second.
+///
+/// It does not survive a `fork`. In the child its calls fail with [`Error::Forked`], and dropping
+/// its handles does nothing, so the parent's connections are safe.
 #[derive(Debug, Clone)]
 pub struct Endpoint(pub(super) Arc<KeepOpen>);
 
@@ -77,7 +80,7 @@ impl Endpoint {
     /// Listens for connections to a bare service ID, on every address. Where a request tells no
     /// port, its addresses have port 0.
     pub fn listen_on(&self, service: ServiceId) -> Result<Listener, Error> {
-        self.0.core.command(|state| {
+        self.0.core.own()?.command(|state| {
             state.check_open()?;
             let cid = state.backend.listen_on(service)?;
             state.add_listener(cid);
@@ -92,12 +95,10 @@ impl Endpoint {
     }
 
     fn open_listener(&self, address: SocketAddr, lookups: bool) -> Result<OwnedCid, Error> {
-        let is_foreign = self.0.core.wire.lacks(address.ip());
+        let is_local = self.0.core.own()?.transport.check_local(address.ip());
         self.0.core.command(|state| {
             state.check_open()?;
-            if is_foreign {
-                return Err(error::not_local(address));
-            }
+            is_local?;
             let (cid, address) = state.backend.listen(address, lookups)?;
             state.add_listener(cid);
             Ok(OwnedCid::new(&self.0, cid, [address; 2]))
@@ -124,14 +125,17 @@ impl Endpoint {
 
     /// As [`connect`](Self::connect), to any service ID, in any partition or by a path of your own.
     pub fn connect_to(&self, target: &Target, params: &ConnectParams<'_>) -> Wait<Connection> {
-        self.begin(self.to_target(target), true, Connection::when_established, |backend, to| {
-            backend.connect(to, params)
-        })
+        self.begin(
+            Ok(Destination::Target(target)),
+            true,
+            Connection::when_established,
+            |backend, to| backend.connect(to, params),
+        )
     }
 
     /// As [`start_connect`](Self::start_connect), to a [`Target`].
     pub fn start_connect_to(&self, target: &Target, params: &ConnectParams<'_>) -> Wait<Reply> {
-        self.begin(self.to_target(target), false, Reply::when_received, |backend, to| {
+        self.begin(Ok(Destination::Target(target)), false, Reply::when_received, |backend, to| {
             backend.connect(to, params)
         })
     }
@@ -149,12 +153,7 @@ impl Endpoint {
     }
 
     fn to(&self, peer: SocketAddr) -> Result<Destination<'static>, Error> {
-        Ok(Destination { peer, route: self.0.core.wire.route(peer.ip())?, target: None })
-    }
-
-    fn to_target<'a>(&self, target: &'a Target) -> Result<Destination<'a>, Error> {
-        self.0.core.wire.has_mads.then_some(()).ok_or(ONLY_ADDRESSES)?;
-        Ok(Destination { peer: target.ends()[1], route: None, target: Some(target) })
+        Ok(Destination::Address(peer, self.0.core.own()?.transport.route(peer.ip())?))
     }
 
     fn begin<T>(
@@ -162,14 +161,15 @@ impl Endpoint {
         to: Result<Destination<'_>, Error>,
         confirms_by_itself: bool,
         probe: Probe<T>,
-        start: impl FnOnce(&mut dyn Backend, Destination<'_>) -> Result<(Cid, SocketAddr), Error>,
+        start: impl FnOnce(&mut dyn Backend, Destination<'_>) -> Result<backend::Started, Error>,
     ) -> Wait<T> {
-        let started = self.0.core.command(|state| {
-            state.check_open()?;
-            let to = to?;
-            let (cid, local) = start(&mut *state.backend, to)?;
-            state.add_connection(cid, confirms_by_itself);
-            Ok(OwnedCid::new(&self.0, cid, [local, to.peer]))
+        let started = self.0.core.own().and_then(|core| {
+            core.command(|state| {
+                state.check_open()?;
+                let (cid, addresses) = start(&mut *state.backend, to?)?;
+                state.add_connection(cid, confirms_by_itself);
+                Ok(OwnedCid::new(&self.0, cid, addresses))
+            })
         });
         match started {
             Ok(owned) => Wait::owning(owned, probe),
@@ -180,42 +180,40 @@ impl Endpoint {
     /// The private data of the peer's newest message on `cid`, as
     /// [`Manager::get_pdata`](crate::Manager::get_pdata) gives it.
     pub fn get_pdata(&self, cid: Cid) -> Result<Option<PrivateData>, Error> {
-        Ok(self.0.core.with(|state| state.backend.pdata(cid, None))?)
+        self.0.core.query(|backend| backend.pdata(cid, None))
     }
 
     /// The private data of the peer's last message of one kind.
     pub fn get_pdata_of(&self, cid: Cid, message: Kind) -> Result<Option<PrivateData>, Error> {
-        Ok(self.0.core.with(|state| state.backend.pdata(cid, Some(message)))?)
+        self.0.core.query(|backend| backend.pdata(cid, Some(message)))
     }
 
     /// The whole of the peer's last message of one kind, for its ECE options or its ARI.
     /// The socket CM has no MADs, and gives `None`.
     pub fn received(&self, cid: Cid, message: Kind) -> Result<Option<Mad>, Error> {
-        Ok(self.0.core.with(|state| state.backend.received(cid, message))?)
+        self.0.core.query(|backend| backend.received(cid, message))
     }
 
     /// What the network has said of packets to the peer of `cid`, while its retries go on.
     pub fn unreachable(&self, cid: Cid) -> Result<Option<Unreachable>, Error> {
-        Ok(self.0.core.with(|state| state.backend.unreachable(cid))?)
+        self.0.core.query(|backend| backend.unreachable(cid))
     }
 
     /// Completes an accept whose RTU is late, because data has arrived on its QP.
     pub fn notify_established(&self, cid: Cid) -> Result<(), Error> {
-        Ok(self.0.core.command(|state| state.backend.notify_established(cid))?)
+        Ok(self.0.core.own()?.command(|state| state.backend.notify_established(cid))?)
     }
 
-    /// What has been sent, received and refused so far.
+    /// What has been sent, received and refused so far. In a forked child, all are 0.
     pub fn counters(&self) -> Counters {
-        driver::with_drops(
-            self.0.core.with(|state| state.backend.counters()),
-            self.0.core.wire.stats(),
-        )
+        let Ok(core) = self.0.core.own() else { return Counters::default() };
+        driver::with_drops(core.with(|state| state.backend.counters()), core.transport.stats())
     }
 
     /// Stops listening, rejects what is not yet connected, disconnects the rest and frees the port.
     ///
     /// It completes when each DREQ is answered or out of retries, or fails with `TimedOut` after
-    /// `limit`. Either way every peer has been sent its message, and the counter `timeout.dreq`
+    /// `limit`. Either way every peer has been tried up to eight times, and the counter `timeout.dreq`
     /// has those that never answered. If the last handle is dropped meanwhile, only a quarter of a
     /// second is left.
     pub fn shutdown(&self, limit: Duration) -> Wait<()> {

@@ -1,11 +1,10 @@
 //! What dropping a handle does: it destroys its cid, and the last one closes the endpoint.
 
 use std::boxed::Box;
-use std::fmt;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::{fmt, mem};
 
 use rdma_mad::Kind;
 
@@ -13,10 +12,7 @@ use super::backend::Backend;
 use super::core::Core;
 use super::error::Error;
 use super::state::{EndpointState, Progress};
-use crate::{CallError, Cid, PrivateData};
-
-/// How long the last handle's drop waits for peers to acknowledge their disconnects.
-const DROP_LIMIT: Duration = Duration::from_millis(250);
+use crate::{CLOSE_LIMIT, CallError, Cid, PrivateData};
 
 /// Every handle has a share in this. When the last one goes, the endpoint closes.
 pub(super) struct KeepOpen {
@@ -27,7 +23,11 @@ pub(super) struct KeepOpen {
 
 impl Drop for KeepOpen {
     fn drop(&mut self) {
-        self.core.command(|state| state.close(DROP_LIMIT));
+        if self.core.is_forked() {
+            // Dropping the transport or the thread's handle could act on the parent's.
+            return mem::forget((Arc::clone(&self.core), self.thread.take()));
+        }
+        self.core.command(|state| state.close(CLOSE_LIMIT));
         // Joining frees the port before the drop returns. A waker can drop us on that very thread.
         if let Some(worker) =
             self.thread.take().filter(|worker| worker.thread().id() != thread::current().id())
@@ -50,7 +50,7 @@ pub(super) struct OwnedCid {
     pub(super) cid: Cid,
     /// Ours and the peer's. A listener has its own twice.
     pub(super) addresses: [SocketAddr; 2],
-    /// A copy of the private data of the peer's offer, made only if it is asked for.
+    /// A copy of the private data of the peer's request or reply, made only if it is asked for.
     pub(super) pdata: OnceLock<Box<PrivateData>>,
 }
 
@@ -72,20 +72,20 @@ impl OwnedCid {
         &self,
         call: impl FnOnce(&mut dyn Backend, Cid) -> Result<(), CallError>,
     ) -> Result<(), Error> {
-        self.core().command(|state| {
+        self.core().own()?.command(|state| {
             self.check_alive(state)?;
             Ok(call(&mut *state.backend, self.cid)?)
         })
     }
 
     /// The private data of the peer's request or reply, which must have come.
-    pub(super) fn offered_pdata(&self) -> &PrivateData {
+    pub(super) fn peers_pdata(&self) -> &PrivateData {
         self.pdata.get_or_init(|| {
-            let offered = self.core().with(|state| {
-                let pdata = |kind| state.backend.pdata(self.cid, Some(kind)).ok()?;
-                [Kind::Req, Kind::Rep, Kind::SidrReq].into_iter().find_map(pdata)
-            });
-            Box::new(offered.expect("private data is cached for as long as its cid is held"))
+            let of =
+                |kind| self.core().query(|backend| backend.pdata(self.cid, Some(kind))).ok()?;
+            let pdata = [Kind::Req, Kind::Rep, Kind::SidrReq].into_iter().find_map(of);
+            // The data is cached for as long as the cid is held, so only a forked child finds none.
+            Box::new(pdata.unwrap_or(PrivateData::new(Kind::Req, &[], Default::default())))
         })
     }
 }

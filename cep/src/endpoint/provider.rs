@@ -10,6 +10,7 @@ use super::backend::Backend;
 use super::backend::mad::MadBackend;
 use super::backend::socket::{SocketBackend, SocketCm};
 use crate::Config;
+use crate::driver::engine::Engine;
 
 /// What an [`Endpoint`](crate::Endpoint) runs on: any [`Transport`], or a [`SocketCm`].
 pub struct Provider(Box<dyn FnOnce(Config) -> io::Result<Started> + Send>);
@@ -31,7 +32,7 @@ impl Provider {
 impl<T: Transport + 'static> From<T> for Provider {
     fn from(mut transport: T) -> Self {
         Self(Box::new(move |config| {
-            let backend = Box::new(MadBackend::new(&mut transport, config)?);
+            let backend = Box::new(MadBackend::new(Engine::for_transport(&mut transport, config)?));
             let input = transport.as_fd().try_clone_to_owned()?;
             Ok(Started { backend, transport: Some(Box::new(transport)), input })
         }))

@@ -24,7 +24,7 @@ use crate::{Cid, Event, EventKind, Outcome};
 
 /// A request wakes one of its listener's waiters. That one may be a future that nobody polls any
 /// more, so if the request is still there after this long, they are all woken.
-const SECOND_OFFER: Duration = Duration::from_millis(50);
+const WAKE_ALL_AFTER: Duration = Duration::from_millis(50);
 
 /// How far one connection or look-up has come.
 #[derive(Clone, Copy)]
@@ -68,7 +68,7 @@ pub(super) struct EndpointState {
     /// Each listener's requests that nobody has taken, oldest first.
     backlogs: BTreeMap<Cid, BTreeSet<Cid>>,
     /// When to wake the waiters that were passed over.
-    second_offer: Option<Instant>,
+    wake_all_at: Option<Instant>,
     pub(super) waiters: Waiters,
     pub(super) end_actions: EndActions,
     worker: Waker,
@@ -87,7 +87,7 @@ impl EndpointState {
             life: Life::Open,
             progress: BySlot::default(),
             backlogs: BTreeMap::new(),
-            second_offer: None,
+            wake_all_at: None,
             waiters: Waiters::default(),
             end_actions: EndActions::default(),
             worker,
@@ -171,10 +171,10 @@ impl EndpointState {
     }
 
     /// Wakes one waiter, if `listener` is one and has a request that nobody has taken.
-    pub(super) fn offer_request(&mut self, listener: Option<Cid>) {
+    pub(super) fn wake_acceptor(&mut self, listener: Option<Cid>) {
         let backlog = listener.and_then(|listener| self.backlogs.get(&listener));
         if backlog.is_some_and(|backlog| !backlog.is_empty()) && self.waiters.wake_one(listener) {
-            self.second_offer.get_or_insert_with(|| Instant::now() + SECOND_OFFER);
+            self.wake_all_at.get_or_insert_with(|| Instant::now() + WAKE_ALL_AFTER);
             self.wake_worker_if_needed();
         }
     }
@@ -211,7 +211,7 @@ impl EndpointState {
             (EventKind::Request | EventKind::Lookup, Some(backlog)) => {
                 backlog.insert(cid);
                 self.add_connection(cid, false);
-                self.offer_request(listener);
+                self.wake_acceptor(listener);
             }
             (EventKind::Reply, _) => {
                 let progress = self.note(cid, |progress| progress.replied = true);
@@ -262,8 +262,7 @@ impl EndpointState {
         }
         self.life = Life::Closing(deadline);
         self.stop_listening();
-        // The second half of the time is for the answers.
-        self.backend.begin_shutdown(limit / 2);
+        self.backend.begin_shutdown(limit);
         self.backend.continue_shutdown();
         self.wake_worker();
     }

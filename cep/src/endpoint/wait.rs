@@ -130,6 +130,9 @@ impl<T> Wait<T> {
         if self.completed {
             return Some(Err(CallError::Invalid("this wait has given its result already").into()));
         }
+        if let Err(error) = self.endpoint.core.own() {
+            return Some(Err(error));
+        }
         let subject = Subject { endpoint: &self.endpoint, cid: self.cid, owned: &mut self.owned };
         let result = self.endpoint.core.with(|state| {
             let fate = self.fate.as_deref();
@@ -146,7 +149,7 @@ impl<T> Wait<T> {
                 Some(_) => state.waiters.unwatch(self.cid, self.number.take()),
             }
             if matches!(result, Some(Err(_))) {
-                state.offer_request(self.cid);
+                state.wake_acceptor(self.cid);
             }
             result
         })?;
@@ -165,11 +168,11 @@ impl<T> Future for Wait<T> {
 
 impl<T> Drop for Wait<T> {
     fn drop(&mut self) {
-        if self.number.is_some() {
+        if self.number.is_some() && !self.endpoint.core.is_forked() {
             self.endpoint.core.with(|state| {
                 state.waiters.unwatch(self.cid, self.number);
                 // It may have been the one that a request woke.
-                state.offer_request(self.cid);
+                state.wake_acceptor(self.cid);
             });
         }
     }
@@ -206,7 +209,7 @@ impl Canceller {
     /// Completes the wait with [`Error::Cancelled`], unless it has completed. A connect or a look-up
     /// is withdrawn at once, and an accept rejected, whether or not anybody is waiting.
     pub fn cancel(&self) {
-        let Some(core) = self.core.upgrade() else { return };
+        let Some(core) = self.core.upgrade().filter(|core| !core.is_forked()) else { return };
         core.command(|state| {
             if self.fate.set(Fate::Cancelled).is_ok() {
                 match self.cid.filter(|_| self.withdraws) {

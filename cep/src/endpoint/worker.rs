@@ -5,15 +5,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::vec::Vec;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use super::backend::Input;
 use super::core::Core;
 use super::notifier::Notifier;
 use super::state::{EndpointState, Life};
+use crate::driver::input::Batch;
 
 pub(super) enum Next {
     Again,
@@ -24,7 +23,7 @@ pub(super) enum Next {
 /// Dropping it stops the endpoint, so that happens also if its runtime shuts down.
 pub(super) struct Worker {
     core: Arc<Core>,
-    input: Input,
+    batch: Batch,
     /// Whether it was asked to close, and has waited for the peers as long as it should.
     has_closed: bool,
     /// Still set after a turn that panicked.
@@ -33,30 +32,35 @@ pub(super) struct Worker {
 
 impl Worker {
     pub(super) fn new(core: Arc<Core>) -> Self {
-        let (mads, undelivered) = (Vec::new(), Vec::new());
-        let input = Input { began: Instant::now(), packets: 0, mads, undelivered, subnet: None };
-        Self { core, input, has_closed: false, is_in_turn: false }
+        Self { core, batch: Batch::default(), has_closed: false, is_in_turn: false }
     }
 
     /// Receives a batch, serves it and the timers, and sends what is queued.
     pub(super) fn turn(&mut self) -> Next {
+        // A child can inherit a tokio runtime and run it. The packets are still its parent's.
+        if self.core.is_forked() {
+            return Next::Stop;
+        }
         self.is_in_turn = true;
-        let received = self.core.wire.receive(&mut self.input);
+        let began = Instant::now();
+        let received = self.core.transport.receive(&mut self.batch);
         let (next, has_outgoing) = self.core.with(|state| {
-            state.begin_turn(self.input.began);
-            let processed = received.and_then(|()| state.backend.process(&self.input));
-            let has_input = processed.inspect_err(|error| state.fail(error)).unwrap_or(false);
+            state.begin_turn(began);
+            let processed = received.and_then(|()| state.backend.process(began, &self.batch));
+            let processed = processed.inspect_err(|error| state.fail(error)).unwrap_or_default();
+            if processed.has_shrunk {
+                state.shrink();
+            }
             let has_more_to_end = state.backend.continue_shutdown();
             state.take_events();
-            let due = state.end_turn(self.input.began, self.input.packets);
+            let due = state.end_turn(began, self.batch.packets);
             if let Life::Closing(deadline) = state.life {
                 let is_done = !has_more_to_end && state.backend.unanswered_disconnects() == 0;
-                self.has_closed =
-                    is_done || deadline.is_some_and(|deadline| self.input.began >= deadline);
+                self.has_closed = is_done || deadline.is_some_and(|deadline| began >= deadline);
             }
             let next = if self.has_closed || matches!(state.life, Life::Failing(_)) {
                 Next::Stop
-            } else if has_input || has_more_to_end {
+            } else if processed.has_more || has_more_to_end {
                 Next::Again
             } else {
                 Next::SleepUntil(due)
@@ -64,7 +68,7 @@ impl Worker {
             (next, state.backend.has_outgoing())
         });
         if has_outgoing {
-            self.core.send(self.core.wire.sender());
+            self.core.send(self.core.transport.sender());
         }
         self.is_in_turn = false;
         next
@@ -83,23 +87,26 @@ impl Worker {
         let mut has_more = true;
         while has_more {
             has_more = self.core.command(|state| state.backend.continue_shutdown());
-            self.core.send(self.core.wire.sender());
+            self.core.send(self.core.transport.sender());
         }
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        if self.core.is_forked() {
+            return;
+        }
         if !self.has_closed {
             self.fail(&io::Error::other("the endpoint's task was stopped: keep its runtime alive"));
         }
         if self.is_in_turn {
             // The transport may be what panicked, and a second panic would abort.
-            self.core.wire.close();
+            self.core.transport.close();
         }
         self.tell_the_rest();
         // Whoever learns that the endpoint has stopped may bind its port at once.
-        self.core.wire.close();
+        self.core.transport.close();
         self.core.with(announce_stop);
     }
 }

@@ -21,7 +21,7 @@ impl Manager {
         if req.is_some() && mad.local_comm_id() == CommId::UNKNOWN {
             return self.counters.count(Counter::Unexpected);
         }
-        let peer = self.peers.find(PeerAddress::of(route));
+        let mut peer = self.peers.find(PeerAddress::of(route));
         if let Some(peer) = peer {
             self.peers.set_unreachable(peer, None);
             let adapter = Adapter { peer, guid: negotiate::requester_guid(mad) };
@@ -39,14 +39,22 @@ impl Manager {
             Ok(listener) => listener,
             Err(reason) => return self.refuse(heard, reason),
         };
-        if let Some(limit) =
-            self.lack_of_room(peer.map_or_else(Tally::default, |peer| self.peers[peer]), listener)
-        {
-            // Silence, so that the peer's retry can find room.
+        let held = peer.map_or_else(Tally::default, |peer| self.peers[peer]);
+        let (limit, listener) = (self.lack_of_room(held, listener), listener.cid);
+        if let Some(limit) = limit {
+            // A place that is in a handshake or closing may soon be free, so the peer's retry is left
+            // to find it. An established one may never be.
+            if limit == Counter::ConnectionsFull
+                && self.ceps.established() == self.peers.total().live()
+            {
+                self.refuse(heard, RejectReason::NO_RESOURCES);
+            }
             return self.counters.count(limit);
         }
+        if self.ceps.len() >= self.settings.config.max_connections && self.make_room() {
+            peer = self.peers.find(PeerAddress::of(route));
+        }
 
-        let listener = listener.cid;
         let (role, retries) = match req {
             Some(req) => (Role::Passive, req.max_cm_retries()),
             // A SIDR_REQ does not say how often it is repeated, so take it to be as ours are.
@@ -87,7 +95,7 @@ impl Manager {
             Some(Counter::BacklogFull)
         } else if is_full(held.half_open, total.half_open, config.max_half_open) {
             Some(Counter::HalfOpenFull)
-        } else if is_full(held.ceps, total.ceps, config.max_connections) {
+        } else if is_full(held.live(), total.live(), config.max_connections) {
             Some(Counter::ConnectionsFull)
         } else {
             self.full_queue()

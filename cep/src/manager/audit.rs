@@ -1,6 +1,7 @@
 //! Checking every table against the CEPs, in debug builds.
 
 use super::Manager;
+use super::tables::footprint::Footprint;
 use crate::State;
 
 impl Manager {
@@ -30,13 +31,22 @@ impl Manager {
 
         let awaiting = self.ceps.iter().filter(|(_, entry)| entry.cep.machine.awaited().is_some());
         self.windows.audit(awaiting.map(|(slot, entry)| (slot, entry.peer)));
+        let lingering =
+            self.ceps.iter().filter(|(_, it)| it.footprint.contains(Footprint::LINGERING));
+        self.windows.audit_lingering(lingering.map(|(slot, _)| slot));
+        self.outbox.audit(entries().map(|entry| entry.owed));
         let mut running = 0;
         for (slot, entry) in self.ceps.iter() {
             let machine = entry.cep.machine;
             let lingers = machine.is_over() && machine.takes_messages();
             let needs_timer = machine.awaited().is_some() || lingers;
             assert_eq!(self.timers.get(slot).is_some(), needs_timer, "{machine:?}");
-            assert!(!machine.is_destroyed() || lingers || machine.state() == State::DreqSent);
+            assert!(
+                !machine.is_destroyed()
+                    || lingers
+                    || machine.state() == State::DreqSent
+                    || !entry.owed.is_empty()
+            );
             running += usize::from(needs_timer);
         }
         self.timers.audit(running);

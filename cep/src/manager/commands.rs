@@ -3,9 +3,9 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use rdma_mad::{AprStatus, Mad, Path, TimeExponent};
+use rdma_mad::{AprStatus, Kind, Mad, Path, TimeExponent};
 
-use super::{IS_WHOLE, Manager};
+use super::Manager;
 use crate::connection::history::Direction;
 use crate::connection::machine::calls::Call;
 use crate::connection::machine::{Outgoing, Role, Step};
@@ -33,6 +33,8 @@ impl Manager {
         target: &Target,
         params: &ConnectParams<'_>,
     ) -> Result<Cid, CallError> {
+        params.check(target)?;
+        self.make_room_or_refuse()?;
         let retries = self.settings.config.max_cm_retries;
         let (mut cep, step) = self.new_cep(Role::Active, retries, &target.route);
         cep.note_connect(target, params);
@@ -40,7 +42,7 @@ impl Manager {
         compose::fill_req(&mut req, target, params, &self.settings.config)?;
         cep.route = negotiate::route_of(&cep.route, &req);
         cep.note_target(target, &req, params.mtu);
-        self.open(now, cep, step, &req, params.timeout)
+        Ok(self.open(now, cep, step, &req, params.timeout))
     }
 
     /// Sends a SIDR_REQ. The final event follows, and then [`received`](Self::received) has the
@@ -51,15 +53,25 @@ impl Manager {
         target: &Target,
         params: &ResolveParams<'_>,
     ) -> Result<Cid, CallError> {
+        target.check_pdata(Kind::SidrReq, params.pdata)?;
+        self.make_room_or_refuse()?;
         let retries = self.settings.config.max_cm_retries;
         let (mut cep, step) = self.new_cep(Role::Resolver, retries, &target.route);
         let mut req = cep.compose(Outgoing::SidrReq, None, &self.settings);
         compose::fill_sidr_req(&mut req, target, params)?;
         cep.note_target(target, &req, None);
-        self.open(now, cep, step, &req, params.timeout)
+        Ok(self.open(now, cep, step, &req, params.timeout))
     }
 
-    /// Adds a CEP of ours, if there is room, and sends its `request`.
+    /// Fails unless a CEP of ours can be added. This comes before any number is drawn for it, so
+    /// that a refused call changes nothing.
+    fn make_room_or_refuse(&mut self) -> Result<(), CallError> {
+        self.refuse_at(self.full_queue())?;
+        let has_room = self.make_room();
+        self.refuse_at((!has_room).then_some(Counter::ConnectionsFull))
+    }
+
+    /// Adds a CEP of ours, and sends its `request`.
     fn open(
         &mut self,
         now: Instant,
@@ -67,20 +79,13 @@ impl Manager {
         step: Step,
         request: &Mad,
         timeout: Option<Duration>,
-    ) -> Result<Cid, CallError> {
-        if !IS_WHOLE && cep.awaits_path() {
-            return Err(CallError::Invalid(
-                "the `small` build asks for no path: use `Target::path`",
-            ));
-        }
-        let is_full = self.ceps.len() >= self.settings.config.max_connections;
-        self.refuse_at(is_full.then_some(Counter::ConnectionsFull).or(self.full_queue()))?;
+    ) -> Cid {
         cep.set_deadline(now, timeout, &self.settings.config);
         self.messages.keep(&mut cep.history, Direction::Sent, request);
         let peer = self.peers.find(PeerAddress::of(&cep.route));
         let cid = self.insert(cep, peer, None);
         self.carry_out(now, cid.slot, State::Closed, step, None);
-        Ok(cid)
+        cid
     }
 
     /// Accepts a request with a REP. The peer may send data as soon as it has that, so move the QP

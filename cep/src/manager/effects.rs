@@ -2,18 +2,18 @@
 
 use core::mem;
 
-use rdma_mad::{CmRetries, Kind, Mad, Psn, Rej, RejectReason, Route};
+use rdma_mad::{CmRetries, Mad, Psn, RejectReason, Route};
 
+use super::Manager;
 use super::tables::ceps::Entry;
 use super::tables::footprint::{Change, Footprint};
+use super::tables::outbox::Owed;
 use super::tables::peers::PeerId;
-use super::{IS_WHOLE, Manager};
-use crate::connection::history::Direction;
-use crate::connection::machine::{Machine, Outgoing, Role, Step, Timer, Verdict};
+use crate::connection::machine::{Machine, Role, Step, Timer, Verdict};
 use crate::connection::peer_address::PeerAddress;
 use crate::connection::record::Cep;
 use crate::values::cid::Slot;
-use crate::{Cid, Counter, Counters, DisconnectReason, EventKind, Instant, Outcome, State};
+use crate::{Cid, Counter, DisconnectReason, EventKind, Instant, Outcome, State};
 
 /// A received message, and the route that it came by.
 #[derive(Clone, Copy)]
@@ -42,6 +42,7 @@ impl Manager {
             peer,
             listener,
             queued_events: 0,
+            owed: Owed::default(),
             footprint: Footprint::empty(),
             cep,
         });
@@ -64,8 +65,7 @@ impl Manager {
         let cep = &self.ceps[slot].cep;
         let is_unknown_to_peer = before == State::ReqSent
             && (cep.awaits_path() || self.windows.queued_for(slot).is_some());
-        if IS_WHOLE && cep.search.is_some() && (heard.is_some() || cep.machine.awaited().is_none())
-        {
+        if cep.search.is_some() && (heard.is_some() || cep.machine.awaited().is_none()) {
             // A LID that has passed to another port draws REJ 12.
             let was_path_wrong = matches!(
                 step.event,
@@ -111,57 +111,10 @@ impl Manager {
             self.counters.count_event(kind, entry.listener.is_none());
             self.events.push(slot, entry, kind);
         }
-        if IS_WHOLE && self.settings.config.keepalive.is_some() {
+        if self.settings.config.keepalive.is_some() {
             self.follow_for_keepalive(now, slot, before);
         }
         self.update_tables(slot);
-    }
-
-    /// Sends a message for the first time, by the CEP's own route unless it answers one that came
-    /// by another.
-    pub(super) fn send(&mut self, slot: Slot, message: Outgoing, route: Option<&Route>) {
-        let cep = &self.ceps[slot].cep;
-        let composed;
-        let mad = match cep.written(&self.messages, message) {
-            Some(written) => written,
-            None => {
-                composed =
-                    cep.compose(message, cep.answered_by(&self.messages, message), &self.settings);
-                &composed
-            }
-        };
-        count_sent(&mut self.counters, mad);
-        self.outbox.push(&route.map_or(cep.route, |route| cep.route_back(route)), mad);
-    }
-
-    /// Sends what the timer asks for, or what the repeat that was `heard` does.
-    fn send_again(
-        &mut self,
-        slot: Slot,
-        message: Outgoing,
-        heard: Option<Heard<'_>>,
-        is_repeat: bool,
-    ) {
-        let cep = &self.ceps[slot].cep;
-        let answered = heard.map(|heard| heard.mad);
-        let written = cep.written(&self.messages, message).filter(|_| is_repeat).copied();
-        let mut mad = written.unwrap_or_else(|| cep.compose(message, answered, &self.settings));
-        mad.set_tid(answered.unwrap_or(&mad).tid());
-        let route = heard.map_or(cep.route, |heard| cep.route_back(heard.route));
-        self.send_if_room(&route, &mad, is_repeat);
-    }
-
-    /// Sends a message that peers or timers can ask for without end. If there is no room, the next
-    /// repeat makes up for the loss.
-    pub(super) fn send_if_room(&mut self, route: &Route, mad: &Mad, is_repeat: bool) {
-        if self.is_outbox_full() {
-            return self.counters.count(Counter::SendQueueFull);
-        }
-        count_sent(&mut self.counters, mad);
-        self.counters.add(Counter::Retry(mad.kind()), is_repeat.into());
-        if let Some(datagram) = self.outbox.push(route, mad).filter(|_| is_repeat) {
-            *datagram = datagram.repeated();
-        }
     }
 
     #[cfg(feature = "std")]
@@ -178,13 +131,15 @@ impl Manager {
     }
 
     /// Tells each table how the CEP's footprint has changed, and frees a CEP that has no more use.
-    fn update_tables(&mut self, slot: Slot) {
-        let mut after = Footprint::of(self.ceps[slot].cep.machine);
+    pub(super) fn update_tables(&mut self, slot: Slot) {
+        let after = self.ceps[slot].due_footprint();
         if after.contains(Footprint::LINGERING) && !self.linger(slot) {
-            self.messages.retain(&mut self.ceps[slot].cep.history, |_, _| false);
-            self.timers.stop(slot);
-            after = Footprint::empty();
+            return self.forget(slot);
         }
+        self.set_footprint(slot, after);
+    }
+
+    pub(super) fn set_footprint(&mut self, slot: Slot, after: Footprint) {
         let entry = &mut self.ceps[slot];
         let change = Change::between(mem::replace(&mut entry.footprint, after), after);
         if let Some(listener) = entry.listener.filter(|_| change.touches(Footprint::UNANSWERED)) {
@@ -198,28 +153,6 @@ impl Manager {
         }
     }
 
-    /// Whether a CEP that is destroyed and over stays. If so, it keeps only what it may repeat.
-    fn linger(&mut self, slot: Slot) -> bool {
-        let Entry { cep, footprint, .. } = &mut self.ceps[slot];
-        if !cep.machine.has_reason_to_linger() {
-            return false;
-        }
-        let has_place = footprint.contains(Footprint::LINGERING);
-        if !has_place && self.peers.total().lingering as usize >= self.settings.config.max_timewait
-        {
-            self.counters.count(Counter::TimewaitFull);
-            return false;
-        }
-        self.messages.retain(&mut cep.history, |direction, kind| {
-            direction == Direction::Sent && matches!(kind, Kind::Rej | Kind::Drep | Kind::SidrRep)
-        });
-        true
-    }
-
-    pub(super) fn is_outbox_full(&self) -> bool {
-        self.outbox.len() >= self.settings.config.max_queued_datagrams
-    }
-
     /// The counter of a queue that the application has let fill up.
     pub(super) fn full_queue(&self) -> Option<Counter> {
         if self.events.len() >= self.settings.config.max_queued_events {
@@ -229,12 +162,5 @@ impl Manager {
         } else {
             self.is_outbox_full().then_some(Counter::SendQueueFull)
         }
-    }
-}
-
-fn count_sent(counters: &mut Counters, mad: &Mad) {
-    counters.count(Counter::Tx(mad.kind()));
-    if let Some(rej) = mad.get::<Rej>() {
-        counters.count(Counter::rej_tx(rej.reason()));
     }
 }

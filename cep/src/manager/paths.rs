@@ -6,8 +6,8 @@ use core::time::Duration;
 use rdma_mad::sa::{PathRecord, Subnet};
 use rdma_mad::{Kind, Req, Route};
 
+use super::Manager;
 use super::tables::footprint::{Change, Footprint};
-use super::{IS_WHOLE, Manager};
 use crate::connection::compose;
 use crate::connection::history::Direction;
 use crate::connection::machine::Timer;
@@ -56,13 +56,13 @@ impl Manager {
 
     #[inline]
     pub(super) fn paths_due(&self) -> Option<Instant> {
-        IS_WHOLE.then(|| self.paths.poll_timeout()).flatten()
+        self.paths.poll_timeout()
     }
 
     /// Asks for the path of a CEP's request, if it goes by GID.
     pub(super) fn seek_path(&mut self, now: Instant, slot: Slot) {
         let cep = &self.ceps[slot].cep;
-        let Some(search) = cep.search.as_ref().filter(|_| IS_WHOLE) else { return };
+        let Some(search) = cep.search.as_ref() else { return };
         let left = cep.times.deadline.duration_since(now);
         let timeout = if cep.times.deadline_is_callers { left } else { left.min(PATIENCE) };
         if search.found.is_some() {
@@ -102,7 +102,8 @@ impl Manager {
     fn on_path(&mut self, now: Instant, slot: Slot, result: Result<PathRecord, PathError>) {
         let cep = &mut self.ceps[slot].cep;
         let found = cep.search.as_ref().and_then(|search| search.found);
-        match result {
+        // A path whose MTU does not exist can carry no data.
+        match result.and_then(|path| path.mtu().bytes().and(Some(path)).ok_or(PathError::NoPath)) {
             Ok(path) if found == Some(path) => {}
             Ok(path) => self.take_path(now, slot, &path),
             // The path that we have may yet work.

@@ -9,7 +9,8 @@ use crate::connection::machine::Role;
 use crate::connection::record::Cep;
 use crate::values::{pdata, qp};
 use crate::{
-    CallError, Cid, Config, Counters, DisconnectReason, PrivateData, QpAttrs, QpStage, State,
+    CallError, Cid, Config, Counters, DisconnectReason, FlatQpAttrs, PrivateData, QpAttrs, QpStage,
+    State,
 };
 
 impl Manager {
@@ -88,6 +89,11 @@ impl Manager {
         let negotiated =
             cep.negotiated(&self.messages, &self.settings.config).ok_or(not_a_connection)?;
         negotiated.attrs(stage, state, cep.machine.role() == Role::Passive || cep.has_rep)
+    }
+
+    /// The attributes of all three steps at once, as plain numbers.
+    pub fn flat_qp_attrs(&self, cid: Cid) -> Result<FlatQpAttrs, CallError> {
+        FlatQpAttrs::gather(|stage| self.qp_attrs(cid, stage))
     }
 
     /// The cid that [`Cid::to_bits`] made this integer of, unless it has been destroyed. An integer

@@ -3,9 +3,9 @@
 use rdma_mad::sa::SaMad;
 use rdma_mad::{AprStatus, CommId, Kind, Mad, Message, Rej, Rep, Req, Route, Unreachable};
 
+use super::Manager;
 use super::effects::Heard;
 use super::tables::ceps::Adapter;
-use super::{IS_WHOLE, Manager};
 use crate::connection::compose;
 use crate::connection::history::Direction;
 use crate::connection::machine::Verdict;
@@ -55,7 +55,7 @@ impl Manager {
 
     #[cold]
     fn on_other_class(&mut self, now: Instant, route: &Route, bytes: &[u8]) {
-        if IS_WHOLE && self.paths.handle_mad(now, route, bytes) {
+        if self.paths.handle_mad(now, route, bytes) {
             self.serve_paths(now);
         } else if SaMad::parse(bytes).is_some_and(SaMad::is_response) {
             self.counters.count(Counter::Unexpected);
@@ -90,7 +90,7 @@ impl Manager {
     }
 
     fn on_unmatched(&mut self, now: Instant, heard @ Heard { route, mad }: Heard<'_>) {
-        if IS_WHOLE && self.take_probe_answer(now, heard) {
+        if self.take_probe_answer(now, heard) {
             return;
         }
         if mad.kind() != Kind::Dreq {
@@ -158,7 +158,7 @@ impl Manager {
         match message {
             // A shutdown draws one from every connection at once, and must not need the memory.
             Received::Drep
-                if self.is_shutting_down && mad.pdata().iter().all(|&byte| byte == 0) =>
+                if self.closes_at.is_some() && mad.pdata().iter().all(|&byte| byte == 0) =>
             {
                 return;
             }

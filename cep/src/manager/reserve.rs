@@ -11,7 +11,8 @@ impl Manager {
     /// MADs. A connection holds two of those while it is up, and a third as it ends. MRAs are not kept.
     ///
     /// From then on, what would not fit is refused. A call fails with [`Busy`](crate::CallError::Busy),
-    /// and a MAD is dropped, as if it were lost. Only further listeners, alternate paths, paths found by GID,
+    /// and a received MAD is dropped, as if it were lost. A call that succeeds never loses its message.
+    /// Only further listeners, alternate paths, paths found by GID,
     /// the keepalive and a connection's sixth message still allocate, a little at a time.
     ///
     /// # Panics

@@ -2,9 +2,9 @@
 
 use rdma_mad::Mra;
 
+use super::Manager;
 use super::effects::Heard;
 use super::tables::windows::Purpose;
-use super::{IS_WHOLE, Manager};
 use crate::connection::machine::calls::Expiry;
 use crate::connection::machine::{Outgoing, Timer};
 use crate::values::cid::Slot;
@@ -26,8 +26,7 @@ impl Manager {
         for _ in 0..self.settings.config.max_timers_per_call.max(1) {
             if let Some((_, slot)) = self.timers.first().filter(is_due) {
                 self.expire(now, slot);
-            } else if let Some((_, peer)) = self.watches.first().filter(|it| IS_WHOLE && is_due(it))
-            {
+            } else if let Some((_, peer)) = self.watches.first().filter(is_due) {
                 self.serve_watch(now, peer);
             } else {
                 return;
@@ -40,6 +39,10 @@ impl Manager {
     fn expire(&mut self, now: Instant, slot: Slot) {
         if self.windows.queued_for(slot) == Some(Purpose::Closing) {
             return self.send_out_of_turn(now, slot);
+        }
+        // Lingering ends by forgetting the REJ, so it must not end while that is still owed.
+        if !self.ceps[slot].owed.is_empty() && self.ceps[slot].cep.machine.awaited().is_none() {
+            return self.timers.set(slot, now + self.settings.config.response_timeout.duration());
         }
         let cep = &mut self.ceps[slot].cep;
         let (before, expiry) = (cep.machine, cep.expiry(now));
@@ -73,7 +76,11 @@ impl Manager {
             Timer::Stop => return self.timers.stop(slot),
             Timer::Await => return self.take_turn(now, slot),
             Timer::Retry => {
-                cep.repeat_at(now, config, &mut self.counters, || self.entropy.draw() as u8)
+                let due =
+                    cep.repeat_at(now, config, &mut self.counters, || self.entropy.draw() as u8);
+                self.closes_at
+                    .and_then(|end| cep.repeat_before(now, end))
+                    .map_or(due, |at| at.min(due))
             }
             Timer::Extend => {
                 let mra = heard.and_then(|heard| heard.mad.get());
@@ -127,7 +134,7 @@ impl Manager {
         let Some(purpose) = self.windows.leave(peer, slot) else { return };
         while let Some(next) = self.windows.next_in_turn(peer, purpose) {
             // Such a request would only be withdrawn at once. Its end brings us back here.
-            let is_doomed = self.is_shutting_down || self.ceps[next].cep.times.deadline <= now;
+            let is_doomed = self.closes_at.is_some() || self.ceps[next].cep.times.deadline <= now;
             if purpose == Purpose::Opening && is_doomed {
                 return;
             }

@@ -14,24 +14,29 @@ pub(crate) fn tcp_twin(req: &Req) -> Option<ServiceId> {
     (req.service_id() == port_space(req.qp_type()?)(port)).then(|| ServiceId::tcp(port))
 }
 
-/// Goes round Linux's default range of local ports.
-#[cfg(feature = "std")]
-pub(crate) struct EphemeralPorts {
+/// Goes round Linux's default range of local ports, 32768 to 60999.
+#[derive(Debug, Clone)]
+pub struct EphemeralPorts {
     offset: u16,
 }
 
-#[cfg(feature = "std")]
 impl EphemeralPorts {
     const FIRST: u16 = 32768;
-    pub(crate) const COUNT: u16 = 61000 - Self::FIRST;
+    const COUNT: u16 = 61000 - Self::FIRST;
 
-    /// It starts anywhere, so that a restarted process does not repeat its flow labels.
-    pub(crate) fn new(random: u16) -> Self {
+    /// `random` picks the first port, so that a restarted process does not repeat its flow labels.
+    pub fn new(random: u16) -> Self {
         Self { offset: random % Self::COUNT }
     }
 
-    pub(crate) fn next(&mut self) -> u16 {
+    /// The next port, whether or not it is in use.
+    pub(crate) fn advance(&mut self) -> u16 {
         self.offset = (self.offset + 1) % Self::COUNT;
         Self::FIRST + self.offset
+    }
+
+    /// The next port that `is_free`, unless none of the range is.
+    pub fn find(&mut self, mut is_free: impl FnMut(u16) -> bool) -> Option<u16> {
+        (0..Self::COUNT).map(|_| self.advance()).find(|&port| is_free(port))
     }
 }

@@ -42,7 +42,8 @@ pub struct Config {
     pub window: usize,
     /// The most unanswered requests of a listener that names no backlog. Default 4,096.
     pub backlog: usize,
-    /// The most connections and look-ups, lingering ones included. Default 2,097,152.
+    /// The most connections and look-ups. Lingering ones count, but give way to new ones, oldest
+    /// first. When all the others are established, a request draws REJ 3. Default 2,097,152.
     pub max_connections: usize,
     /// The most incoming requests that are neither established nor over. Default 32,768.
     pub max_half_open: usize,

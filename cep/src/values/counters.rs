@@ -117,7 +117,7 @@ counters! {
         ConnectionsFull "limit.connections",
         /// Requests dropped at `max_half_open`.
         HalfOpenFull "limit.half_open",
-        /// CEPs forgotten early at `max_timewait`.
+        /// Lingering CEPs that were forgotten early, at `max_timewait` or to make room.
         TimewaitFull "limit.timewait",
         /// Requests dropped or refused at `max_queued_events`.
         EventsFull "limit.events",

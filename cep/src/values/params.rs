@@ -4,11 +4,11 @@ use core::net::IpAddr;
 use core::time::Duration;
 
 use rdma_mad::{
-    Ece, Failover, Mtu, Path, Psn, QKey, QpType, Qpn, RejectReason, RetryCount, ServiceId,
-    SidrStatus, TimeExponent,
+    Ece, Failover, Kind, Lid, Mtu, Path, Psn, QKey, QpType, Qpn, RejectReason, RetryCount,
+    ServiceId, SidrStatus, TimeExponent,
 };
 
-use crate::CallError;
+use crate::{CallError, Target};
 
 /// Declares a consuming setter for each field. A field may be an `Option` of its setter's type.
 macro_rules! setters {
@@ -22,7 +22,13 @@ macro_rules! setters {
     )*};
 }
 
-/// What a connect offers.
+/// A message has room for MTU codes that name no size, and a QP would take such a one for 0.
+pub(crate) fn check_mtu(mtu: Mtu) -> Result<(), CallError> {
+    let why = "that MTU does not exist: use 256, 512, 1024, 2048 or 4096 bytes, which are the codes 1 to 5";
+    mtu.bytes().map(drop).ok_or(CallError::Invalid(why))
+}
+
+/// The parameters of a connect.
 #[derive(Debug, Clone, Copy)]
 #[must_use]
 pub struct ConnectParams<'a> {
@@ -68,6 +74,21 @@ impl<'a> ConnectParams<'a> {
         }
     }
 
+    /// Fails if these cannot go in a REQ to `target`.
+    pub(crate) fn check(&self, target: &Target) -> Result<(), CallError> {
+        let is_unusable = |path: Path| target.route.is_roce() || path.local_lid() == Lid::NONE;
+        if self.alternate_path.is_some_and(is_unusable) {
+            return Err(CallError::Invalid(
+                "a REQ's alternate path must be an InfiniBand path with LIDs",
+            ));
+        }
+        [self.mtu.or(Some(target.mtu)), target.route.max_mtu]
+            .into_iter()
+            .flatten()
+            .try_for_each(check_mtu)?;
+        Ok(target.check_pdata(Kind::Req, self.pdata)?)
+    }
+
     setters! {
         /// Private data: up to 56 bytes to an IP address, 92 to a bare service ID, and 68 over the
         /// socket CM.
@@ -105,7 +126,7 @@ impl<'a> ConnectParams<'a> {
     }
 }
 
-/// What an accept offers.
+/// The parameters of an accept.
 #[derive(Debug, Clone, Copy)]
 #[must_use]
 pub struct AcceptParams<'a> {

@@ -4,7 +4,8 @@ use core::net::SocketAddr;
 
 use rdma_mad::sa::PathRecord;
 use rdma_mad::{
-    FlowLabel, Gid, IpCmHeader, Lid, Mad, Mtu, PKey, Path, Route, ServiceId, TimeExponent, TooLong,
+    FlowLabel, Gid, IpCmHeader, Kind, Lid, Mad, Mtu, PKey, Path, Route, ServiceId, TimeExponent,
+    TooLong,
 };
 
 pub(crate) const ROCE_HOP_LIMIT: u8 = 64;
@@ -61,9 +62,16 @@ impl Target {
         Self::new(route, route.path(), service)
     }
 
-    /// A bare service ID, at the end of a path that the subnet administrator gave.
+    /// A bare service ID, at the end of a path that the subnet administrator gave. A record
+    /// with the permissive LID or none, as Linux makes on RoCE, is a RoCEv2 path between its GIDs.
     pub fn path(record: &PathRecord, service: ServiceId) -> Self {
-        let target = Self::infiniband(record.path(), record.pkey(), service);
+        let target = if [Lid::NONE, Lid::PERMISSIVE].contains(&record.remote_lid()) {
+            let mut route = Route::ip(record.local_gid().ip(), record.remote_gid().ip());
+            route.pkey = record.pkey();
+            Self::roce(route.in_class_of(&record.path()), service)
+        } else {
+            Self::infiniband(record.path(), record.pkey(), service)
+        };
         let target = target.max_mtu(Some(record.mtu()));
         Self { mtu: record.mtu(), packet_life: record.packet_life(), ..target }
     }
@@ -100,17 +108,6 @@ impl Target {
         self.route.remote_lid == Lid::PERMISSIVE
     }
 
-    /// Our address and the peer's, as an endpoint names them. A GID has the form of an IPv6 address.
-    #[cfg(feature = "std")]
-    pub(crate) fn ends(&self) -> [SocketAddr; 2] {
-        let port = self.service_id(ServiceId::tcp).port().unwrap_or(0);
-        let source_port = self.ip_header.map_or(0, |header| header.source().port());
-        [
-            (self.path.local_gid().ip(), source_port).into(),
-            (self.path.remote_gid().ip(), port).into(),
-        ]
-    }
-
     /// Asks for this service ID, in place of the one that follows from the port and the type of QP.
     pub fn service(self, service: ServiceId) -> Self {
         Self { service: Service::Id(service), ..self }
@@ -134,6 +131,12 @@ impl Target {
             Service::Port(port) => in_port_space(port),
             Service::Id(id) => id,
         }
+    }
+
+    /// Fails if `data` does not fit a `request` to this target, after its IP CM header.
+    pub(crate) fn check_pdata(&self, request: Kind, data: &[u8]) -> Result<(), TooLong> {
+        let header_len = self.ip_header.map_or(0, |_| IpCmHeader::LEN);
+        TooLong::check_pdata(request, data, request.pdata_len() - header_len)
     }
 
     /// Fills the private data of a request: the IP CM header if there is one, then `data`.

@@ -12,5 +12,6 @@ mod pdata;
 mod protocol;
 mod refusals;
 mod routes;
+mod small_boards;
 mod state_table;
 mod timing;

@@ -96,3 +96,29 @@ fn a_refusal_is_remembered_within_the_limits() {
         assert_eq!((p.waits(), p.poll_timeout()), (Duration::from_secs(seconds), None));
     }
 }
+
+#[test]
+fn an_mtu_that_does_not_exist_is_refused_in_both_directions() {
+    for code in [0, 6, 15].map(mad::Mtu::masked) {
+        let (mut a, mut p) = pair();
+        let (target, params) = (a.target(PORT), ConnectParams::new(ACTIVE_QPN));
+        assert!(matches!(a.connect(NOW, &target, &params.mtu(code)), Err(CallError::Invalid(_))));
+        a.open(1);
+        let mut req = a.sends(Req);
+        req.get_mut::<mad::Req>().unwrap().set_mtu(code);
+        assert_eq!(reason(&p.hears(&req).sends(Rej)).0, 26);
+    }
+}
+
+#[test]
+fn a_refused_connect_draws_no_number() {
+    let [first, after_a_refusal] = [0, 57].map(|len| {
+        let (mut a, _) = pair();
+        let (target, pdata) = (a.target(PORT), vec![1; len]);
+        if len > 0 {
+            a.connect(NOW, &target, &ConnectParams::new(ACTIVE_QPN).pdata(&pdata)).unwrap_err();
+        }
+        (a.open(1), a.sends(Req))
+    });
+    assert_eq!(first, after_a_refusal);
+}

@@ -9,7 +9,17 @@ use super::data::{Bth, DataPacket};
 use super::frame::{Frame, FrameError, Headers};
 use super::icrc;
 use super::ip::{NetworkHeaders, PacketBuf};
-use crate::{FlowLabel, MAD_LEN, PKey};
+use crate::{Datagram, FlowLabel, MAD_LEN, PKey, Route};
+
+/// The first of the UDP source ports that RoCEv2 adapters use.
+const SOURCE_PORT: u16 = 0xc000;
+
+impl Datagram {
+    /// The whole RoCEv2 packet, from its IP header to its ICRC, with the IPv4 identification 0.
+    pub fn packet(&self) -> Result<PacketBuf, FrameError> {
+        Ok(Flow::along(self.route(), SOURCE_PORT, super::PORT)?.packet(self.mad(), 0))
+    }
+}
 
 /// Makes and checks the frames from one UDP address to another. It holds the CRC of their
 /// headers, so keep it for as long as the addresses stay the same.
@@ -32,6 +42,18 @@ impl Flow {
         let after_transport =
             icrc::over_transport_headers(after_network.clone(), headers.as_bytes());
         Ok(Self { network, headers, after_network, after_transport })
+    }
+
+    /// The flow of the packets that we send along `route`: between its addresses, in its partition
+    /// and in its traffic class.
+    pub fn along(
+        route: &Route,
+        source_port: u16,
+        destination_port: u16,
+    ) -> Result<Self, FrameError> {
+        let source = SocketAddr::new(route.local_gid.ip(), source_port);
+        let flow = Self::new(source, SocketAddr::new(route.remote_gid.ip(), destination_port))?;
+        Ok(flow.in_partition(route.pkey).in_class(route.traffic_class, route.flow_label))
     }
 
     /// Sends in the partition `pkey`, in place of the default one.

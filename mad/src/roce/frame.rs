@@ -20,6 +20,9 @@ pub enum FrameError {
     /// The packet is not an unfragmented UDP datagram directly behind an IP header.
     #[error("the packet is not a whole UDP datagram over IPv4 or IPv6")]
     NotUdp,
+    /// The datagram is for this UDP port.
+    #[error("the UDP destination port is {0}, and RoCEv2 uses 4791")]
+    Port(u16),
     /// The two ends are of different IP versions.
     #[error("one address is IPv4 and the other IPv6: use one family for both")]
     MixedFamilies,

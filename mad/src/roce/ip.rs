@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::data::DataPacket;
 use super::frame::{FRAME_LEN, Frame, FrameError};
 use super::icrc;
-use crate::FlowLabel;
+use crate::{FlowLabel, Route};
 
 const UDP: u8 = 17;
 const HOP_LIMIT: u8 = 64;
@@ -273,6 +273,23 @@ impl<'a> Packet<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, FrameError> {
         let UdpPacket { source, destination, network_headers, payload } = UdpPacket::parse(bytes)?;
         Ok(Self { source, destination, network_headers, frame: Frame::parse(payload)? })
+    }
+
+    /// Takes a packet as a CM's QP would. It must be for UDP port 4791, and pass
+    /// [`verify`](Self::verify).
+    pub fn receive(bytes: &'a [u8]) -> Result<Self, FrameError> {
+        let packet = Self::parse(bytes)?;
+        match packet.destination.port() {
+            super::PORT => packet.verify().map(|()| packet),
+            other => Err(FrameError::Port(other)),
+        }
+    }
+
+    /// The route to give a manager with this packet's MAD, and along which its answer goes.
+    pub fn route(&self) -> Route {
+        let (first, second) = (self.network_headers[0], self.network_headers[1]);
+        let traffic_class = if self.source.is_ipv4() { second } else { first << 4 | second >> 4 };
+        Route::answering(self.source, self.destination.ip(), self.frame.pkey(), traffic_class)
     }
 
     /// The sender. Its port is arbitrary: answers go to [`PORT`](super::PORT).

@@ -13,7 +13,9 @@ pub(crate) fn a_reply_is_rejected_with_the_data_given(via: Via) {
     let accepting = scene.request().accept(&grant());
     let reply = finish(connecting).unwrap();
     assert!(reply.reject(&RejectParams::new().pdata(&[1; 300])).is_err());
-    ending(accepting);
+    reply.reject(&RejectParams::new().pdata(b"no")).unwrap();
+    let pdata = ending(accepting).pdata.is_some_and(|it| it.data().starts_with(b"no"));
+    assert_eq!(pdata, via == Via::Udp, "the socket CM's reject of a reply carries none");
 }
 
 pub(crate) fn received_gives_the_mad_where_there_is_one(via: Via) {

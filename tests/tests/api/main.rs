@@ -4,6 +4,7 @@ mod behaviour;
 mod closing;
 mod driver;
 mod handles;
+mod loss;
 mod network;
 mod scene;
 mod socket;

@@ -113,7 +113,7 @@ impl Write for HangingDisk {
 #[test]
 fn a_tap_that_blocks_stops_no_other_thread_and_loses_nothing() {
     let ([server, client], (hang, hangs)) = (udp_pair(), channel());
-    let client = Tap::new(client, HangingDisk(hangs)).unwrap();
+    let client = Tap::of(client, HangingDisk(hangs)).unwrap();
     let scene = Scene::on([server.into(), client.into()], &Config::default());
     let [[ours, theirs], [other, others_peer]] = [(); 2].map(|()| scene.connect());
 

@@ -5,55 +5,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::PossibleValuesParser;
-
-use crate::capture::services;
-
-const OUTCOMES: [&str; 9] = [
-    "established",
-    "disconnected",
-    "rejected",
-    "timed_out",
-    "half_open",
-    "unanswered",
-    "resolved",
-    "not_resolved",
-    "unknown",
-];
-
-pub(crate) const FINDINGS: [&str; 32] = [
-    "no_request",
-    "one_direction",
-    "no_rtu",
-    "no_answer",
-    "repeated_request",
-    "slow_listener",
-    "shared_guid",
-    "bad_icrc",
-    "linux_would_drop",
-    "linux_would_refuse",
-    "reply_goes_elsewhere",
-    "no_listener",
-    "application_rejected",
-    "refused",
-    "gave_up",
-    "stale_qpn",
-    "superseded",
-    "service_refused",
-    "lost_rtu",
-    "repeated_reply",
-    "data_before_rtu",
-    "psn_mismatch",
-    "data_to_wrong_qpn",
-    "data_bad_icrc",
-    "nak",
-    "never_acknowledged",
-    "data_mtu",
-    "data_traffic_class",
-    "crossed_dreqs",
-    "late_drep",
-    "no_drep",
-    "wrong_qpn",
-];
+use rdma_cep_diagnose::explain::{FINDINGS, OUTCOMES};
+use rdma_cep_diagnose::services;
 
 #[derive(Debug, Args)]
 pub(crate) struct InputArgs {
@@ -84,18 +37,18 @@ pub(crate) struct ExplainArgs {
     /// Draw the ladder diagrams in an SVG file too
     #[arg(long, value_name = "FILE")]
     pub(crate) svg: Option<PathBuf>,
-    /// Show at most this many connections, troubled ones first [default: 20, or all with --json]
-    #[arg(long, value_name = "N")]
-    pub(crate) limit: Option<usize>,
-    /// Show only the connection with this number
-    #[arg(long, value_name = "N")]
-    pub(crate) connection: Option<usize>,
     #[command(flatten)]
     pub(crate) filter: FilterArgs,
 }
 
 #[derive(Debug, Args)]
 pub(crate) struct FilterArgs {
+    /// Show at most this many connections, troubled ones first [default: 20, or all with --json]
+    #[arg(long, value_name = "N")]
+    pub(crate) limit: Option<usize>,
+    /// Show only the connection with this number
+    #[arg(long, value_name = "N")]
+    pub(crate) connection: Option<usize>,
     /// Only connections from or to this IP address or GID
     #[arg(long, value_name = "ADDR")]
     pub(crate) host: Option<IpAddr>,

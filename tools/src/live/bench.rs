@@ -14,15 +14,15 @@ use anyhow::{Context, bail};
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use rdma_cep::mad::ServiceId;
 use rdma_cep::transport::{Port, Transport, UdpOptions};
-use rdma_cep::{Config, Counter, Driver, ListenParams, Target};
+use rdma_cep::{Config, Counter, Driver, ListenParams};
 
 use self::client::Client;
 use self::server::{AnyDriver, Server};
 use super::demo;
-use super::link::{self, Side};
+use super::link::{self, Recording, Side};
 use crate::cli::{BenchArgs, Misuse, Via};
-use crate::output::json::Object;
-use crate::output::text;
+use rdma_cep_diagnose::output::json::Object;
+use rdma_cep_diagnose::output::text;
 
 const PORT: u16 = 7471;
 
@@ -38,9 +38,10 @@ pub(crate) fn run(args: &BenchArgs) -> anyhow::Result<()> {
     config.max_queued_datagrams = config.max_queued_datagrams.max(4 * window);
     config.max_queued_events = config.max_queued_events.max(8 * window);
 
-    let (transport, far_side, peer) = open(args, window)?;
+    let mut recording = Recording::default();
+    let (transport, far_side, peer) = open(args, window, &mut recording)?;
     let mut driver = Driver::new(transport, config.clone())?;
-    let target = Target::along(&driver.transport_mut().route(peer.ip())?, 49152, peer.port());
+    let target = driver.target(0, peer)?;
     let mut far_side = far_side.map(|transport| Driver::new(transport, config)).transpose()?;
     if args.address.is_none() {
         far_side
@@ -51,6 +52,7 @@ pub(crate) fn run(args: &BenchArgs) -> anyhow::Result<()> {
     }
     let mut client = Client::new(target, window, cycles, args.address.is_none())?;
     let mut server = Server::default();
+    recording.keep()?;
 
     let bar = ProgressBar::new(cycles)
         .with_style(ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} cycles")?);
@@ -96,10 +98,14 @@ pub(crate) fn run(args: &BenchArgs) -> anyhow::Result<()> {
 /// The client's transport, the listener's if it has one in this process, and the listener's address.
 type Opened = (Box<dyn Transport>, Option<Box<dyn Transport>>, SocketAddr);
 
-fn open(args: &BenchArgs, window: usize) -> anyhow::Result<Opened> {
+fn open(args: &BenchArgs, window: usize, recording: &mut Recording) -> anyhow::Result<Opened> {
     match (args.address, args.link.via) {
         (Some(peer), _) => Ok((
-            link::open_transport(&args.link, Side::Connecting { peer, from: args.from })?,
+            link::open_transport(
+                &args.link,
+                Side::Connecting { peer, from: args.from },
+                recording,
+            )?,
             None,
             peer,
         )),
@@ -111,7 +117,11 @@ fn open(args: &BenchArgs, window: usize) -> anyhow::Result<Opened> {
                 UdpOptions::new().buffer_for(2 * window).verify_icrc(!args.link.no_icrc_check),
             )?;
             let peer = SocketAddr::new(server.local_addr().ip(), PORT);
-            Ok((link::with_tap(client, args.link.pcap.as_deref())?, Some(Box::new(server)), peer))
+            Ok((
+                recording.tap(Box::new(client), args.link.pcap.as_deref())?,
+                Some(Box::new(server)),
+                peer,
+            ))
         }
         // A port has one owner, so one manager plays both sides.
         (None, _) => {
@@ -121,7 +131,7 @@ fn open(args: &BenchArgs, window: usize) -> anyhow::Result<Opened> {
                 args.from.or(first_ipv4).unwrap_or(Ipv4Addr::UNSPECIFIED.into()),
                 PORT,
             );
-            Ok((link::open_transport(&args.link, Side::Listening(here))?, None, here))
+            Ok((link::open_transport(&args.link, Side::Listening(here), recording)?, None, here))
         }
     }
 }

@@ -10,7 +10,7 @@ use rdma_cep::{
     CallError, Cid, Config, ConnectParams, DisconnectReason, Endpoint, Error, Outcome, Target,
 };
 
-use super::link::{self, Side};
+use super::link::{self, Recording, Side};
 use super::report::{Report, Subject};
 use super::runtime::{SHUTDOWN_LIMIT, Stop};
 use crate::cli::{ConnectArgs, Misuse, Via};
@@ -22,14 +22,15 @@ pub(crate) async fn run(args: ConnectArgs) -> anyhow::Result<()> {
             Misuse("the socket CM has no traffic class: use --via udp or umad".into()).into()
         );
     }
-    let (provider, target) =
-        link::open_provider(&args.offer, Side::Connecting { peer: args.address, from: args.from })?;
+    let (side, mut recording) =
+        (Side::Connecting { peer: args.address, from: args.from }, Recording::default());
+    let (provider, target) = link::open_provider(&args.offer, side, &mut recording)?;
     let mut config = Config::default();
     config.max_wait = config.max_wait.max(args.timeout.unwrap_or_default());
     config.keepalive = args.offer.keepalive;
     let endpoint = Endpoint::on_tokio(provider, config)?;
     let report = Report::new(args.offer.json);
-    let result = converse(&endpoint, &args, target.as_ref(), &pdata, report).await;
+    let result = converse(&endpoint, &args, target.as_ref(), &pdata, report, recording).await;
     if report.json {
         report.counters(&endpoint.counters())?;
     }
@@ -42,6 +43,7 @@ async fn converse(
     target: Option<&Target>,
     pdata: &[u8],
     report: Report,
+    recording: Recording,
 ) -> anyhow::Result<()> {
     let (mut stop, qpn) = (Stop::new()?, args.offer.qpn());
     let qp = args.offer.qp;
@@ -61,6 +63,9 @@ async fn converse(
         None => endpoint.connect(args.address, &params),
     };
     let cid = connecting.cid();
+    if cid.is_some() {
+        recording.keep()?;
+    }
     let answer = async {
         tokio::select! {
             result = &mut connecting => result,

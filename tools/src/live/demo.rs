@@ -12,9 +12,9 @@ use rdma_cep::{
     AcceptParams, Cid, ConnectParams, Endpoint, Error, Listener, Outcome, Qpn, RejectParams, Wait,
 };
 
-use crate::capture::read::{self, Item};
-use crate::explain::Stories;
-use crate::output::text;
+use rdma_cep_diagnose::capture::{self, Item};
+use rdma_cep_diagnose::explain::Stories;
+use rdma_cep_diagnose::output::text;
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -48,7 +48,7 @@ pub(crate) fn run() -> anyhow::Result<()> {
     let ([server, client], tape) = (loopback_pair(UdpOptions::new())?, Tape::default());
     let (server_socket, client_socket) = (server.local_addr(), client.local_addr());
     let (server, client) =
-        (Endpoint::open(server)?, Endpoint::open(Tap::new(client, tape.clone())?)?);
+        (Endpoint::open(server)?, Endpoint::open(Tap::of(client, tape.clone())?)?);
     let listener = server.listen(SocketAddr::new(server_socket.ip(), 7471))?;
     let notes = [
         connect_and_disconnect(&client, &server, &listener)?,
@@ -57,7 +57,7 @@ pub(crate) fn run() -> anyhow::Result<()> {
 
     let mut stories = Stories::default();
     let recording = tape.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
-    read::read(recording.as_slice(), roce::PORT, &mut |item: Item<'_>| {
+    capture::read(recording.as_slice(), roce::PORT, &mut |item: Item<'_>| {
         stories.take(&item);
         Ok(())
     })?;
@@ -65,7 +65,9 @@ pub(crate) fn run() -> anyhow::Result<()> {
     writeln!(output, "Two managers, on the UDP sockets {client_socket} and {server_socket}.")?;
     for (story, notes) in stories.iter().zip(notes) {
         writeln!(output)?;
-        crate::output::ladder::Ladder { notes, ..story.ladder() }.write_text(output)?;
+        let mut ladder = story.ladder();
+        ladder.notes = notes;
+        ladder.write_text(output)?;
     }
     Ok(())
 }

@@ -4,12 +4,12 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 
+use anyhow::bail;
 use rdma_cep::mad::{Gid, roce};
-use rdma_cep::transport::{Tap, Transport, Udp, UdpOptions, Umad};
+use rdma_cep::transport::{self, OutputFile, Tap, Transport, Udp, UdpOptions};
 use rdma_cep::{Provider, SocketCm, Target};
 
 use crate::cli::{LinkArgs, Misuse, OfferArgs, Via};
-use crate::output;
 
 /// Which end we are.
 #[derive(Clone, Copy)]
@@ -59,40 +59,52 @@ pub(crate) fn open_udp(mut options: UdpOptions, side: Side) -> io::Result<Udp> {
     })
 }
 
-pub(crate) fn with_tap(
-    transport: impl Transport + 'static,
-    pcap: Option<&Path>,
-) -> anyhow::Result<Box<dyn Transport>> {
-    Ok(match pcap {
-        Some(path) => Box::new(Tap::of(transport, output::create(path)?)?),
-        None => Box::new(transport),
-    })
-}
+/// The file of `--pcap`. It replaces an older one only once the command has started.
+#[derive(Default)]
+pub(crate) struct Recording(Option<OutputFile>);
 
-pub(crate) fn open_transport(args: &LinkArgs, side: Side) -> anyhow::Result<Box<dyn Transport>> {
-    let pcap = args.pcap.as_deref();
-    refuse_stray_pkey(args, side)?;
-    match args.via {
-        Via::Udp => with_tap(
-            open_udp(udp_options(args.udp_port).verify_icrc(!args.no_icrc_check), side)?,
-            pcap,
-        ),
-        Via::Umad => {
-            refuse_udp_flags(args)?;
-            let umad = open_umad(side)?;
-            with_tap(if let Some(pkey) = args.pkey { umad.in_partition(pkey)? } else { umad }, pcap)
-        }
-        Via::Socket => {
-            Err(Misuse("this command sends MADs: use --via udp or --via umad".into()).into())
-        }
+impl Recording {
+    /// Wraps `transport` in a tap, if there is a `path`.
+    pub(crate) fn tap(
+        &mut self,
+        transport: Box<dyn Transport>,
+        path: Option<&Path>,
+    ) -> io::Result<Box<dyn Transport>> {
+        let Some(path) = path else { return Ok(transport) };
+        let (file, writer) = OutputFile::create(path)?;
+        self.0 = Some(file);
+        Ok(Box::new(Tap::of(transport, writer)?))
+    }
+
+    /// Says that the start has succeeded.
+    pub(crate) fn keep(self) -> io::Result<()> {
+        self.0.map_or(Ok(()), OutputFile::keep)
     }
 }
 
+pub(crate) fn open_transport(
+    args: &LinkArgs,
+    side: Side,
+    recording: &mut Recording,
+) -> anyhow::Result<Box<dyn Transport>> {
+    refuse_stray_pkey(args, side)?;
+    let udp = udp_options(args.udp_port).verify_icrc(!args.no_icrc_check);
+    let transport = match args.via {
+        Via::Udp => Box::new(open_udp(udp, side)?),
+        Via::Umad => {
+            refuse_udp_flags(args)?;
+            transport::Via::Umad.open(umad_address(side)?, &udp, args.pkey)?
+        }
+        Via::Socket => bail!(Misuse("this command sends MADs: use --via udp or --via umad".into())),
+    };
+    Ok(recording.tap(transport, args.pcap.as_deref())?)
+}
+
 /// Without `--from`, the port is the one that has the address which routes to the peer.
-fn open_umad(side: Side) -> io::Result<Umad> {
-    let Side::Connecting { peer, from: None } = side else { return Umad::open(side.ip()) };
+fn umad_address(side: Side) -> io::Result<IpAddr> {
+    let Side::Connecting { peer, from: None } = side else { return Ok(side.ip()) };
     let route = UdpOptions::new().port(0).bind(side.ip())?.route(peer.ip());
-    Umad::open(route.map_or(side.ip(), |route| route.local_gid.ip()))
+    Ok(route.map_or(side.ip(), |route| route.local_gid.ip()))
 }
 
 pub(crate) fn refuse_stray_pkey(args: &LinkArgs, side: Side) -> Result<(), Misuse> {
@@ -116,6 +128,7 @@ pub(crate) fn refuse_udp_flags(args: &LinkArgs) -> Result<(), Misuse> {
 pub(crate) fn open_provider(
     args: &OfferArgs,
     side: Side,
+    recording: &mut Recording,
 ) -> anyhow::Result<(Provider, Option<Target>)> {
     match (args.link.via, args.gid, &args.link.pcap) {
         (Via::Socket, _, Some(_)) => Err(Misuse(
@@ -141,7 +154,7 @@ pub(crate) fn open_provider(
         }
         (_, Some(_), _) => Err(Misuse("--gid applies only to --via socket".into()).into()),
         (_, None, _) => {
-            let mut transport = open_transport(&args.link, side)?;
+            let mut transport = open_transport(&args.link, side, recording)?;
             let (Some(service), Side::Connecting { peer, .. }) = (args.qp.service_id, side) else {
                 return Ok((transport.into(), None));
             };

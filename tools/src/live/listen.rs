@@ -9,13 +9,13 @@ use rdma_cep::{
 };
 use tokio::sync::watch;
 
-use super::link::{self, Side};
+use super::link::{self, Recording, Side};
 use super::metrics;
 use super::report::{Report, Subject};
 use super::runtime::{SHUTDOWN_LIMIT, Stop};
 use crate::cli::{ListenArgs, QpArgs, next_qpn};
-use crate::explain::lint;
-use crate::output::log::Log;
+use crate::live::log::Log;
+use rdma_cep_diagnose::explain::lint;
 
 /// How each request is answered.
 struct Service {
@@ -134,7 +134,8 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
     let mut config = Config::default();
     config.backlog = args.backlog.map_or(config.backlog, |backlog| backlog as usize);
     config.keepalive = args.offer.keepalive;
-    let (provider, _) = link::open_provider(&args.offer, Side::Listening(args.address))?;
+    let (side, mut recording) = (Side::Listening(args.address), Recording::default());
+    let (provider, _) = link::open_provider(&args.offer, side, &mut recording)?;
     let endpoint = Endpoint::on_tokio(provider, config)?;
     let listener = match args.offer.qp.service_id {
         Some(service) => endpoint.listen_on(service)?,
@@ -144,6 +145,7 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
     let metrics = args.metrics.map(|address| metrics::serve(address, move || counted.counters()));
     let metrics = metrics.transpose()?;
     let mut stop = Stop::new()?;
+    recording.keep()?;
     let log: &Log = Box::leak(Box::new(Log::start(args.offer.json)));
     let report = Report::new(args.offer.json).through(log);
     report.listening(listener.local_addr(), metrics)?;

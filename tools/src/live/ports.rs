@@ -8,7 +8,7 @@ use rdma_cep::mad::PKey;
 use rdma_cep::transport::{Port, UdpOptions, Umad};
 
 use crate::cli::PortsArgs;
-use crate::output::json::Object;
+use rdma_cep_diagnose::output::json::Object;
 
 const MLX5_REMEDY: &str = "the mlx5 adapter keeps UDP port 4791 for itself while RoCE is on: use umad, \
                            or set `enable_roce` to false with `devlink dev param set` and reload";

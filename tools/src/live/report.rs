@@ -9,9 +9,9 @@ use rdma_cep::{
     QpStage, Qpn,
 };
 
-use crate::output::json::Object;
-use crate::output::log::Log;
-use crate::output::text;
+use crate::live::log::Log;
+use rdma_cep_diagnose::output::json::Object;
+use rdma_cep_diagnose::output::text;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Report {

@@ -14,7 +14,7 @@ use rustix::io::{Errno, Result};
 use super::device;
 use super::device::host::{Adapter, Host, Indexes};
 use crate::cli::{LinkArgs, Via};
-use crate::live::link::{self, Side};
+use crate::live::link::{self, Recording, Side};
 
 /// How long a route is believed without asking, since the routing table can change.
 const ROUTE_LIFE: Duration = Duration::from_secs(1);
@@ -32,7 +32,11 @@ pub(super) struct Network {
 
 impl Network {
     /// On umad, `ip` only picks the port, and all of that port's addresses are served.
-    pub(super) fn open(args: &LinkArgs, ip: IpAddr) -> anyhow::Result<Self> {
+    pub(super) fn open(
+        args: &LinkArgs,
+        ip: IpAddr,
+        recording: &mut Recording,
+    ) -> anyhow::Result<Self> {
         let mut adapter =
             Adapter { guid: Guid::new(0), port: 1, is_roce: true, first_gid: ip.into() };
         let side = Side::Listening((ip, 0).into());
@@ -46,10 +50,11 @@ impl Network {
                 is_roce: port.is_roce(),
                 first_gid: port.gids().next().unwrap_or(Gid::NONE),
             };
-            let transport = link::with_tap(Umad::open_port(&port)?, args.pcap.as_deref())?;
+            let transport =
+                recording.tap(Box::new(Umad::open_port(&port)?), args.pcap.as_deref())?;
             (transport, port.to_string(), Some(port.node().to_owned()))
         } else {
-            let transport = link::open_transport(args, side)?;
+            let transport = link::open_transport(args, side, recording)?;
             (transport, format!("UDP at {ip}"), None)
         };
         let driver = Driver::new(transport, device::config())?;

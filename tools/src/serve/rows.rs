@@ -11,7 +11,7 @@ use super::abi::{IdKey, Space, qp_type};
 use super::device::id::Stage;
 use super::device::{Device, Entry, News};
 use super::network::Network;
-use crate::output::json::Object;
+use rdma_cep_diagnose::output::json::Object;
 
 /// The most rows in one message of the server. A row is under 400 bytes.
 const PAGE: usize = 128;

@@ -18,10 +18,10 @@ use super::rows;
 use super::socket::{Access, Socket};
 use super::wire::{self, Request, Role};
 use crate::cli::ServeArgs;
+use crate::live::log::Log;
 use crate::live::metrics;
 use crate::live::report::Report;
 use crate::live::runtime::{SHUTDOWN_LIMIT, Stop};
-use crate::output::log::Log;
 
 /// What the poller watches besides the clients, whose keys follow these.
 const SOCKET: u64 = 0;
@@ -44,7 +44,8 @@ struct Server {
 }
 
 pub(crate) async fn run(args: ServeArgs) -> anyhow::Result<()> {
-    let network = Network::open(&args.link, args.address)?;
+    let mut recording = crate::live::link::Recording::default();
+    let network = Network::open(&args.link, args.address, &mut recording)?;
     let mut access = Access::like(network.node.as_deref());
     if args.socket_group.is_some() {
         access = Access { mode: 0o660, group: args.socket_group };
@@ -60,6 +61,7 @@ pub(crate) async fn run(args: ServeArgs) -> anyhow::Result<()> {
         })
     });
     let (metrics, log) = (metrics.transpose()?, Log::start(args.json));
+    recording.keep()?;
     log.print(rows::serving(&network.name, &socket.path, metrics, args.json));
     let mut server = Server {
         device: Device::new(network, fastrand::u16(..)),

@@ -6,7 +6,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::sync::{Mutex, PoisonError};
 
 use rdma_mad::roce::{DataPacket, Flow, Frame, FrameError};
-use rdma_mad::{QKey, Route};
+use rdma_mad::{PKey, QKey, Route};
 
 use super::evidence::Evidence;
 use super::icmp;
@@ -14,7 +14,7 @@ use super::options::UdpOptions;
 use super::sys::{self, Incoming};
 use crate::mtu::{self, Mtus};
 use crate::transport::Undelivered;
-use crate::{Deliver, Stats, source};
+use crate::{Deliver, Stats};
 
 /// The largest UDP payload, which GRO may fill.
 const BUFFER_LEN: usize = 1 << 16;
@@ -24,8 +24,6 @@ const MIN_BUFFERS: usize = 2;
 const PACKETS_AT_ONCE: usize = 256;
 /// Under a load that never lets up, ICMP is read once in this many calls.
 const CALLS_PER_ICMP: u8 = 16;
-/// The bits of a traffic class that are ECN, which routers change.
-const ECN: u8 = 0b11;
 
 type Handler = Box<dyn FnMut(&Route, &DataPacket<'_>) + Send>;
 
@@ -117,9 +115,8 @@ impl Sorter {
         };
         let flow = self.verify_icrc.then_some(flow);
         let handler = self.handler.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let mut route = Route::ip(to.ip(), incoming.from.ip());
-        route.scope_id = source::scope_of(incoming.from);
-        route.traffic_class = incoming.traffic_class & !ECN;
+        let mut route =
+            Route::answering(incoming.from, to.ip(), PKey::DEFAULT, incoming.traffic_class);
         let mut max_mtu = None;
 
         let segments = incoming.bytes.chunks(incoming.segment_len.max(1));

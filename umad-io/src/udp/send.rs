@@ -152,20 +152,21 @@ impl Sender {
         let runs = batch.chunk_by(joins).flat_map(|run| run.chunks(MAX_SEGMENTS));
         for run in runs.take(sys::BATCH) {
             let route = *run[0].route();
-            let ([mut from, to], mut outgoing) = address(self.local, &route);
-            from.set_port(port);
+            let ([from, to], mut outgoing) = address(self.local, &route);
             let flow = match &mut self.flow {
                 Some((known, known_port, flow))
                     if *known_port == port && same_flow(known, &route) =>
                 {
                     flow
                 }
-                stale => match Flow::new(from, to) {
-                    Ok(flow) if route.is_roce() => {
-                        &mut stale.insert((route, port, flow.in_partition(route.pkey))).2
+                stale => {
+                    let mut actual = route;
+                    actual.local_gid = from.ip().into();
+                    match Flow::along(&actual, port, to.port()) {
+                        Ok(flow) if route.is_roce() => &mut stale.insert((route, port, flow)).2,
+                        _ => return,
                     }
-                    _ => return,
-                },
+                }
             };
             self.frames.resize(self.frames.len().max(framed + run.len()), Frame::default());
             // The kernel gives segment i the IPv4 identification i.

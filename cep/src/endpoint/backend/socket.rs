@@ -11,7 +11,7 @@
 //! | [`calls`] | The application's calls |
 
 mod calls;
-mod codec;
+pub(crate) mod codec;
 mod effects;
 mod link;
 mod machine;

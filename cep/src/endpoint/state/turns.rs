@@ -22,7 +22,7 @@ impl EndpointState {
     pub(in crate::endpoint) fn wake_worker_if_needed(&mut self) {
         let is_sooner = |due| self.worker_due.is_none_or(|known| due < known);
         if !self.worker_is_coming
-            && [self.backend.deadline(), self.second_offer].into_iter().flatten().any(is_sooner)
+            && [self.backend.deadline(), self.wake_all_at].into_iter().flatten().any(is_sooner)
         {
             self.wake_worker();
         }
@@ -44,7 +44,7 @@ impl EndpointState {
     pub(in crate::endpoint) fn begin_turn(&mut self, now: Instant) {
         // Nothing in this turn needs to wake it.
         self.worker_is_coming = true;
-        self.offer_again_if_due(now);
+        self.wake_all_if_due(now);
     }
 
     /// Gives the time of the worker's next turn, if nothing wakes it. After any `packets` that is at once.
@@ -53,7 +53,6 @@ impl EndpointState {
         now: Instant,
         packets: usize,
     ) -> Option<Instant> {
-        self.trim_if_due(now);
         self.worker_is_coming = packets > 0;
         if packets >= BUSY_PACKETS {
             self.busy_until = Some(now + BUSY_TIME);
@@ -62,26 +61,24 @@ impl EndpointState {
         // Keeping an earlier plan costs one idle turn. Dropping it would cost a wake-up for every
         // later command that starts a timer.
         let planned = self.worker_due.filter(|&due| due > now);
-        self.worker_due = [self.backend.deadline(), self.second_offer, closing, planned]
+        self.worker_due = [self.backend.deadline(), self.wake_all_at, closing, planned]
             .into_iter()
             .flatten()
             .min();
         self.worker_due
     }
 
-    fn offer_again_if_due(&mut self, now: Instant) {
-        if self.second_offer.take_if(|due| *due <= now).is_some() {
+    fn wake_all_if_due(&mut self, now: Instant) {
+        if self.wake_all_at.take_if(|due| *due <= now).is_some() {
             let with_requests = self.backlogs.iter().filter(|(_, backlog)| !backlog.is_empty());
             with_requests.for_each(|(&listener, _)| self.waiters.wake(Some(listener)));
         }
     }
 
-    /// Gives memory back, some time after a storm.
-    fn trim_if_due(&mut self, now: Instant) {
-        if self.backend.trim_if_due(now) {
-            let last = self.progress.values().iter().rposition(Option::is_some);
-            self.progress.shrink_to(last.map_or(0, |last| last + 1));
-            self.waiters.shrink();
-        }
+    /// Gives back the memory that a storm has left unused.
+    pub(in crate::endpoint) fn shrink(&mut self) {
+        let last = self.progress.values().iter().rposition(Option::is_some);
+        self.progress.shrink_to(last.map_or(0, |last| last + 1));
+        self.waiters.shrink();
     }
 }

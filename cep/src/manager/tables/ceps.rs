@@ -8,6 +8,7 @@ use slab::Slab;
 use super::comm_ids::CommIds;
 use super::footprint::{Change, Footprint};
 use super::index::Index;
+use super::outbox::Owed;
 use super::peers::PeerId;
 use crate::Cid;
 use crate::connection::history::History;
@@ -22,6 +23,8 @@ pub(crate) struct Entry {
     /// The listener that took its request, if the peer began it.
     pub(crate) listener: Option<Cid>,
     pub(crate) queued_events: u32,
+    /// The first messages that found no room in a reserved send queue.
+    pub(crate) owed: Owed,
     /// As of the last update of the tables.
     pub(crate) footprint: Footprint,
     pub(crate) cep: Cep,
@@ -36,6 +39,13 @@ pub(crate) struct Adapter {
 }
 
 impl Entry {
+    /// What the tables should hold of the CEP now. One that owes a message cannot yet be forgotten.
+    #[inline]
+    pub(crate) fn due_footprint(&self) -> Footprint {
+        let footprint = Footprint::of(self.cep.machine);
+        if self.owed.is_empty() { footprint } else { footprint - Footprint::LINGERING }
+    }
+
     pub(crate) fn adapter(&self) -> Adapter {
         Adapter { peer: self.peer, guid: self.cep.remote_guid }
     }
@@ -54,6 +64,7 @@ pub(crate) struct Ceps {
     id_hash: KeyedHash,
     qp_hash: KeyedHash,
     comm_ids: CommIds,
+    established: u32,
 }
 
 impl Ceps {
@@ -66,6 +77,7 @@ impl Ceps {
             id_hash: entropy.keyed_hash(),
             qp_hash: entropy.keyed_hash(),
             comm_ids: CommIds::new(entropy.draw()),
+            established: 0,
         }
     }
 
@@ -93,6 +105,10 @@ impl Ceps {
         self.entries.len()
     }
 
+    pub(crate) fn established(&self) -> u32 {
+        self.established
+    }
+
     /// The comm ID of the next CEP to be inserted. One can be in use only after they have gone round.
     pub(crate) fn draw_comm_id(&mut self) -> CommId {
         loop {
@@ -113,7 +129,8 @@ impl Ceps {
 
     /// Lists, unlists or removes the CEP.
     #[inline]
-    pub(crate) fn update(&mut self, slot: Slot, Change { gained, lost }: Change) {
+    pub(crate) fn update(&mut self, slot: Slot, change @ Change { gained, lost }: Change) {
+        change.apply(Footprint::ESTABLISHED, &mut self.established);
         let entry = &self.entries[slot.index()];
         if gained.contains(Footprint::BY_LOCAL_ID) {
             debug_assert_eq!(self.comm_ids.count_of(entry.cep.local_id), self.comm_ids.count());
@@ -174,7 +191,6 @@ impl Ceps {
     }
 
     /// A number that every occupied slot's index is below.
-    #[cfg(feature = "std")]
     pub(crate) fn capacity(&self) -> usize {
         self.entries.capacity()
     }
@@ -189,7 +205,7 @@ impl Ceps {
     pub(crate) fn audit(&self) {
         let mut counts = [0; 3];
         for (slot, entry @ Entry { cep, .. }) in self.iter() {
-            assert_eq!(entry.footprint, Footprint::of(cep.machine));
+            assert_eq!(entry.footprint, entry.due_footprint());
             let hash =
                 |hash: &KeyedHash, number| hash_of(&mut hash.clone(), entry.adapter(), number);
             let has = |same: fn(&Cep, &Cep) -> bool| {
@@ -212,6 +228,9 @@ impl Ceps {
             assert_eq!(found.map(|found| found == Some(slot)), expected, "{:?}", cep.machine);
             (0..3).for_each(|index| counts[index] += usize::from(expected[index]));
         }
+        let established =
+            self.iter().filter(|(_, it)| it.footprint.contains(Footprint::ESTABLISHED));
+        assert_eq!(established.count(), self.established as usize);
         let indexes = [&self.by_local_id, &self.by_remote_id, &self.by_remote_qp];
         indexes.into_iter().zip(counts).for_each(|(index, count)| index.audit(count));
     }

@@ -6,26 +6,29 @@ use crate::connection::machine::{Machine, Role};
 bitflags::bitflags! {
     /// The indexes that list a CEP, and the counts that it is part of. It follows from the machine.
     #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-    pub(crate) struct Footprint: u8 {
+    pub(crate) struct Footprint: u16 {
         const EXISTS = 1 << 0;
         const BY_LOCAL_ID = 1 << 1;
         const BY_REMOTE_ID = 1 << 2;
         const BY_REMOTE_QP = 1 << 3;
-        /// It is a request that the application has yet to answer.
+        /// An incoming request that the application has yet to answer.
         const UNANSWERED = 1 << 4;
-        /// It is that, or accepted and not yet confirmed.
+        /// An incoming request that is unanswered, or accepted and waiting for the RTU.
         const HALF_OPEN = 1 << 5;
-        /// Its DREQ has had no answer.
+        /// A connection whose DREQ has had no answer.
         const DISCONNECTING = 1 << 6;
-        /// It is destroyed and over.
+        /// A CEP that is destroyed and over, and owes no message.
         const LINGERING = 1 << 7;
+        const ESTABLISHED = 1 << 8;
     }
 }
 
 impl Footprint {
-    /// The flags that are indexes. The others are counts.
-    pub(crate) const INDEXES: Self =
-        Self::BY_LOCAL_ID.union(Self::BY_REMOTE_ID).union(Self::BY_REMOTE_QP);
+    /// The flags that only the table of CEPs keeps. The others are counted for each peer.
+    pub(crate) const INDEXES: Self = Self::BY_LOCAL_ID
+        .union(Self::BY_REMOTE_ID)
+        .union(Self::BY_REMOTE_QP)
+        .union(Self::ESTABLISHED);
 
     #[inline]
     pub(crate) fn of(machine: Machine) -> Self {
@@ -33,7 +36,8 @@ impl Footprint {
             State::ReqReceived => Self::BY_REMOTE_QP | Self::UNANSWERED | Self::HALF_OPEN,
             State::SidrReqReceived => Self::UNANSWERED | Self::HALF_OPEN,
             State::RepSent => Self::BY_REMOTE_QP | Self::HALF_OPEN,
-            State::RepReceived | State::Established | State::DreqReceived => Self::BY_REMOTE_QP,
+            State::RepReceived | State::DreqReceived => Self::BY_REMOTE_QP,
+            State::Established => Self::BY_REMOTE_QP | Self::ESTABLISHED,
             State::DreqSent => Self::BY_REMOTE_QP | Self::DISCONNECTING,
             // The peer's QPN is free from here on, since Linux may use it again at once.
             State::Timewait | State::Closed if machine.is_destroyed() => Self::LINGERING,

@@ -131,6 +131,10 @@ impl Listeners {
         })
     }
 
+    pub(crate) fn has(&self, service: ServiceId) -> bool {
+        self.of_service(service).next().is_some()
+    }
+
     fn of_service(&self, service: ServiceId) -> impl Iterator<Item = &Listener> {
         let first = self.by_service.partition_point(|(other, _)| *other < service);
         let own = self.by_service[first..].iter().take_while(move |(other, _)| *other == service);

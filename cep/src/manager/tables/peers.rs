@@ -32,6 +32,11 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
+    /// The CEPs that do more than linger.
+    pub(crate) fn live(self) -> u32 {
+        self.ceps - self.lingering
+    }
+
     #[inline]
     fn update(&mut self, change: Change) {
         change.apply(Footprint::EXISTS, &mut self.ceps);

@@ -1,4 +1,5 @@
-//! The send windows, which bound our unanswered requests to each peer.
+//! The send windows, which bound our unanswered requests to each peer, and the queue of lingering
+//! CEPs. A CEP is in at most one queue, so they all share one pair of links for each.
 
 use core::mem;
 
@@ -20,6 +21,7 @@ enum Standing {
     Outside,
     Inside(Purpose),
     Queued(Purpose),
+    Lingering,
 }
 
 /// A CEP's standing, and its neighbours if it is queued. The queues are lists through these, and not
@@ -33,23 +35,56 @@ struct Ticket {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Window {
-    inside: usize,
+struct Queue {
     first: Option<Slot>,
     last: Option<Slot>,
 }
 
-/// Invariant: `inside` counts the CEPs that are, and is at most `size`. The list from `first` to
-/// `last` has those that are queued, oldest first.
+impl Queue {
+    fn push(&mut self, tickets: &mut BySlot<Ticket>, slot: Slot, standing: Standing) {
+        let earlier = self.last.replace(slot);
+        *earlier.map_or(&mut self.first, |earlier| &mut tickets[earlier].later) = Some(slot);
+        tickets[slot] = Ticket { standing, earlier, later: None };
+    }
+
+    fn remove(&mut self, tickets: &mut BySlot<Ticket>, slot: Slot) {
+        let Ticket { earlier, later, .. } = mem::take(&mut tickets[slot]);
+        *earlier.map_or(&mut self.first, |slot| &mut tickets[slot].later) = later;
+        *later.map_or(&mut self.last, |slot| &mut tickets[slot].earlier) = earlier;
+    }
+
+    /// The CEPs, oldest first. Panics unless the links agree in both directions.
+    #[cfg(debug_assertions)]
+    fn audit(&self, tickets: &BySlot<Ticket>) -> alloc::vec::Vec<Slot> {
+        use core::iter::successors;
+        let forward: alloc::vec::Vec<_> =
+            successors(self.first, |&slot| tickets[slot].later).collect();
+        assert!(
+            successors(self.last, |&slot| tickets[slot].earlier).eq(forward.iter().rev().copied())
+        );
+        forward
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Window {
+    inside: usize,
+    queue: Queue,
+}
+
+/// Invariant: `inside` counts the CEPs that are, and is at most `size`. Each queue has exactly the
+/// CEPs whose standing says so.
 pub(crate) struct Windows {
     size: usize,
     by_peer: BySlot<[Window; 2]>,
     tickets: BySlot<Ticket>,
+    lingering: Queue,
 }
 
 impl Windows {
     pub(crate) fn new(size: usize) -> Self {
-        Self { size: size.max(1), by_peer: BySlot::default(), tickets: BySlot::default() }
+        let (by_peer, tickets, lingering) = Default::default();
+        Self { size: size.max(1), by_peer, tickets, lingering }
     }
 
     pub(crate) fn reserve_all(&mut self, ceps: usize) {
@@ -77,39 +112,33 @@ impl Windows {
             self.tickets[slot].standing = Standing::Inside(purpose);
             return true;
         }
-        let earlier = window.last.replace(slot);
-        *earlier.map_or(&mut window.first, |earlier| &mut self.tickets[earlier].later) = Some(slot);
-        self.tickets[slot] = Ticket { standing: Standing::Queued(purpose), earlier, later: None };
+        window.queue.push(&mut self.tickets, slot, Standing::Queued(purpose));
         false
     }
 
     /// Gives up a place in a window or in its queue, and says which window that was.
     pub(crate) fn leave(&mut self, peer: PeerId, slot: Slot) -> Option<Purpose> {
-        let Ticket { standing, earlier, later } = mem::take(&mut self.tickets[slot]);
-        match standing {
-            Standing::Outside => None,
-            Standing::Inside(purpose) => {
-                self.by_peer[peer.slot()][purpose as usize].inside -= 1;
-                Some(purpose)
-            }
-            Standing::Queued(purpose) => {
-                let window = &mut self.by_peer[peer.slot()][purpose as usize];
-                *earlier.map_or(&mut window.first, |slot| &mut self.tickets[slot].later) = later;
-                *later.map_or(&mut window.last, |slot| &mut self.tickets[slot].earlier) = earlier;
-                Some(purpose)
-            }
+        let standing = self.tickets[slot].standing;
+        let (Standing::Inside(purpose) | Standing::Queued(purpose)) = standing else { return None };
+        let window = &mut self.by_peer[peer.slot()][purpose as usize];
+        if standing == Standing::Inside(purpose) {
+            window.inside -= 1;
+            self.tickets[slot].standing = Standing::Outside;
+        } else {
+            window.queue.remove(&mut self.tickets, slot);
         }
+        Some(purpose)
     }
 
     /// The CEP at the head of the queue, if the window has a place for it.
     pub(crate) fn next_in_turn(&self, peer: PeerId, purpose: Purpose) -> Option<Slot> {
         let window = &self.by_peer[peer.slot()][purpose as usize];
-        window.first.filter(|_| window.inside < self.size)
+        window.queue.first.filter(|_| window.inside < self.size)
     }
 
     /// Whether the CEP is in a window, or in its queue.
     pub(crate) fn has(&self, slot: Slot) -> bool {
-        self.tickets[slot].standing != Standing::Outside
+        matches!(self.tickets[slot].standing, Standing::Inside(_) | Standing::Queued(_))
     }
 
     /// The window that the CEP is queued for, if its request has yet to leave.
@@ -120,12 +149,32 @@ impl Windows {
         }
     }
 
+    pub(crate) fn begin_lingering(&mut self, slot: Slot) {
+        debug_assert_eq!(self.tickets[slot].standing, Standing::Outside);
+        self.lingering.push(&mut self.tickets, slot, Standing::Lingering);
+    }
+
+    pub(crate) fn end_lingering(&mut self, slot: Slot) {
+        if self.tickets[slot].standing == Standing::Lingering {
+            self.lingering.remove(&mut self.tickets, slot);
+        }
+    }
+
+    pub(crate) fn oldest_lingering(&self) -> Option<Slot> {
+        self.lingering.first
+    }
+
+    /// Panics unless the queue has exactly the CEPs that linger, which are given in order of slot.
+    #[cfg(debug_assertions)]
+    pub(crate) fn audit_lingering(&self, lingering: impl Iterator<Item = Slot>) {
+        let mut queued = self.lingering.audit(&self.tickets);
+        queued.sort_unstable();
+        assert!(queued.into_iter().eq(lingering));
+    }
+
     /// Panics unless the invariant holds, given the CEPs that await an answer and their peers.
     #[cfg(debug_assertions)]
     pub(crate) fn audit(&self, awaiting: impl Iterator<Item = (Slot, PeerId)> + Clone) {
-        use alloc::vec::Vec;
-        use core::iter::successors;
-
         let mut accounted = 0;
         for (peer, windows) in self.by_peer.values().iter().enumerate() {
             for (window, purpose) in windows.iter().zip([Purpose::Opening, Purpose::Closing]) {
@@ -133,16 +182,19 @@ impl Windows {
                 let count = |standing| {
                     own.clone().filter(|&(slot, _)| self.tickets[slot].standing == standing).count()
                 };
-                let forward: Vec<_> =
-                    successors(window.first, |&slot| self.tickets[slot].later).collect();
-                let back = successors(window.last, |&slot| self.tickets[slot].earlier);
-                assert!(back.eq(forward.iter().rev().copied()) && window.inside <= self.size);
+                let forward = window.queue.audit(&self.tickets);
+                assert!(window.inside <= self.size);
                 assert_eq!(window.inside, count(Standing::Inside(purpose)));
                 assert_eq!(forward.len(), count(Standing::Queued(purpose)));
                 accounted += window.inside + forward.len();
             }
         }
         let standings = self.tickets.values().iter().map(|ticket| ticket.standing);
-        assert_eq!(standings.filter(|&standing| standing != Standing::Outside).count(), accounted);
+        assert_eq!(
+            standings
+                .filter(|&standing| !matches!(standing, Standing::Outside | Standing::Lingering))
+                .count(),
+            accounted
+        );
     }
 }

@@ -10,7 +10,8 @@ use rdma_cep::{
 use rustc_hash::FxHashMap;
 
 use super::payload;
-use crate::cli::{next_qpn, random_qpn};
+use crate::cli::next_qpn;
+use rdma_cep_diagnose::check::random_qpn;
 
 /// Long enough for a few lost packets, and short enough to notice a wrong address.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);

@@ -14,9 +14,13 @@ use super::link::Link;
 use super::machine::{Machine, Outgoing};
 use super::tcp::LISTENERS;
 use crate::connection::machine::calls::Call;
-use crate::endpoint::backend::{Backend, DatagramPeer, Destination, Input};
+use crate::driver::input::Batch;
+use crate::endpoint::backend::{
+    Backend, DatagramPeer, Destination, ONLY_ADDRESSES, Processed, Started,
+};
 use crate::endpoint::error::Error;
 use crate::values::cid::Slot;
+use crate::values::params::check_mtu;
 use crate::{
     AcceptParams, AnswerParams, CallError, Cid, ConnectParams, Counter, Counters, DisconnectReason,
     Event, PrivateData, QpAttrs, QpStage, RejectParams, ResolveParams,
@@ -34,10 +38,12 @@ impl SocketBackend {
 
     fn open(
         &mut self,
-        peer: SocketAddr,
+        to: Destination<'_>,
         params: &ConnectParams<'_>,
         is_lookup: bool,
-    ) -> Result<(Cid, SocketAddr), Error> {
+    ) -> Result<Started, Error> {
+        let Destination::Address(peer, _) = to else { return Err(ONLY_ADDRESSES.into()) };
+        params.mtu.into_iter().chain([self.settings.mtu]).try_for_each(check_mtu)?;
         check_pdata(if is_lookup { Kind::SidrReq } else { Kind::Req }, params.pdata)?;
         let (stream, refused) =
             self.dial(peer).inspect_err(|_| self.counters.count(Counter::Errors))?;
@@ -56,7 +62,7 @@ impl SocketBackend {
         if refused.is_some() {
             self.on_hangup(slot, refused.as_ref());
         }
-        Ok((Cid { serial, slot }, local))
+        Ok((Cid { serial, slot }, [local, peer]))
     }
 
     /// Makes a call whose message, if it is a REP, offers `params`.
@@ -92,21 +98,21 @@ impl Backend for SocketBackend {
         &mut self,
         to: Destination<'_>,
         params: &ConnectParams<'_>,
-    ) -> Result<(Cid, SocketAddr), Error> {
+    ) -> Result<Started, Error> {
         if params.qp_type != QpType::Rc {
             let why = "the socket CM connects only RC QPs: use a MAD transport";
             return Err(CallError::Invalid(why).into());
         }
-        self.open(to.peer, params, false)
+        self.open(to, params, false)
     }
 
     fn resolve(
         &mut self,
         to: Destination<'_>,
         params: &ResolveParams<'_>,
-    ) -> Result<(Cid, SocketAddr), Error> {
+    ) -> Result<Started, Error> {
         let offer = ConnectParams::new(params.qpn).pdata(params.pdata);
-        self.open(to.peer, &ConnectParams { timeout: params.timeout, ..offer }, true)
+        self.open(to, &ConnectParams { timeout: params.timeout, ..offer }, true)
     }
 
     fn accept(&mut self, cid: Cid, params: &AcceptParams<'_>) -> Result<(), CallError> {
@@ -187,10 +193,12 @@ impl Backend for SocketBackend {
         self.counters.clone()
     }
 
-    fn process(&mut self, _: &Input) -> io::Result<bool> {
+    fn process(&mut self, _: time::Instant, _: &Batch) -> io::Result<Processed> {
         let now = self.clock.now();
         match self.poll.poll(&mut self.ready, Some(Duration::ZERO)) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(true),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {
+                return Ok(Processed { has_more: true, has_shrunk: false });
+            }
             polled => polled?,
         }
         let tokens: Vec<_> = self.ready.iter().map(mio::event::Event::token).collect();
@@ -206,7 +214,7 @@ impl Backend for SocketBackend {
             let Some((_, slot)) = first else { break };
             self.on_timeout(slot);
         }
-        Ok(!tokens.is_empty())
+        Ok(Processed { has_more: !tokens.is_empty(), has_shrunk: false })
     }
 
     fn deadline(&self) -> Option<time::Instant> {

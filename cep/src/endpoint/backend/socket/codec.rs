@@ -187,3 +187,22 @@ fn op_of(bytes: &[u8]) -> Result<Option<u16>, CodecError> {
         Some(other) => Err(CodecError::Version(other)),
     }
 }
+
+/// Panics unless `bytes` parse only once a whole message is there, and then to their own bytes.
+#[cfg(feature = "fuzzing")]
+pub fn fuzz(bytes: &[u8]) {
+    let _ = parse_rtu(bytes);
+    let Ok(Some(message)) = Message::parse(bytes) else { return };
+    let wire = message.wire();
+    assert!(bytes.starts_with(wire) && wire.ends_with(message.pdata()));
+    assert!((0..wire.len()).all(|len| Message::parse(&wire[..len]) == Ok(None)));
+
+    let rejection = message.rejection(Op::UserReject).with_pdata(bytes);
+    assert_eq!(Message::parse(rejection.wire()), Ok(Some(rejection)));
+    if let Ok(offer) = message.offer() {
+        assert_eq!(
+            Message::new(message.op(), &offer, ([127, 0, 0, 1], 1).into()).offer(),
+            Ok(offer)
+        );
+    }
+}

@@ -174,7 +174,8 @@ impl Link {
             pkey: PKey::DEFAULT,
             path: self.path_to(&theirs),
             alternate_path: None,
-            mtu: self.ours.mtu.min(theirs.mtu),
+            // A code that names no size says nothing of the peer's limit.
+            mtu: theirs.mtu.bytes().map_or(self.ours.mtu, |_| self.ours.mtu.min(theirs.mtu)),
             remote_qpn: theirs.qpn,
             receive_psn: PSN,
             send_psn: PSN,

@@ -17,7 +17,8 @@ use super::codec::Offer;
 use super::link::Link;
 use super::machine::{Input, Machine};
 use super::{Listener, SocketBackend};
-use crate::endpoint::error::{Error, not_local};
+use crate::driver::not_local;
+use crate::endpoint::error::Error;
 use crate::manager::fair_share;
 use crate::values::cid::Slot;
 use crate::{CallError, Cid, Config, Counter, Outcome};
@@ -52,11 +53,11 @@ impl SocketBackend {
         if address.ip().is_unspecified() && !own.is_unspecified() {
             tcp.set_ip(own);
         } else if !own.is_unspecified() && address.ip() != own {
-            return Err(not_local(address));
+            return Err(not_local(address.ip()).into());
         }
         let mut socket = TcpListener::bind(tcp).map_err(|error| match error.kind() {
             ErrorKind::AddrInUse => CallError::ServiceInUse(ServiceId::tcp(address.port())).into(),
-            ErrorKind::AddrNotAvailable => not_local(address),
+            ErrorKind::AddrNotAvailable => Error::from(not_local(address.ip())),
             kind => {
                 io::Error::new(kind, std::format!("cannot listen on TCP {tcp}: {error}")).into()
             }

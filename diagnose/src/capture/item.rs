@@ -1,0 +1,127 @@
+//! What reading a capture gives.
+
+use std::net::IpAddr;
+use std::time::Duration;
+use std::{fmt, io};
+
+use rdma_cep::mad::roce::{self, Frame, FrameError};
+use rdma_cep::mad::sa::SaMad;
+use rdma_cep::mad::{Lid, Mad, Psn, Qpn};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Address {
+    /// An IP address or a GID.
+    Ip(IpAddr),
+    Lid(Lid),
+    /// The MAD came without a packet.
+    Unknown,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(ip) => ip.fmt(f),
+            Self::Lid(lid) => write!(f, "LID {lid}"),
+            Self::Unknown => f.write_str("unknown"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Carrier {
+    RoceV2,
+    RoceV1,
+    InfiniBand,
+    None,
+}
+
+impl Carrier {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::RoceV2 => "RoCEv2",
+            Self::RoceV1 => "RoCEv1",
+            Self::InfiniBand => "InfiniBand",
+            Self::None => "none",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Icrc {
+    Good,
+    Bad {
+        expected: u32,
+    },
+    /// The headers that it covers are not there.
+    Unchecked,
+}
+
+/// A CM message, and the packet that it came in.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Seen<'a, M = Mad> {
+    pub(crate) mad: &'a M,
+    pub(crate) frame: Option<&'a Frame>,
+    pub(crate) carrier: Carrier,
+    pub(crate) icrc: Icrc,
+}
+
+#[derive(Debug)]
+pub(crate) enum Content<'a> {
+    Message(Seen<'a>),
+    /// A query for a path, or its answer.
+    Administration(Seen<'a, SaMad>),
+    /// It was meant for a CM, which would drop it for this reason.
+    Broken(String),
+    Data(Data<'a>),
+    /// The start of an iWARP connection.
+    Iwarp,
+}
+
+/// A packet of a connected QP.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Data<'a> {
+    pub(crate) qpn: Qpn,
+    pub(crate) psn: Psn,
+    /// From its BTH on, which is whole.
+    pub(crate) bytes: &'a [u8],
+    /// Whether the rest is, too.
+    pub(crate) is_whole: bool,
+    /// On RoCEv2.
+    pub(crate) traffic_class: Option<u8>,
+    pub(super) ip_packet: &'a [u8],
+}
+
+impl Data<'_> {
+    pub(crate) fn has_bad_icrc(&self) -> bool {
+        matches!(roce::verify_icrc(self.ip_packet), Err(FrameError::Icrc { .. }))
+    }
+}
+
+/// One frame that concerns RDMA.
+#[derive(Debug)]
+pub struct Item<'a> {
+    /// From 1, as Wireshark counts.
+    pub number: u64,
+    /// Since the Unix epoch. Hex has none.
+    pub(crate) time: Option<Duration>,
+    /// A hash of the outer headers, which differ between interfaces. `None` where the link layer is
+    /// that of many interfaces at once.
+    pub(crate) vantage: Option<u32>,
+    pub(crate) source: Address,
+    pub(crate) destination: Address,
+    pub(crate) content: Content<'a>,
+}
+
+/// Why reading stopped before the end.
+#[derive(Debug, thiserror::Error)]
+pub enum CaptureError {
+    /// The input could not be read or unpacked.
+    #[error("cannot be read: {0}")]
+    Read(io::Error),
+    /// The content is damaged, or is no capture.
+    #[error("{0}")]
+    Invalid(String),
+    /// The sink failed.
+    #[error(transparent)]
+    Sink(io::Error),
+}

@@ -1,0 +1,84 @@
+//! From the frames of any form of file to items.
+
+use std::time::Duration;
+use std::{io, ops};
+
+use super::dissect::{self, Dissector, Found};
+use super::item::{CaptureError, Content, Item};
+use super::summary::Summary;
+
+/// The sizes of a frame that holds one MAD, under any of the link layers.
+const CM_FRAME_SIZES: ops::RangeInclusive<usize> = 290..=520;
+
+/// One frame of a file.
+pub(super) struct Record<'a> {
+    pub(super) link_type: u32,
+    pub(super) interface: u32,
+    pub(super) time: Option<Duration>,
+    pub(super) original_len: usize,
+    pub(super) bytes: &'a [u8],
+}
+
+/// Counts frames, and passes on those that matter.
+pub(super) struct Reader<'a> {
+    pub(super) dissector: Dissector,
+    pub(super) summary: Summary,
+    pub(super) sink: &'a mut dyn FnMut(Item<'_>) -> io::Result<()>,
+}
+
+impl Reader<'_> {
+    pub(super) fn record(&mut self, record: &Record<'_>) -> Result<(), CaptureError> {
+        self.summary.frames += 1;
+        match self.dissector.frame(record.link_type, record.bytes) {
+            Err(dissect::UnknownLinkType) => {
+                self.summary.unknown_link_type = Some(record.link_type)
+            }
+            Ok(Some(found))
+                if record.bytes.len() >= record.original_len
+                    || !matches!(found.content, Content::Broken(_)) =>
+            {
+                let is_cooked =
+                    [dissect::LINUX_COOKED, dissect::LINUX_COOKED_2].contains(&record.link_type);
+                let outer = &record.bytes[..record.bytes.len().min(32)];
+                let vantage = (!is_cooked).then(|| {
+                    outer
+                        .iter()
+                        .fold(record.interface, |sum, &byte| sum.wrapping_mul(31) ^ u32::from(byte))
+                });
+                return self.found(record.time, vantage, found);
+            }
+            Ok(_)
+                if record.bytes.len() < record.original_len
+                    && CM_FRAME_SIZES.contains(&record.original_len) =>
+            {
+                self.summary.snapped += 1;
+                self.summary.snap_len = Some(record.bytes.len());
+            }
+            Ok(_) => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn found(
+        &mut self,
+        time: Option<Duration>,
+        vantage: Option<u32>,
+        found: Found<'_>,
+    ) -> Result<(), CaptureError> {
+        match found.content {
+            Content::Data(_) => self.summary.data_packets += 1,
+            Content::Iwarp => self.summary.has_iwarp = true,
+            _ => self.summary.messages += 1,
+        }
+        let Found { ends: [source, destination], content } = found;
+        (self.sink)(Item {
+            number: self.summary.frames,
+            time,
+            vantage,
+            source,
+            destination,
+            content,
+        })
+        .map_err(CaptureError::Sink)
+    }
+}

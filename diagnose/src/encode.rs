@@ -1,0 +1,105 @@
+//! From the JSON that [`decode`](crate::decode) writes back to packets.
+
+pub(crate) mod from_json;
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use rdma_cep::mad::roce::{Flow, PORT};
+use rdma_cep::transport::Recorder;
+use serde_json::{Map, Value as Json};
+
+use self::from_json::{message, route};
+
+type Object = Map<String, Json>;
+
+const MAX_OBJECT: u64 = 1 << 20;
+
+/// Writes each message of `input` as a line of hex. `warn` is told of each object that is left out.
+pub fn to_hex(
+    input: impl Read,
+    mut output: impl Write,
+    warn: impl FnMut(String),
+) -> anyhow::Result<()> {
+    for_each_message(input, warn, |object| Ok(writeln!(output, "{}", hex(object)?)?))?;
+    Ok(output.flush()?)
+}
+
+/// The same, as a pcap file.
+pub fn to_pcap(
+    input: impl Read,
+    output: impl Write,
+    warn: impl FnMut(String),
+) -> anyhow::Result<()> {
+    let mut pcap = Pcap { output: Some(output), started: None };
+    for_each_message(input, warn, |object| pcap.write(object))?;
+    let (mut recorder, _) =
+        pcap.started.context("the input has only path queries, and no CM message")?;
+    Ok(recorder.flush()?)
+}
+
+fn for_each_message(
+    input: impl Read,
+    mut warn: impl FnMut(String),
+    mut write: impl FnMut(&Object) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let mut input = BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(input));
+    for number in 1u64.. {
+        let which = || format!("object {number}");
+        let Some(object) = next_object(&mut input).with_context(which)? else {
+            ensure!(number > 1, "the input is empty: give the output of `cepctl decode --json`");
+            break;
+        };
+        if object.get("message").is_some_and(|name| name == "SA") {
+            warn(format!("object {number} is a path query, which is left out"));
+        } else {
+            write(&object).with_context(which)?;
+        }
+    }
+    Ok(())
+}
+
+/// It may span lines, as `jq` prints it.
+fn next_object(input: &mut impl BufRead) -> anyhow::Result<Option<Object>> {
+    let mut objects = serde_json::Deserializer::from_reader(input.take(MAX_OBJECT)).into_iter();
+    objects.next().transpose().context("it is not a JSON object of under 1 MiB")
+}
+
+/// The IP packet, or the MAD alone if the object names no IP addresses.
+fn hex(object: &Object) -> anyhow::Result<String> {
+    let (mad, route) = (message(object)?, route(object)?);
+    if !route.is_roce() || !object.contains_key("source") {
+        return Ok(const_hex::encode(mad));
+    }
+    Ok(const_hex::encode(Flow::along(&route, PORT, PORT)?.packet(&mad, 0).as_bytes()))
+}
+
+/// A file whose link type is known only from its first message.
+struct Pcap<W: Write> {
+    /// Until that message.
+    output: Option<W>,
+    /// From then on, with whether the file is of RoCE.
+    started: Option<(Recorder<W>, bool)>,
+}
+
+impl<W: Write> Pcap<W> {
+    fn write(&mut self, object: &Object) -> anyhow::Result<()> {
+        let (mad, route) = (message(object)?, route(object)?);
+        if let Some(output) = self.output.take() {
+            let start = if route.is_roce() { Recorder::new } else { Recorder::infiniband };
+            self.started = Some((start(output)?, route.is_roce()));
+        }
+        let (recorder, is_roce) =
+            self.started.as_mut().expect("a failure to start ends the encoding");
+        ensure!(*is_roce == route.is_roce(), "one file cannot have both LIDs and IP addresses");
+        // The file has whole microseconds, and the half rounds to the nearest.
+        let seconds = object.get("time").and_then(Json::as_f64).unwrap_or_default() + 5e-7;
+        let time = Duration::try_from_secs_f64(seconds)
+            .ok()
+            .and_then(|since| SystemTime::UNIX_EPOCH.checked_add(since))
+            .context("time must be in seconds since 1970")?;
+        Ok(recorder.sent(time, &route, &mad)?)
+    }
+}

@@ -1,0 +1,70 @@
+//! `cepctl decode`, `encode` and `explain`: the commands that read a file.
+
+mod input;
+
+use std::io::{self, BufWriter, IsTerminal, Write};
+
+use anyhow::Context;
+use rdma_cep::transport::OutputFile;
+use rdma_cep_diagnose::decode::{Decoder, Format};
+use rdma_cep_diagnose::encode;
+use rdma_cep_diagnose::explain::{Filter, Report, Stories};
+
+use self::input::{Input, warn};
+use crate::cli::{DecodeArgs, EncodeArgs, ExplainArgs, FilterArgs, Misuse};
+
+pub(crate) fn decode(DecodeArgs { input: args, paths }: &DecodeArgs) -> anyhow::Result<()> {
+    let input = Input::open(&args.file, None)?;
+    // On a terminal, the messages themselves show the progress.
+    let terminal = io::stdout().is_terminal();
+    let eager = input.is_live() || terminal;
+    let mut output = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    let mut decoder = Decoder::new(match (args.json, paths) {
+        (false, _) => Format::Text,
+        (true, false) => Format::Json,
+        (true, true) => Format::JsonWithPaths,
+    });
+    let read = input.read(args.udp_port, !terminal, &mut |item| {
+        decoder.write(&item, &mut output)?.into_iter().for_each(warn);
+        if eager { output.flush() } else { Ok(()) }
+    });
+    output.flush()?;
+    read
+}
+
+pub(crate) fn encode(args: &EncodeArgs) -> anyhow::Result<()> {
+    let input = Input::open(&args.file, args.pcap.as_deref())?.file;
+    let Some(path) = &args.pcap else {
+        return encode::to_hex(input, BufWriter::new(io::stdout().lock()), warn);
+    };
+    let (file, writer) = OutputFile::create(path)?;
+    encode::to_pcap(input, writer, warn)?;
+    Ok(file.keep()?)
+}
+
+pub(crate) fn explain(args: ExplainArgs) -> anyhow::Result<()> {
+    let input = Input::open(&args.input.file, args.svg.as_deref())?.stopping_at_ctrl_c()?;
+    let mut stories = Stories::default();
+    let read = input.read(args.input.udp_port, true, &mut |item| {
+        stories.take(&item);
+        Ok(())
+    });
+    // A damaged file still has the stories before the damage.
+    if stories.is_empty() && read.is_err() {
+        return read;
+    }
+    let FilterArgs { host, port, service, outcome, finding, connection, limit } = args.filter;
+    let filter = Filter { host, port, service, outcome, finding, connection, limit };
+    let report = Report::new(&stories, &filter).map_err(|error| Misuse(error.to_string()))?;
+    // The picture comes first, so that a reader who closes the pipe early still gets it.
+    if let Some(path) = &args.svg {
+        let (file, mut writer) = OutputFile::create(path)?;
+        let written = report.write_svg(&mut writer).and_then(|()| writer.flush());
+        written.with_context(|| format!("cannot write {}", path.display()))?;
+        file.keep()?;
+    }
+    let mut output = BufWriter::new(io::stdout().lock());
+    if args.input.json { report.write_json(&mut output) } else { report.write_text(&mut output) }?;
+    output.flush()?;
+    read
+}
