@@ -44,7 +44,7 @@ const MAX_PACKETS_TO_CATCH_UP: usize = 256;
 pub struct Driver<T> {
     engine: Engine,
     transport: T,
-    routes: RouteCache,
+    routes: RouteCache<IpAddr, Route>,
 }
 
 impl<T: Transport> Driver<T> {

@@ -36,10 +36,9 @@ pub(crate) mod shutdown;
 pub(crate) mod tables;
 mod waiting;
 
-use alloc::collections::BTreeMap;
+use alloc::boxed::Box;
 use core::fmt;
 
-use rdma_mad::sa::PathRecord;
 use rdma_mad::{Datagram, Guid};
 
 pub(crate) use self::entropy::Entropy;
@@ -55,7 +54,7 @@ use crate::connection::history::MessageStore;
 use crate::connection::record::Settings;
 use crate::rdma_cm::EphemeralPorts;
 use crate::values::cid::Serials;
-use crate::{Config, Counters, Event, Instant, PathClient, PathError};
+use crate::{Config, Counters, Event, Instant};
 
 /// The connection manager itself. It does no I/O, reads no clock and takes no lock, and the same
 /// inputs give the same outputs. Its calls may come in any order.
@@ -105,8 +104,7 @@ pub struct Manager {
     watches: Watches,
     outbox: Outbox,
     events: Events,
-    paths: PathClient<paths::Waiter>,
-    found_paths: BTreeMap<u64, Result<PathRecord, PathError>>,
+    paths: Option<Box<paths::Paths>>,
 }
 
 impl Manager {
@@ -129,8 +127,7 @@ impl Manager {
             watches: Watches::default(),
             outbox: Outbox::default(),
             events: Events::default(),
-            paths: PathClient::new(u64::from_be_bytes(random_guid) as u32),
-            found_paths: BTreeMap::new(),
+            paths: None,
             settings: Settings { config, ca_guid },
             entropy,
             serials: Serials::default(),

@@ -12,4 +12,4 @@ pub(crate) use addresses::{covers, ends_of_own};
 pub use ports::EphemeralPorts;
 pub(crate) use ports::{port_space, tcp_twin};
 #[cfg(feature = "std")]
-pub(crate) use routes::RouteCache;
+pub use routes::RouteCache;

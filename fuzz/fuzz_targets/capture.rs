@@ -1,18 +1,13 @@
 //! The capture and hex readers of `cepctl` end on any input, with items or an error.
 #![no_main]
 
-#[path = "../../tools/src/capture"]
-#[allow(dead_code)]
-mod cepctl {
-    pub(crate) mod read;
-    pub(crate) mod services;
-}
+use rdma_cep_diagnose::{capture, services};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut last, mut service) = (0, None);
-    let result = cepctl::read::read(bytes, 4791, &mut |item| {
-        if let cepctl::read::Content::Message(seen) = &item.content {
-            service = cepctl::services::recognise(seen.mad, service);
+    let result = capture::read(bytes, 4791, &mut |item| {
+        if let capture::Content::Message(seen) = &item.content {
+            service = services::recognise(seen.mad, service);
             let words = service.and_then(|it| it.service.why_refused(Some(seen.mad), seen.mad));
             assert!(words.is_none_or(|words| words.is_ascii()));
         }

@@ -2,46 +2,75 @@
 //! to it, so that they can connect to each other. Once all have gone, nothing is left.
 #![no_main]
 
-#[path = "../../tools/src/serve"]
-#[allow(dead_code)]
-mod serve {
-    pub(crate) mod abi;
-    pub(crate) mod device;
-    pub(crate) mod wire;
-}
-
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
-use rdma_cep::mad::{Guid, Route};
+use rdma_cep::mad::{Guid, Route, ServiceLevel};
+use rdma_cep::transport::Location;
 use rdma_cep::{Instant, Manager};
-use serve::device::host::{Adapter, Host, Indexes};
-use serve::device::{self, Caller, Device, Owner};
-use serve::wire::{Delivery, Reply, code};
+use rdma_cep_emulator::protocol::area::MAX_RESPONSE;
+use rdma_cep_emulator::protocol::code;
+use rdma_cep_emulator::ucma::host::{Adapter, AdapterKey, Host, IpRoute, NextHop, RouteQuery};
+use rdma_cep_emulator::ucma::{self, Device, Owner};
 
 const OWN: [u8; 4] = [192, 0, 2, 1];
 
-struct Loopback(Manager, Instant);
+struct Loopback {
+    manager: Manager,
+    now: Instant,
+    next_hop: NextHop,
+    groups: usize,
+}
+
+fn adapter() -> Adapter {
+    let first_gid = IpAddr::from(OWN).into();
+    Adapter {
+        key: 1,
+        guid: Guid::new(1),
+        device_index: None,
+        port: 1,
+        is_roce: true,
+        first_gid,
+        default_tos: 0,
+    }
+}
 
 impl Host for Loopback {
-    fn manager(&mut self) -> (Instant, &mut Manager) {
-        (self.1, &mut self.0)
+    fn now(&self) -> Instant {
+        self.now
     }
 
-    fn adapter(&self) -> Adapter {
-        Adapter { guid: Guid::new(1), port: 1, is_roce: true, first_gid: IpAddr::from(OWN).into() }
+    fn manager(&mut self, _: AdapterKey) -> (Instant, &mut Manager) {
+        (self.now, &mut self.manager)
     }
 
-    fn locate(&mut self, route: &Route) -> Option<Indexes> {
-        (route.local_gid.ip() == IpAddr::from(OWN)).then(Indexes::default)
+    fn locate(&mut self, _: AdapterKey, route: &Route) -> Option<Location> {
+        (route.local_gid.ip() == IpAddr::from(OWN)).then(Location::default)
     }
 
     fn has_address(&mut self, ip: IpAddr) -> bool {
         ip.is_ipv6()
     }
 
-    fn route(&mut self, peer: IpAddr) -> rustix::io::Result<Route> {
-        Ok(Route::ip(OWN.into(), peer))
+    fn route(&mut self, query: RouteQuery) -> rustix::io::Result<IpRoute> {
+        Ok(IpRoute {
+            route: Route::ip(OWN.into(), query.peer),
+            interface: 0,
+            next_hop: self.next_hop,
+        })
+    }
+
+    fn service_level(&mut self, _: u32, tos: u8) -> ServiceLevel {
+        ServiceLevel::masked(tos)
+    }
+
+    fn join_group(&mut self, _: u32, _: Ipv4Addr) -> rustix::io::Result<()> {
+        self.groups += 1;
+        Ok(())
+    }
+
+    fn leave_group(&mut self, _: u32, _: Ipv4Addr) {
+        self.groups -= 1;
     }
 }
 
@@ -59,22 +88,15 @@ enum Act<'a> {
         id: u8,
         argument: u8,
     },
-    /// The same, with no wait for a reply.
-    Promised {
-        channel: u8,
-        command: u8,
-        id: u8,
-        argument: u8,
-    },
-    /// A destroy or a migration, which then claims that the events with these numbers were unread.
-    Leave {
+    Migrate {
         channels: [u8; 2],
         id: u8,
-        unread: Vec<u8>,
     },
-    /// The sockets take this many events.
-    Deliver(u8),
-    Room(u8),
+    /// The neighbour has this address, or none.
+    Neighbour(Option<u8>),
+    Failover,
+    /// The adapter goes, and comes back.
+    Replug,
     /// A listener, and a connect to it.
     Meet {
         channels: [u8; 2],
@@ -95,6 +117,8 @@ fn call(command: u32, id: u32, argument: u8) -> Vec<u8> {
     let body = match command {
         code::BIND_IP => [&[0; 8], address, id].concat(),
         code::RESOLVE_IP => [&[0; 28], address, id, word].concat(),
+        code::JOIN_IP_MCAST => [&[1; 16], address, id].concat(),
+        code::WRITE_CM_EVENT => [id, word, word, &[0; 12]].concat(),
         code::CONNECT => [offer, id, &[0; 4]].concat(),
         code::ACCEPT => [&[1; 8], offer, id, &[0; 4]].concat(),
         code::RESOLVE_ROUTE | code::LISTEN | code::REJECT | code::DISCONNECT | code::NOTIFY => {
@@ -110,15 +134,22 @@ fn framed(command: u32, body: &[u8]) -> Vec<u8> {
 }
 
 libfuzzer_sys::fuzz_target!(|acts: Vec<Act<'_>>| {
-    let mut device = Device::new(Loopback(Manager::new(device::config(), 1), Instant::ORIGIN), 0);
-    let owner = |channel| Owner { pid: 1, user: channel as u32, is_privileged: channel == 0 };
+    let manager = || Manager::new(ucma::config(), 1);
+    let host = Loopback {
+        manager: manager(),
+        now: Instant::ORIGIN,
+        next_hop: NextHop::Resolved(None),
+        groups: 0,
+    };
+    let mut device = Device::new(host, 0);
+    device.add_adapter(adapter());
+    let owner =
+        |channel| Owner { user: channel as u32, is_privileged: channel == 0, ..Owner::default() };
     (0..3).for_each(|channel| device.open(channel, owner(channel)));
-    let mut caller = Caller::default();
-    let mut write = |device: &mut Device<_>, channel: u8, command: &[u8], option: &[u8]| {
-        let reply = device.write((channel % 3).into(), &mut caller, command, option);
-        let encoded = reply.encode();
-        assert!(encoded.len() <= serve::wire::MAX_MESSAGE && Reply::decode(&encoded).is_some());
-        reply.response.first_chunk().map_or(0, |id| u32::from_ne_bytes(*id))
+    let write = |device: &mut Device<_>, channel: u8, command: &[u8], option: &[u8]| {
+        let response = device.write((channel % 3).into(), command, option).unwrap_or_default();
+        assert!(response.len() <= MAX_RESPONSE);
+        response.first_chunk().map_or(0, |id| u32::from_ne_bytes(*id))
     };
     for act in acts {
         match act {
@@ -126,32 +157,28 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act<'_>>| {
                 _ = write(&mut device, channel, command, option)
             }
             Act::Call { channel, command, id, argument } => {
-                let command =
-                    if command % 24 == 23 { code::OFFER } else { u32::from(command % 24) };
-                write(&mut device, channel, &call(command, (id % 8).into(), argument), &[argument]);
-            }
-            Act::Promised { channel, command, id, argument } => {
-                let command = call((command % 12).into(), (id % 8).into(), argument);
-                device.keep_promise((channel % 3).into(), &command);
-            }
-            Act::Leave { channels: [from, to], id, unread } => {
-                let command = if from == to { code::DESTROY_ID } else { code::MIGRATE_ID };
-                let numbers = unread.iter().flat_map(|number| u64::from(number % 16).to_ne_bytes());
-                write(&mut device, from, &call(code::OFFER, 0, 0), &[]);
-                for option in [Vec::new(), numbers.collect()] {
-                    write(&mut device, to, &call(command, (id % 8).into(), 0), &option);
-                }
-            }
-            Act::Deliver(mut room) => device.deliver(|_, delivery| {
-                let encoded = delivery.encode();
-                assert!(
-                    encoded.len() <= serve::wire::MAX_MESSAGE
-                        && Delivery::decode(&encoded).is_some()
+                write(
+                    &mut device,
+                    channel,
+                    &call((command % 25).into(), (id % 8).into(), argument),
+                    &[argument],
                 );
-                room = room.saturating_sub(1);
-                room > 0
-            }),
-            Act::Room(channel) => device.note_room((channel % 3).into()),
+            }
+            Act::Migrate { channels: [from, to], id } => {
+                let _ = device.release((from % 3).into(), (id % 8).into(), (to % 3).into());
+                write(&mut device, to, &call(code::MIGRATE_ID, (id % 8).into(), 0), &[]);
+            }
+            Act::Neighbour(None) => device.host.next_hop = NextHop::Unresolved,
+            Act::Neighbour(Some(mac)) => {
+                device.host.next_hop = NextHop::Resolved(Some([mac; 6]));
+                device.note_neighbour(0, OWN.into(), [mac; 6]);
+            }
+            Act::Failover => device.note_failover(0),
+            Act::Replug => {
+                device.remove_adapter(adapter().key);
+                device.host.manager = manager();
+                device.add_adapter(adapter());
+            }
             Act::Meet { channels, space, qp_type } => {
                 let space = [0x106u16, 0x111, 0x13f][usize::from(space % 3)].to_ne_bytes();
                 let create =
@@ -167,34 +194,33 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act<'_>>| {
             }
             Act::Reopen(channel) => {
                 let channel = (channel % 3).into();
-                // The server never uses a key twice, so none of its callers could know the new channel.
-                write(&mut device, 0, &[], &[]);
                 device.close(channel);
                 device.open(channel, owner(channel));
             }
             Act::Carry { lose } => {
-                let Loopback(manager, now) = &mut device.host;
+                let Loopback { manager, now, .. } = &mut device.host;
                 for sent in manager.poll_transmit_all().to_vec().into_iter().filter(|_| !lose) {
                     manager.handle_mad(*now, sent.route(), sent.mad());
                 }
             }
             Act::Wait(tenths) => {
-                device.host.1 = device.host.1 + Duration::from_millis(100) * tenths.into();
-                device.host.0.handle_timeout(device.host.1);
+                device.host.now = device.host.now + Duration::from_millis(100) * tenths.into();
+                device.host.manager.handle_timeout(device.host.now);
             }
         }
-        device.hear();
-        device.take_news();
+        device.react();
+        device.take_milestones();
+        device.take_updates();
     }
     (0..3).for_each(|channel| device.close(channel));
     // Requests that wait for a listener are refused.
-    device.host.1 = device.host.1 + Duration::from_secs(60);
-    device.hear();
+    device.host.now = device.host.now + Duration::from_secs(60);
+    device.react();
     assert_eq!(device.deadline(), None);
-    let manager = &mut device.host.0;
+    let manager = &mut device.host.manager;
     while let Some(due) = manager.poll_timeout() {
         manager.handle_timeout(due);
     }
     manager.poll_transmit_all();
-    assert!(manager.is_idle() && device.entries(0).next().is_none());
+    assert!(manager.is_idle() && device.host.groups == 0 && device.entries(0).next().is_none());
 });

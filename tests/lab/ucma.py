@@ -9,18 +9,18 @@ import struct
 
 (CREATE, DESTROY, BIND_IP, RESOLVE_IP, RESOLVE_ROUTE, QUERY_ROUTE, CONNECT, LISTEN, ACCEPT, REJECT,
  DISCONNECT, QP_ATTR, GET_EVENT, GET_OPTION, SET_OPTION, NOTIFY, JOIN_IP, LEAVE, MIGRATE, QUERY, BIND,
- RESOLVE_ADDR, JOIN) = range(23)  # fmt: skip
+ RESOLVE_ADDR, JOIN, RESOLVE_SERVICE, WRITE_EVENT) = range(25)  # fmt: skip
 TCP, UDP, IB = 0x106, 0x111, 0x13F
 RC, UC, UD, XRC_INITIATOR, XRC_TARGET = 2, 3, 4, 9, 10
 EVENTS = """addr_resolved addr_error route_resolved route_error request response connect_error
     unreachable rejected established disconnected device_removal join join_error addr_change
-    timewait_exit""".split()
+    timewait_exit addrinfo_resolved addrinfo_error user internal""".split()
 
 
-def sockaddr(host, port=0, scope=0):
+def sockaddr(host, port=0, scope=0, flow=0):
     if ":" in host:
         ip = socket.inet_pton(socket.AF_INET6, host)
-        return struct.pack("=H2sI16sI", socket.AF_INET6, port.to_bytes(2, "big"), 0, ip, scope)
+        return struct.pack("=H2sI16sI", socket.AF_INET6, port.to_bytes(2, "big"), socket.htonl(flow), ip, scope)
     return struct.pack("=H2s4s8x", socket.AF_INET, port.to_bytes(2, "big"), socket.inet_aton(host))
 
 
@@ -100,8 +100,8 @@ class Id:
     def listen(self):
         self.call(LISTEN, "I", 0)
 
-    def resolve(self, peer, source=b""):
-        self.call(RESOLVE_ADDR, "IHH4x128s128s", 2000, len(source), len(peer), source, peer)
+    def resolve(self, peer, source=b"", timeout=2000):
+        self.call(RESOLVE_ADDR, "IHH4x128s128s", timeout, len(source), len(peer), source, peer)
 
     def resolve_route(self, timeout=2000):
         self.call(RESOLVE_ROUTE, "I", timeout)
@@ -142,6 +142,20 @@ class Id:
         buffer = ctypes.create_string_buffer(value)
         fields = ctypes.addressof(buffer), self.number, level, name, len(value)
         self.channel.write(SET_OPTION, struct.pack("=QIIII", *fields))
+
+    def write_event(self, argument, kind=18, status=0):
+        self.call(WRITE_EVENT, "4xIiQ", kind, status, argument)
+
+    def resolve_service(self, flags=1):
+        self.call(RESOLVE_SERVICE, "4xQ64sI4x", 7, b"name", flags)
+
+    def join(self, group, flags=0, uid=11):
+        body = struct.pack("=QIHH128s", uid, self.number, len(group), flags, group)
+        return Id(self.channel, struct.unpack("=I", self.channel.write(JOIN, body, 4))[0])
+
+    def leave(self):
+        """For what `join` gave."""
+        return struct.unpack("=I", self.call(LEAVE, "4x", room=4))[0]
 
     def migrate(self, to):
         response = to.write(MIGRATE, struct.pack("=Ii", self.number, self.channel.fd), 4)

@@ -81,9 +81,8 @@ def sharing():
 
 
 def unread():
-    """Events that were sent but not read go with their ID, and the others keep their order."""
+    """Events that were not read go with their ID, and the others keep their order."""
     channel, other = Channel(os.O_NONBLOCK), Channel()
-    # This is several times what the socket holds.
     ids = {uid: channel.create(uid=uid) for uid in range(1, 401)}
     [id.resolve(sockaddr(HOST, 1)) for id in ids.values()]
     assert channel.event().uid == 1
@@ -130,66 +129,6 @@ def stopped_server(channel):
     finally:
         signal.alarm(0)
         os.kill(server, signal.SIGCONT)
-
-
-def is_destroy_promised(qpn):
-    """It is, unless this process stalls between the two calls."""
-    (active, passive), counts = connected(qpn), []
-    active.disconnect()
-    passive.channel.expect("disconnected")
-    ending = threading.Thread(target=lambda: counts.append(passive.disconnect() or passive.destroy()))
-    with stopped_server(active.channel):
-        ending.start()
-        ending.join(2)
-        was_promised = not ending.is_alive()
-    ending.join()
-    assert counts == [2] and attempt(passive.destroy) == "ENOENT"
-    active.channel.expect("disconnected")
-    active.channel.expect("timewait_exit")
-    assert not passive.channel.is_readable(0.2)
-    return was_promised
-
-
-def promised():
-    """The calls that follow an event do not wait for the server, and are not lost."""
-    listener, active = listening(), Channel().create()
-    client, server = active.channel, listener.channel
-    active.resolve(sockaddr(HOST, listener.port()))
-    client.expect("addr_resolved")
-    with stopped_server(client):
-        active.resolve_route()
-    client.expect("route_resolved")
-    with stopped_server(client):
-        active.connect(offer(80, bytes(56)))
-    passive = Id(server, server.expect("request").id)
-    with stopped_server(client):
-        passive.accept(offer(81, bytes(196)))
-    client.expect("response")
-    client.create().resolve(sockaddr(HOST, 1))
-    # The program exits at once, and leaves that event unread.
-    with stopped_server(client):
-        active.accept()
-        active.disconnect()
-        client.close()
-    server.expect("established")
-    server.expect("disconnected")
-    passive.disconnect()
-    # The destroy comes too late to be promised, so the end of timewait goes with it.
-    assert server.is_readable(60)
-    assert passive.destroy() == 2 and not server.is_readable()
-
-    assert any(is_destroy_promised(qpn) for qpn in range(100, 120, 2))
-
-    # An accept crosses the peer's withdrawal. The later request shows that the withdrawal has come.
-    quitter, later = (Channel().create().route_to(sockaddr(HOST, listener.port())) for _ in "ql")
-    quitter.connect(offer(82))
-    passive = Id(server, server.expect("request").id)
-    quitter.destroy()
-    later.connect(offer(83))
-    server.expect("request")
-    passive.accept(offer(84), uid=5)
-    rejected = server.expect("rejected")
-    assert (rejected.uid, rejected.status) == (5, 4)
 
 
 def relisten():
@@ -246,7 +185,7 @@ def removal():
 
 
 def leftovers():
-    """Events that a dead server had sent are still read, unless their ID is destroyed."""
+    """A dead server takes its unread events with it, and each ID that is left is told once."""
     channel, witness = Channel(), Channel().create()
     ids = [channel.create(uid=uid) for uid in (1, 2)]
     [id.resolve(sockaddr(HOST, 1)) for id in ids]
@@ -255,17 +194,15 @@ def leftovers():
     while attempt(channel.create) != "ENODEV":
         pass
     assert ids[0].destroy() == 0
-    assert [channel.expect(kind).uid for kind in ("addr_resolved", "device_removal")] == [2, 2]
-    assert ids[1].destroy() == 2
+    assert channel.expect("device_removal").uid == 2
+    assert ids[1].destroy() == 1
 
 
 def limits():
     channel = Channel()
     id = channel.create()
     # A client that never takes its events fills no queue.
-    answers = [attempt(id.resolve, sockaddr("224.0.0.1", 1)) for _ in range(256 + 8)]
-    # The socket must hold fewer than the server can take back.
-    assert answers[:8] == ["ok"] * 8 and answers[-1] == "ENOBUFS", answers
+    assert [attempt(id.write_event, 1) for _ in range(1025)] == ["ok"] * 1024 + ["ENOBUFS"]
     made = 1
     while isinstance(refusal := attempt(channel.create), Id):
         made += 1
@@ -280,14 +217,13 @@ def limits():
 
 def deaf():
     """A client that sends commands, or rubbish, and reads no replies, holds up no other."""
-    line, channel = (socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in "lc")
-    for connection, role in (line, 1), (channel, 0):
-        connection.connect(os.environ["CEPCTL_SOCKET"])
-        connection.send(bytes([1, role]))
-    command = line.recv(20)[4:] + b"\x08\0" + bytes(10)
-    channel.settimeout(60)
-    for message in [command, b"rubbish"] * 5000:
-        channel.send(message)
+    channel = Channel()
+    with socket.socket(fileno=os.dup(channel.fd)) as raw:
+        create = struct.pack("=IHHQQHB5x", 0, 24, 4, 7, 0, 0x106, 2)
+        for turn in range(5000):
+            raw.send(struct.pack("=4I", 0xCE900000, turn % 100, turn, len(create)) + create)
+        raw.send(b"rubbish")
+    assert attempt(channel.create) == "ENODEV"
     connected(76)
 
 

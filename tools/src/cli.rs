@@ -46,7 +46,7 @@ pub(crate) enum Command {
     Listen(ListenArgs),
     /// Connect once, then disconnect
     Connect(ConnectArgs),
-    /// Own the port, and be the CM of the programs that `run` starts
+    /// Own the RDMA ports, and be the CM of the programs that `run` starts
     Serve(ServeArgs),
     /// Run an unmodified librdmacm program on the server's CM
     Run(RunArgs),
@@ -78,7 +78,7 @@ pub(crate) enum Command {
 pub(crate) enum Via {
     /// RoCEv2 from a plain UDP socket
     Udp,
-    /// QP 1 of an RDMA port, with ib_cm unloaded
+    /// QP 1 of an RDMA port, which ib_cm must not have taken
     Umad,
     /// TCP, as uDAPL's scm provider; PORT is the connection qualifier
     Socket,

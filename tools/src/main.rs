@@ -10,6 +10,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use rdma_cep_emulator::launch;
 
 use crate::cli::{Cli, Command, Misuse};
 use crate::live::{bench, connect, demo, listen, ports, runtime};
@@ -28,7 +29,7 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let _ = writeln!(io::stderr(), "cepctl: {error:#}");
-    let not_run = error.downcast_ref::<serve::run::NotRun>().map(|error| error.status);
+    let not_run = error.downcast_ref::<launch::NotRun>().map(|error| error.status);
     ExitCode::from(not_run.unwrap_or(if error.is::<Misuse>() { 2 } else { 1 }))
 }
 
@@ -38,8 +39,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Ports(args) => ports::run(&args),
         Command::Listen(args) => runtime::block_on(listen::run(args)),
         Command::Connect(args) => runtime::block_on(connect::run(args)),
-        Command::Serve(args) => runtime::block_on(serve::server::run(args)),
-        Command::Run(args) => serve::run::run(&args),
+        Command::Serve(args) => runtime::block_on(serve::run(args)),
+        Command::Run(args) => launch::exec(&args.command, &args.server.socket),
         Command::Status(args) => serve::status::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Decode(args) => reading::decode(&args),

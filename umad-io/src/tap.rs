@@ -6,6 +6,7 @@ use std::fmt;
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use pcap_file::DataLink;
@@ -104,7 +105,7 @@ fn unwritable(error: impl std::error::Error) -> io::Error {
 #[derive(Debug)]
 pub struct Tap<T, W: Write> {
     inner: T,
-    recorder: Recorder<W>,
+    recorder: Arc<Mutex<Recorder<W>>>,
     /// Whether `inner` gives its own packets, so that none has to be made up.
     has_packets: bool,
 }
@@ -114,14 +115,25 @@ impl<T: Transport, W: Write> Tap<T, W> {
     /// the file has the packets as they crossed the network, and those that were dropped as damaged too.
     pub fn of(mut inner: T, output: W) -> io::Result<Self> {
         let start = if inner.subnet().is_some() { Recorder::infiniband } else { Recorder::new };
-        Ok(Self { recorder: start(output)?, has_packets: inner.take_packets().is_some(), inner })
+        Ok(Self::sharing(inner, Arc::new(Mutex::new(start(output)?))))
+    }
+
+    /// Wraps `inner`, and records in a file that other taps write to as well.
+    pub fn sharing(mut inner: T, recorder: Arc<Mutex<Recorder<W>>>) -> Self {
+        let has_packets = !lock(&recorder).is_native && inner.take_packets().is_some();
+        Self { inner, recorder, has_packets }
     }
 
     fn record_packets(&mut self) -> io::Result<()> {
         let (now, packets) = (SystemTime::now(), self.inner.take_packets().unwrap_or_default());
-        packets.iter().try_for_each(|packet| self.recorder.packet(now, packet))?;
-        self.recorder.flush()
+        let mut recorder = lock(&self.recorder);
+        packets.iter().try_for_each(|packet| recorder.packet(now, packet))?;
+        recorder.flush()
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<T: AsFd, W: Write> AsFd for Tap<T, W> {
@@ -137,8 +149,9 @@ impl<T: Transport, W: Write + Send> Transport for Tap<T, W> {
         if self.has_packets {
             return self.record_packets();
         }
-        batch.iter().try_for_each(|sent| self.recorder.sent(now, sent.route(), sent.mad()))?;
-        self.recorder.flush()
+        let mut recorder = lock(&self.recorder);
+        batch.iter().try_for_each(|sent| recorder.sent(now, sent.route(), sent.mad()))?;
+        recorder.flush()
     }
 
     fn receive(&mut self, deliver: &mut Deliver<'_>) -> io::Result<usize> {
@@ -146,14 +159,14 @@ impl<T: Transport, W: Write + Send> Transport for Tap<T, W> {
             let taken = self.inner.receive(deliver)?;
             return self.record_packets().map(|()| taken);
         }
-        let mut recorded = Ok(());
+        let (mut recorder, mut recorded) = (lock(&self.recorder), Ok(()));
         let taken = self.inner.receive(&mut |route, mad| {
             if recorded.is_ok() {
-                recorded = self.recorder.received(SystemTime::now(), route, mad);
+                recorded = recorder.received(SystemTime::now(), route, mad);
             }
             deliver(route, mad);
         })?;
-        recorded.and_then(|()| self.recorder.flush()).map(|()| taken)
+        recorded.and_then(|()| recorder.flush()).map(|()| taken)
     }
 
     fn route(&mut self, peer: IpAddr) -> io::Result<Route> {

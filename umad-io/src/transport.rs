@@ -149,6 +149,8 @@ pub struct Location {
     pub pkey_index: u16,
     /// The bits of the local LID that choose among the port's paths.
     pub src_path_bits: u8,
+    /// On RoCE, the index of the network interface that has the local GID.
+    pub interface: u32,
 }
 
 /// The packets that a transport dropped, or took for others than the CM.

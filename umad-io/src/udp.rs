@@ -1,9 +1,9 @@
 //! RoCEv2 from an ordinary UDP socket.
 
 mod data;
-mod evidence;
 mod icmp;
 mod options;
+mod packet_log;
 mod receive;
 mod send;
 mod socket;
@@ -124,7 +124,7 @@ impl Transport for Udp {
     }
 
     fn take_packets(&mut self) -> Option<Vec<Vec<u8>>> {
-        Some([self.receiver.sorter.evidence.take(), self.sender.evidence.take()].concat())
+        Some([self.receiver.sorter.packet_log.take(), self.sender.packet_log.take()].concat())
     }
 
     fn stats(&self) -> Stats {

@@ -28,7 +28,7 @@ const BATCH: usize = 64;
 
 /// The transport over a port's own QP 1, on InfiniBand or RoCEv2.
 ///
-/// A port has one owner of CM messages, so the `ib_cm` module must not be loaded.
+/// A port has one owner of CM messages, so the `ib_cm` module must not have taken it.
 #[derive(Debug)]
 pub struct Umad {
     // Declared first, so that its last MADs go out while the port is still ours.
@@ -39,6 +39,7 @@ pub struct Umad {
     mtus: Mtus,
     ip: IpAddr,
     pkey: PKey,
+    has_global_queries: bool,
     stats: Stats,
 }
 
@@ -46,23 +47,7 @@ impl Umad {
     /// Opens the port that has the address `ip`. A wildcard opens the first active port.
     pub fn open(ip: IpAddr) -> io::Result<Self> {
         let ip = ip.to_canonical();
-        let ports = Port::all()?;
-        if ports.is_empty() {
-            let why = "no umad device: this host needs an RDMA port and `modprobe ib_umad`; \
-                       for QPs of your own on RoCE, use the UDP transport";
-            return Err(io::Error::new(ErrorKind::NotFound, why));
-        }
-        let fits = |port: &&Port| match ip.is_unspecified() {
-            true => port.is_active(),
-            false => port.gid_index(ip.into()).is_some(),
-        };
-        // An InfiniBand port that is down can wait for its subnet manager, and says so meanwhile.
-        let waiting = ports.iter().find(|port| ip.is_unspecified() && !port.is_roce());
-        let port = ports.iter().find(fits).or(waiting).ok_or_else(|| {
-            let why = format!("{ip} is not an address of an active RDMA port: see `rdma link`");
-            io::Error::new(ErrorKind::AddrNotAvailable, why)
-        })?;
-        Ok(Self { ip, ..Self::open_port(port)? })
+        Ok(Self { ip, ..Self::open_port(&Port::with_address(ip)?)? })
     }
 
     /// Opens a port, for all its addresses.
@@ -75,6 +60,7 @@ impl Umad {
             mtus: Mtus::new(None),
             ip: Ipv6Addr::UNSPECIFIED.into(),
             pkey: PKey::DEFAULT,
+            has_global_queries: false,
             stats: Stats::default(),
         })
     }
@@ -105,10 +91,25 @@ impl Umad {
         Ok(Route::unresolved(local, peer.into(), self.pkey))
     }
 
+    /// Gives each path query a global route header, as the ports of some virtual functions require.
+    /// Only verbs can tell whether a port does: it has the flag `IBV_QPF_GRH_REQUIRED`.
+    #[must_use]
+    pub fn with_global_queries(self) -> Self {
+        Self { has_global_queries: true, ..self }
+    }
+
     /// The port.
     pub fn port(&self) -> &Port {
         self.addressing.port()
     }
+}
+
+/// The subnet administrator has a well-known GUID, under the subnet's prefix.
+fn global_to_sa(mut route: Route) -> Route {
+    let mut gid = route.local_gid.octets();
+    gid[8..].copy_from_slice(&0x0200_0000_0000_0002u64.to_be_bytes());
+    route.remote_gid = Gid::new(gid);
+    route
 }
 
 impl AsFd for Umad {
@@ -122,14 +123,17 @@ impl Transport for Umad {
         let now = Instant::now();
         self.recent.age(now);
         for datagram in batch {
-            let route = datagram.route();
+            let is_query = SaMad::parse(datagram.mad()).is_some();
+            let global =
+                (is_query && self.has_global_queries).then(|| global_to_sa(*datagram.route()));
+            let route = global.as_ref().unwrap_or(datagram.route());
             let Some(header) = self.addressing.header(route, now) else {
                 self.lanes.note_loss(route, Unreachable::BadAddress);
                 continue;
             };
             let record = Record::new(header, datagram.mad());
-            if SaMad::parse(datagram.mad()).is_some() {
-                match self.agent.write_query(record) {
+            if is_query {
+                match self.agent.write_query(record, datagram.is_repeat()) {
                     Ok(()) => {}
                     Err(WriteError::Gone) => return Err(self.port().gone()),
                     Err(_) => self.lanes.note_loss(route, Unreachable::BadAddress),
@@ -224,6 +228,7 @@ impl Transport for Umad {
             sgid_index: header.gid_index,
             pkey_index: header.pkey_index,
             src_path_bits: header.path_bits,
+            interface: self.addressing.interface(header.gid_index),
         })
     }
 

@@ -50,7 +50,7 @@ impl Cep {
 
     /// Whether a packet that came by `route` is from this connection's peer. Each side migrates
     /// when its own QP does, so the peer may be one path ahead of us, or one behind.
-    pub(crate) fn hears(&self, route: &Route) -> bool {
+    pub(crate) fn is_from_peer(&self, route: &Route) -> bool {
         let source = PeerAddress::of(route);
         source == PeerAddress::of(&self.route)
             || self.alternate.as_ref().is_some_and(|paths| {

@@ -76,8 +76,8 @@ impl Cep {
         let Some(req) = request.get::<Req>() else { return };
         (self.remote_qpn, self.retry_count) = (req.local_qpn(), req.retry_count());
         self.depths = Depths::facing(req.initiator_depth(), req.responder_resources());
-        self.times.our_patience = req.local_response_timeout();
-        self.times.peers_patience = req.remote_response_timeout();
+        self.times.our_timeout = req.local_response_timeout();
+        self.times.peers_timeout = req.remote_response_timeout();
         // To a QP, 0 would mean that it waits for ever.
         self.times.ack_timeout = req.primary_path().ack_timeout().max(TimeExponent::masked(1));
         self.load_path(req.alternate_path().map(Path::reversed));
@@ -89,7 +89,8 @@ impl Cep {
             initiator_depth: params.initiator_depth.unwrap_or(config.read_depth),
             responder_resources: params.responder_resources.unwrap_or(config.read_depth),
         };
-        wanted.within(self.depths)
+        let is_given = params.initiator_depth.and(params.responder_resources).is_some();
+        if is_given && !config.lowers_read_depths { wanted } else { wanted.within(self.depths) }
     }
 
     /// Notes what we grant in our REP.
@@ -102,12 +103,14 @@ impl Cep {
     }
 
     /// Notes what the peer grants in its REP to our `req`.
-    pub(crate) fn note_reply(&mut self, req: &Req, rep: &Rep) {
+    pub(crate) fn note_reply(&mut self, req: &Req, rep: &Rep, config: &Config) {
         (self.remote_id, self.remote_guid) = (rep.local_comm_id(), rep.local_ca_guid());
         self.remote_qpn = if is_xrc(req) { rep.xrc_qpn() } else { rep.local_qpn() };
-        // Linux takes a REP's depths on trust. Our users' hardware has only what it offered.
-        self.depths = Depths::facing(rep.initiator_depth(), rep.responder_resources())
-            .within(offered_depths(req));
+        self.depths = Depths::facing(rep.initiator_depth(), rep.responder_resources());
+        if config.lowers_read_depths {
+            // Our users' hardware has only what it offered.
+            self.depths = self.depths.within(offered_depths(req));
+        }
         self.has_rep = true;
         self.times.ack_timeout = self.times.ack_timeout.plus(rep.target_ack_delay());
         if rep.failover() != Failover::ACCEPTED {

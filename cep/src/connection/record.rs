@@ -56,9 +56,9 @@ pub(crate) struct PathSearch {
 /// The times that the connection's timer is set from.
 pub(crate) struct Times {
     /// How long the peer may take to answer us.
-    pub(crate) our_patience: TimeExponent,
+    pub(crate) our_timeout: TimeExponent,
     /// How long the peer waits for us before it repeats itself.
-    pub(crate) peers_patience: TimeExponent,
+    pub(crate) peers_timeout: TimeExponent,
     /// Known only to the active side.
     pub(crate) packet_life: TimeExponent,
     /// That of our QP, which is also the length of timewait.
@@ -105,8 +105,8 @@ impl Cep {
             has_rep: false,
             disconnect_reason: None,
             times: Times {
-                our_patience: config.response_timeout,
-                peers_patience: config.response_timeout,
+                our_timeout: config.response_timeout,
+                peers_timeout: config.response_timeout,
                 packet_life: TimeExponent::default(),
                 ack_timeout: TimeExponent::default(),
                 deadline: Instant::ORIGIN,

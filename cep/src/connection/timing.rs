@@ -52,11 +52,11 @@ impl Cep {
         counters: &mut Counters,
         random: impl FnOnce() -> u8,
     ) -> Instant {
-        let patience = self.times.our_patience.duration();
+        let timeout = self.times.our_timeout.duration();
         let mut interval = match self.machine.role() {
-            Role::Passive => capped(patience, config, counters),
-            Role::Active => patience + self.times.packet_life.doubled().duration(),
-            Role::Resolver | Role::Answerer => patience,
+            Role::Passive => capped(timeout, config, counters),
+            Role::Active => timeout + self.times.packet_life.doubled().duration(),
+            Role::Resolver | Role::Answerer => timeout,
         };
         if let Some(ceiling) = config.backoff {
             interval = (interval * (1 << self.machine.retries())).min(ceiling).max(interval);
@@ -97,7 +97,7 @@ impl Cep {
             return config.max_wait;
         }
         // The ACK timeout covers the two packet lives that Linux adds to each interval.
-        let interval = self.times.peers_patience.duration() + self.times.ack_timeout.duration();
+        let interval = self.times.peers_timeout.duration() + self.times.ack_timeout.duration();
         let transmissions = u32::from(self.machine.max_retries()) + 1;
         (capped(interval, config, counters) * transmissions).min(config.max_wait)
     }

@@ -33,12 +33,10 @@ impl Engine {
         let mut seed = [0; 16];
         getrandom::fill(&mut seed)?;
         config.ca_guid = config.ca_guid.or(transport.ca_guid());
-        Ok(Self::new(Manager::new(config, u128::from_ne_bytes(seed))))
-    }
-
-    pub(crate) fn new(manager: Manager) -> Self {
+        let mut manager = Manager::new(config, u128::from_ne_bytes(seed));
+        transport.subnet().into_iter().for_each(|subnet| manager.set_subnet(subnet));
         let (catch_up, trim, shutdown) = Default::default();
-        Self { manager, clock: Clock::new(), catch_up, trim, shutdown }
+        Ok(Self { manager, clock: Clock::new(), catch_up, trim, shutdown })
     }
 
     /// Gives the manager a batch whose reading `began` at or before `now`. Returns its number of packets.

@@ -33,7 +33,7 @@ struct Open {
 
 #[derive(Default)]
 struct Cached {
-    routes: RouteCache,
+    routes: RouteCache<IpAddr, Route>,
     stats: Stats,
 }
 

@@ -2,7 +2,7 @@
 
 use rdma_mad::{CommId, Mad, RejectReason, Req, Route};
 
-use super::effects::Heard;
+use super::effects::Arrival;
 use super::tables::ceps::Adapter;
 use super::tables::listeners::Listener;
 use super::tables::peers::Tally;
@@ -15,8 +15,8 @@ use crate::connection::{compose, negotiate};
 use crate::{Counter, Instant, State, rdma_cm};
 
 impl Manager {
-    pub(super) fn on_request(&mut self, now: Instant, heard: Heard<'_>, message: Received) {
-        let Heard { route, mad } = heard;
+    pub(super) fn on_request(&mut self, now: Instant, arrival: Arrival<'_>, message: Received) {
+        let Arrival { route, mad } = arrival;
         let req = mad.get::<Req>();
         if req.is_some() && mad.local_comm_id() == CommId::UNKNOWN {
             return self.counters.count(Counter::Unexpected);
@@ -26,18 +26,18 @@ impl Manager {
             self.peers.set_unreachable(peer, None);
             let adapter = Adapter { peer, guid: negotiate::requester_guid(mad) };
             if let Some(slot) = self.ceps.with_remote_id(adapter, mad.local_comm_id()) {
-                return self.deliver(now, slot, heard, message);
+                return self.deliver(now, slot, arrival, message);
             }
             if let Some(old) =
                 req.and_then(|req| self.ceps.with_remote_qp(adapter, req.local_qpn()))
             {
-                self.refuse(heard, RejectReason::STALE_CONNECTION);
+                self.refuse(arrival, RejectReason::STALE_CONNECTION);
                 return self.disconnect_stale(now, old);
             }
         }
         let listener = match self.listener_for(route, mad) {
             Ok(listener) => listener,
-            Err(reason) => return self.refuse(heard, reason),
+            Err(reason) => return self.refuse(arrival, reason),
         };
         let held = peer.map_or_else(Tally::default, |peer| self.peers[peer]);
         let (limit, listener) = (self.lack_of_room(held, listener), listener.cid);
@@ -47,7 +47,7 @@ impl Manager {
             if limit == Counter::ConnectionsFull
                 && self.ceps.established() == self.peers.total().live()
             {
-                self.refuse(heard, RejectReason::NO_RESOURCES);
+                self.refuse(arrival, RejectReason::NO_RESOURCES);
             }
             return self.counters.count(limit);
         }
@@ -64,7 +64,7 @@ impl Manager {
         cep.note_request(mad);
         self.messages.keep(&mut cep.history, Direction::Received, mad);
         let cid = self.insert(cep, peer, Some(listener));
-        self.carry_out(now, cid.slot, State::Closed, step, Some(heard));
+        self.carry_out(now, cid.slot, State::Closed, step, Some(arrival));
     }
 
     fn listener_for(&self, route: &Route, mad: &Mad) -> Result<&Listener, RejectReason> {
@@ -102,7 +102,7 @@ impl Manager {
         }
     }
 
-    fn refuse(&mut self, Heard { route, mad }: Heard<'_>, reason: RejectReason) {
+    fn refuse(&mut self, Arrival { route, mad }: Arrival<'_>, reason: RejectReason) {
         let refusal = compose::refusal_of(mad, route, reason);
         // The REQ's own path may be what is wrong, and then only the packet's can be trusted.
         let is_path_wrong =

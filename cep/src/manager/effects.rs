@@ -5,6 +5,7 @@ use core::mem;
 use rdma_mad::{CmRetries, Mad, Psn, RejectReason, Route};
 
 use super::Manager;
+use super::paths::PathWork;
 use super::tables::ceps::Entry;
 use super::tables::footprint::{Change, Footprint};
 use super::tables::outbox::Owed;
@@ -17,7 +18,7 @@ use crate::{Cid, Counter, DisconnectReason, EventKind, Instant, Outcome, State};
 
 /// A received message, and the route that it came by.
 #[derive(Clone, Copy)]
-pub(super) struct Heard<'a> {
+pub(super) struct Arrival<'a> {
     pub(super) route: &'a Route,
     pub(super) mad: &'a Mad,
 }
@@ -52,30 +53,33 @@ impl Manager {
     }
 
     /// Carries out the step that took the CEP's machine from the state `before`, which for a new CEP
-    /// is `Closed`. `heard` is the message that caused the step, if one did.
+    /// is `Closed`. `arrival` is the message that caused the step, if one did.
     pub(super) fn carry_out(
         &mut self,
         now: Instant,
         slot: Slot,
         before: State,
         step: Step,
-        heard: Option<Heard<'_>>,
+        arrival: Option<Arrival<'_>>,
     ) {
         // A REQ that still waits for its path or its turn needs no withdrawal.
         let cep = &self.ceps[slot].cep;
         let is_unknown_to_peer = before == State::ReqSent
             && (cep.awaits_path() || self.windows.queued_for(slot).is_some());
-        if cep.search.is_some() && (heard.is_some() || cep.machine.awaited().is_none()) {
-            // A LID that has passed to another port draws REJ 12.
+        if cep.search.is_some() && (arrival.is_some() || cep.machine.awaited().is_none()) {
+            // A LID that has passed to another port draws REJ 12, or REJ 8 if nothing listens there.
             let was_path_wrong = matches!(
                 step.event,
                 Some(EventKind::Ended(
                     Outcome::Unreachable
                         | Outcome::TimedOut
-                        | Outcome::Refused(RejectReason::INVALID_GID)
+                        | Outcome::Refused(
+                            RejectReason::INVALID_GID | RejectReason::INVALID_SERVICE_ID
+                        )
                 ))
             );
-            self.end_search(now, slot, was_path_wrong);
+            self.work_on_paths(now, PathWork::End { slot, was_path_wrong });
+            self.ceps[slot].cep.search = None;
         }
         // Linux may never answer a DREQ, so one that is repeated no longer holds others back.
         let still_awaits =
@@ -88,12 +92,12 @@ impl Manager {
             step.send.filter(|_| step.timer != Timer::Await && !is_unknown_to_peer)
         {
             if step.is_repeat || step.verdict == Verdict::Duplicate {
-                self.send_again(slot, message, heard, step.is_repeat);
+                self.send_again(slot, message, arrival, step.is_repeat);
             } else {
-                self.send(slot, message, heard.map(|heard| heard.route));
+                self.send(slot, message, arrival.map(|arrival| arrival.route));
             }
         }
-        self.run_timer(now, slot, step.timer, heard);
+        self.run_timer(now, slot, step.timer, arrival);
 
         #[cfg(feature = "std")]
         if tracing::level_filters::LevelFilter::current() >= tracing::Level::DEBUG {
@@ -102,7 +106,7 @@ impl Manager {
         if let Some(kind) = step.event {
             let entry = &mut self.ceps[slot];
             if kind == EventKind::Ended(Outcome::Disconnected) {
-                entry.cep.disconnect_reason.get_or_insert(match (before, heard) {
+                entry.cep.disconnect_reason.get_or_insert(match (before, arrival) {
                     (State::DreqSent, Some(_)) => DisconnectReason::ByUs,
                     (State::DreqSent, None) => DisconnectReason::NoAnswer,
                     _ => DisconnectReason::ByPeer,

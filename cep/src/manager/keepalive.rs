@@ -6,7 +6,7 @@ use core::time::Duration;
 use rdma_mad::{CommId, Drep, Dreq, Mad, Route};
 
 use super::Manager;
-use super::effects::Heard;
+use super::effects::Arrival;
 use super::tables::watches::Probe;
 use crate::connection::peer_address::PeerAddress;
 use crate::values::cid::Slot;
@@ -38,7 +38,7 @@ impl Manager {
         if probe.transmissions > config.max_cm_retries.get() {
             return self.end_one_behind(now, peer, &probe.route);
         }
-        let patience = config.probe_patience(self.keepalive_interval());
+        let timeout = config.probe_timeout(self.keepalive_interval());
         // The answer echoes the TID, which so leads back to the peer. No connection has the ID 0.
         let tid = probe.id.get() ^ peer.index() as u32;
         let dreq = Mad::new(tid.into(), Dreq::default().set_local_comm_id(probe.id));
@@ -46,7 +46,7 @@ impl Manager {
         let transmissions = probe.transmissions + u8::from(!self.is_outbox_full());
         self.counters.count(Counter::KeepaliveProbes);
         self.send_if_room(&probe.route, &dreq, probe.transmissions > 0);
-        self.watches.plan(peer, Some(Probe { transmissions, ..probe }), now + patience);
+        self.watches.plan(peer, Some(Probe { transmissions, ..probe }), now + timeout);
     }
 
     fn new_probe(&mut self, peer: Slot) -> Probe {
@@ -77,7 +77,7 @@ impl Manager {
     pub(super) fn take_probe_answer(
         &mut self,
         now: Instant,
-        Heard { route, mad }: Heard<'_>,
+        Arrival { route, mad }: Arrival<'_>,
     ) -> bool {
         let Some(id) = mad.get().map(Drep::remote_comm_id) else { return false };
         let index = (mad.tid() as u32 ^ id.get()) as usize;

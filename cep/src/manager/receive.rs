@@ -4,7 +4,8 @@ use rdma_mad::sa::SaMad;
 use rdma_mad::{AprStatus, CommId, Kind, Mad, Message, Rej, Rep, Req, Route, Unreachable};
 
 use super::Manager;
-use super::effects::Heard;
+use super::effects::Arrival;
+use super::paths::PathWork;
 use super::tables::ceps::Adapter;
 use crate::connection::compose;
 use crate::connection::history::Direction;
@@ -22,24 +23,24 @@ impl Manager {
     pub fn handle_mad(&mut self, now: Instant, route: &Route, bytes: &[u8]) {
         let parsed = Mad::parse(bytes).ok().and_then(|mad| Some((mad, Received::of(mad)?)));
         let Some((mad, message)) = parsed else { return self.on_other_class(now, route, bytes) };
-        let heard = Heard { route, mad };
+        let arrival = Arrival { route, mad };
         self.counters.count(Counter::Rx(mad.kind()));
         if self.cannot_take_mads() {
             return self.counters.count(Counter::MemoryFull);
         }
         match message {
-            Received::Req | Received::SidrReq => return self.on_request(now, heard, message),
+            Received::Req | Received::SidrReq => return self.on_request(now, arrival, message),
             Received::Rej(reason) => self.counters.count(Counter::rej_rx(reason)),
             _ => {}
         }
-        let Some(slot) = self.match_ids(heard).or_else(|| self.match_withdrawal(heard)) else {
-            return self.on_unmatched(now, heard);
+        let Some(slot) = self.match_ids(arrival).or_else(|| self.match_withdrawal(arrival)) else {
+            return self.on_unmatched(now, arrival);
         };
         self.peers.set_unreachable(self.ceps[slot].peer, None);
         let cep = &self.ceps[slot].cep;
         match mad.message() {
             Message::Rep(rep) if cep.machine.state() == State::ReqSent => {
-                self.on_first_rep(now, slot, heard, rep);
+                self.on_first_rep(now, slot, arrival, rep);
             }
             Message::Dreq(dreq) if dreq.remote_qpn() != cep.local_qpn => {
                 self.counters.count(Counter::Unexpected);
@@ -47,20 +48,19 @@ impl Manager {
             // A peer can propose paths without end, and each proposal is an event.
             Message::Lap(_) => match self.full_queue() {
                 Some(counter) => self.counters.count(counter),
-                None => self.deliver(now, slot, heard, cep.classify(&self.messages, mad, message)),
+                None => {
+                    self.deliver(now, slot, arrival, cep.classify(&self.messages, mad, message))
+                }
             },
-            _ => self.deliver(now, slot, heard, cep.classify(&self.messages, mad, message)),
+            _ => self.deliver(now, slot, arrival, cep.classify(&self.messages, mad, message)),
         }
     }
 
     #[cold]
     fn on_other_class(&mut self, now: Instant, route: &Route, bytes: &[u8]) {
-        if self.paths.handle_mad(now, route, bytes) {
-            self.serve_paths(now);
-        } else if SaMad::parse(bytes).is_some_and(SaMad::is_response) {
-            self.counters.count(Counter::Unexpected);
-        } else {
-            self.counters.count(Counter::Malformed);
+        if !self.work_on_paths(now, PathWork::Mad(route, bytes)) {
+            let is_answer = SaMad::parse(bytes).is_some_and(SaMad::is_response);
+            self.counters.count(if is_answer { Counter::Unexpected } else { Counter::Malformed });
         }
     }
 
@@ -72,10 +72,10 @@ impl Manager {
         }
     }
 
-    fn match_ids(&mut self, Heard { route, mad }: Heard<'_>) -> Option<Slot> {
+    fn match_ids(&mut self, Arrival { route, mad }: Arrival<'_>) -> Option<Slot> {
         let slot = self.ceps.with_local_id(mad.remote_comm_id())?;
         let cep = &self.ceps[slot].cep;
-        if !cep.hears(route) || cep.awaits_path() {
+        if !cep.is_from_peer(route) || cep.awaits_path() {
             self.counters.count(Counter::Foreign);
             return None;
         }
@@ -83,14 +83,14 @@ impl Manager {
     }
 
     /// A peer that gives up before it has our comm ID names the connection by its own, and its GUID.
-    fn match_withdrawal(&mut self, Heard { route, mad }: Heard<'_>) -> Option<Slot> {
+    fn match_withdrawal(&mut self, Arrival { route, mad }: Arrival<'_>) -> Option<Slot> {
         let guid = mad.get::<Rej>()?.timed_out_guid()?;
         let peer = self.peers.find(PeerAddress::of(route))?;
         self.ceps.with_remote_id(Adapter { peer, guid }, mad.local_comm_id())
     }
 
-    fn on_unmatched(&mut self, now: Instant, heard @ Heard { route, mad }: Heard<'_>) {
-        if self.take_probe_answer(now, heard) {
+    fn on_unmatched(&mut self, now: Instant, arrival @ Arrival { route, mad }: Arrival<'_>) {
+        if self.take_probe_answer(now, arrival) {
             return;
         }
         if mad.kind() != Kind::Dreq {
@@ -101,18 +101,22 @@ impl Manager {
         self.send_if_room(route, &compose::drep_of_unknown(mad), false);
     }
 
-    fn on_first_rep(&mut self, now: Instant, slot: Slot, heard: Heard<'_>, rep: &Rep) {
+    fn on_first_rep(&mut self, now: Instant, slot: Slot, arrival: Arrival<'_>, rep: &Rep) {
         if rep.local_comm_id() == CommId::UNKNOWN {
             return self.counters.count(Counter::Unexpected);
         }
         let entry = &mut self.ceps[slot];
         let req = self.messages.either_way::<Req>(&entry.cep.history);
-        entry.cep.note_reply(req.expect("a CEP keeps its REQ until it is destroyed"), rep);
+        entry.cep.note_reply(
+            req.expect("a CEP keeps its REQ until it is destroyed"),
+            rep,
+            &self.settings.config,
+        );
         let (adapter, qpn) = (entry.adapter(), entry.cep.remote_qpn);
         match self.ceps.with_remote_qp(adapter, qpn) {
-            None => self.deliver(now, slot, heard, Received::Rep),
+            None => self.deliver(now, slot, arrival, Received::Rep),
             Some(old) => {
-                self.deliver(now, slot, heard, Received::StaleRep);
+                self.deliver(now, slot, arrival, Received::StaleRep);
                 self.disconnect_stale(now, old);
             }
         }
@@ -136,7 +140,7 @@ impl Manager {
         &mut self,
         now: Instant,
         slot: Slot,
-        heard: Heard<'_>,
+        arrival: Arrival<'_>,
         message: Received,
     ) {
         let machine = &mut self.ceps[slot].cep.machine;
@@ -144,11 +148,11 @@ impl Manager {
         let step = machine.receive(message);
         match step.verdict {
             // This comes before the step's event is queued.
-            Verdict::Accepted => self.cache(slot, heard.mad, message),
-            Verdict::Duplicate => self.counters.count(Counter::Dup(heard.mad.kind())),
+            Verdict::Accepted => self.cache(slot, arrival.mad, message),
+            Verdict::Duplicate => self.counters.count(Counter::Dup(arrival.mad.kind())),
             Verdict::Ignored => self.counters.count(Counter::Unexpected),
         }
-        self.carry_out(now, slot, before, step, Some(heard));
+        self.carry_out(now, slot, before, step, Some(arrival));
     }
 
     /// Keeps a message that the machine accepted. After a CEP's request, nothing else writes the

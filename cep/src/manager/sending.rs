@@ -7,7 +7,7 @@
 use rdma_mad::{Mad, Rej, Route};
 
 use super::Manager;
-use super::effects::Heard;
+use super::effects::Arrival;
 use crate::connection::machine::Outgoing;
 use crate::values::cid::Slot;
 use crate::{Counter, Counters};
@@ -37,20 +37,20 @@ impl Manager {
         self.outbox.push(&route.map_or(cep.route, |route| cep.route_back(route)), mad);
     }
 
-    /// Sends what the timer asks for, or what the repeat that was `heard` does.
+    /// Sends what the timer asks for, or the answer to a repeat that has arrived.
     pub(super) fn send_again(
         &mut self,
         slot: Slot,
         message: Outgoing,
-        heard: Option<Heard<'_>>,
+        arrival: Option<Arrival<'_>>,
         is_repeat: bool,
     ) {
         let cep = &self.ceps[slot].cep;
-        let answered = heard.map(|heard| heard.mad);
+        let answered = arrival.map(|arrival| arrival.mad);
         let written = cep.written(&self.messages, message).filter(|_| is_repeat).copied();
         let mut mad = written.unwrap_or_else(|| cep.compose(message, answered, &self.settings));
         mad.set_tid(answered.unwrap_or(&mad).tid());
-        let route = heard.map_or(cep.route, |heard| cep.route_back(heard.route));
+        let route = arrival.map_or(cep.route, |arrival| cep.route_back(arrival.route));
         self.send_if_room(&route, &mad, is_repeat);
     }
 

@@ -3,12 +3,13 @@
 use rdma_mad::Mra;
 
 use super::Manager;
-use super::effects::Heard;
+use super::effects::Arrival;
+use super::paths::PathWork;
 use super::tables::windows::Purpose;
 use crate::connection::machine::calls::Expiry;
 use crate::connection::machine::{Outgoing, Timer};
 use crate::values::cid::Slot;
-use crate::{Counter, Instant};
+use crate::{Counter, Instant, PathError};
 
 impl Manager {
     /// Serves the timers that are due, up to `max_timers_per_call`. If more are,
@@ -18,10 +19,7 @@ impl Manager {
     /// would look like silence from its peers.
     pub fn handle_timeout(&mut self, now: Instant) {
         // This comes first, so that a request which never had a path ends for that reason.
-        if self.paths_due().is_some() {
-            self.paths.handle_timeout(now);
-            self.serve_paths(now);
-        }
+        self.work_on_paths(now, PathWork::Timers);
         let is_due = |&(due, _): &(Instant, Slot)| due <= now;
         for _ in 0..self.settings.config.max_timers_per_call.max(1) {
             if let Some((_, slot)) = self.timers.first().filter(is_due) {
@@ -40,6 +38,15 @@ impl Manager {
         if self.windows.queued_for(slot) == Some(Purpose::Closing) {
             return self.send_out_of_turn(now, slot);
         }
+        // A timer runs out this early only if the port had not been described when the request began.
+        let cep = &self.ceps[slot].cep;
+        if cep.awaits_path() && now < cep.times.deadline {
+            if self.paths.is_some() {
+                return self.take_turn(now, slot);
+            }
+            self.counters.count(Counter::PathFailures);
+            return self.lose_path(now, slot, PathError::PortDown);
+        }
         // Lingering ends by forgetting the REJ, so it must not end while that is still owed.
         if !self.ceps[slot].owed.is_empty() && self.ceps[slot].cep.machine.awaited().is_none() {
             return self.timers.set(slot, now + self.settings.config.response_timeout.duration());
@@ -52,7 +59,7 @@ impl Manager {
             self.counters.add(Counter::TimeoutCapped, (expiry == Expiry::MaxWait).into());
         }
         if step.timer == Timer::Retry {
-            self.seek_path(now, slot);
+            self.work_on_paths(now, PathWork::Seek(slot));
         }
         self.carry_out(now, slot, before.state(), step, None);
     }
@@ -68,7 +75,7 @@ impl Manager {
         now: Instant,
         slot: Slot,
         timer: Timer,
-        heard: Option<Heard<'_>>,
+        arrival: Option<Arrival<'_>>,
     ) {
         let (cep, config) = (&self.ceps[slot].cep, &self.settings.config);
         let due = match timer {
@@ -83,7 +90,7 @@ impl Manager {
                     .map_or(due, |at| at.min(due))
             }
             Timer::Extend => {
-                let mra = heard.and_then(|heard| heard.mad.get());
+                let mra = arrival.and_then(|arrival| arrival.mad.get());
                 let asked = mra.map(Mra::service_timeout).unwrap_or_default();
                 let extended = cep.extended_until(now, asked, config, &mut self.counters);
                 self.timers.get(slot).map_or(extended, |due| due.max(extended))
@@ -103,8 +110,9 @@ impl Manager {
             entry.cep.set_deadline(now, None, &self.settings.config);
         }
         if entry.cep.awaits_path() {
-            self.timers.set(slot, entry.cep.times.deadline);
-            return self.seek_path(now, slot);
+            let deadline = entry.cep.times.deadline;
+            let is_sought = self.work_on_paths(now, PathWork::Seek(slot));
+            return self.timers.set(slot, if is_sought { deadline } else { now });
         }
         let may_leave = match awaited {
             // A REP is a reply. If it queued, two hosts with full windows would wait for each other.

@@ -11,8 +11,8 @@ use crate::Instant;
 const MAX_PATHS: usize = 4096;
 /// A path that still works may no longer be the one that the subnet's policy wants.
 const LIFE: Duration = Duration::from_secs(600);
-/// A path this new outlives a doubt, so that a thousand silent requests make one new query.
-const BEYOND_DOUBT: Duration = Duration::from_secs(1);
+/// Do not evict a path younger than this. Otherwise each request that times out would send its own query.
+const MIN_AGE_TO_EVICT: Duration = Duration::from_secs(1);
 
 /// Invariant: it has at most `MAX_PATHS`.
 #[derive(Debug, Default)]
@@ -31,8 +31,8 @@ impl Cache {
         self.0.insert(wanted, (path, now));
     }
 
-    pub(super) fn doubt(&mut self, now: Instant, wanted: &Wanted) {
-        if self.0.get(wanted).is_some_and(|(_, learned)| *learned + BEYOND_DOUBT <= now) {
+    pub(super) fn distrust(&mut self, now: Instant, wanted: &Wanted) {
+        if self.0.get(wanted).is_some_and(|(_, learned)| *learned + MIN_AGE_TO_EVICT <= now) {
             self.0.remove(wanted);
         }
     }

@@ -12,8 +12,9 @@ use super::cache::Cache;
 use super::{PathError, Wanted};
 use crate::Instant;
 
-/// The most queries that are unanswered at once. Others wait their turn.
-const MAX_OUTSTANDING: usize = 16;
+/// The most queries that are unanswered at once. Others wait their turn. Linux lets 16 sends wait
+/// for the subnet administrator, and a query has two: its first copy, and its newest repeat.
+const MAX_OUTSTANDING: usize = 8;
 const AFTER_SILENCE: Duration = Duration::from_secs(1);
 const AFTER_BUSY: Duration = Duration::from_millis(250);
 
@@ -69,7 +70,7 @@ pub struct PathClient<T> {
     waiters: BTreeMap<T, (Wanted, Instant)>,
     deadlines: BTreeSet<(Instant, T)>,
     searches: BTreeMap<Wanted, Search<T>>,
-    /// Those that have yet to be looked for in the cache, and since when there are any.
+    /// Searches not yet checked against the cache. `new_since` is when the oldest was added.
     new: BTreeSet<Wanted>,
     new_since: Option<Instant>,
     unasked: BTreeMap<u64, Wanted>,
@@ -145,8 +146,8 @@ impl<T: Copy + Ord> PathClient<T> {
 
     /// Says that the path found for `wanted` drew no answer. It is dropped, unless it is less than a
     /// second old.
-    pub fn doubt(&mut self, now: Instant, wanted: &PathRecord) {
-        self.cache.doubt(now, &Wanted::new(wanted));
+    pub fn distrust(&mut self, now: Instant, wanted: &PathRecord) {
+        self.cache.distrust(now, &Wanted::new(wanted));
     }
 
     fn finish(&mut self, wanted: Wanted, result: Result<PathRecord, PathError>) {
@@ -238,7 +239,8 @@ impl<T: Copy + Ord> PathClient<T> {
         query.is_unsent = false;
         let wanted = query.wanted.record();
         let mad = SaMad::path_query(query.tid.into(), wanted);
-        Some(Datagram::new(self.subnet.route_to_sa(wanted.local_gid()), mad.as_bytes()))
+        let datagram = Datagram::new(self.subnet.route_to_sa(wanted.local_gid()), mad.as_bytes());
+        Some(if query.tid as u8 == 0 { datagram } else { datagram.repeated() })
     }
 
     /// The next waiter whose wait is over. Each has exactly one answer, unless it is cancelled.

@@ -1,30 +1,36 @@
-//! The routes that a transport gave lately. Asking costs several system calls.
+//! The routes that were looked up lately. Asking the system costs several calls.
 
-use core::net::IpAddr;
+use core::hash::Hash;
 use core::time::Duration;
 use std::time::Instant;
 
-use rdma_mad::Route;
 use rustc_hash::FxHashMap;
 
 /// How long a route is used without asking again, since the routing table can change.
 const LIFE: Duration = Duration::from_secs(1);
 const MAX_ROUTES: usize = 1024;
 
-/// The keys are addresses that the application chose, so the hash needs no secret.
-#[derive(Debug, Default)]
-pub(crate) struct RouteCache(FxHashMap<IpAddr, (Route, Instant)>);
+/// Up to 1,024 routes of type `R`, each under the addresses `K` that were asked about.
+#[derive(Debug)]
+pub struct RouteCache<K, R>(FxHashMap<K, (R, Instant)>);
 
-impl RouteCache {
-    /// The last route to `peer`, and whether it is recent enough to use without asking.
-    pub(crate) fn get(&self, now: Instant, peer: IpAddr) -> Option<(Route, bool)> {
-        self.0.get(&peer).map(|&(route, asked)| (route, now < asked + LIFE))
+impl<K, R> Default for RouteCache<K, R> {
+    fn default() -> Self {
+        Self(FxHashMap::default())
+    }
+}
+
+impl<K: Eq + Hash, R: Copy> RouteCache<K, R> {
+    /// The last route for `key`, and whether it is under a second old.
+    pub fn get(&self, now: Instant, key: K) -> Option<(R, bool)> {
+        self.0.get(&key).map(|&(route, asked)| (route, now < asked + LIFE))
     }
 
-    pub(crate) fn insert(&mut self, now: Instant, peer: IpAddr, route: Route) {
+    /// Keeps a route that was looked up `now`.
+    pub fn insert(&mut self, now: Instant, key: K, route: R) {
         if self.0.len() >= MAX_ROUTES {
             self.0.clear();
         }
-        self.0.insert(peer, (route, now));
+        self.0.insert(key, (route, now));
     }
 }

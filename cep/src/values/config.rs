@@ -36,6 +36,9 @@ pub struct Config {
     pub min_rnr_timer: RnrTimer,
     /// The initiator depth and responder resources, where a call gives none. Default 16.
     pub read_depth: u8,
+    /// Whether read depths are lowered to what the REQ offered, in our REP and in the peer's. Linux
+    /// takes both on trust, which suits a program that knows its adapter's limits. Default true.
+    pub lowers_read_depths: bool,
     /// The most unanswered requests to one peer, and apart from them the most unanswered DREQs.
     /// Others wait their turn; replies never do. Default 128, a quarter of a Linux peer's receive
     /// queue.
@@ -69,7 +72,7 @@ pub struct Config {
 
 impl Config {
     /// How long the keepalive waits for the answer to one probe, if it probes every `interval`.
-    pub(crate) fn probe_patience(&self, interval: Duration) -> Duration {
+    pub(crate) fn probe_timeout(&self, interval: Duration) -> Duration {
         (interval / 2).min(self.response_timeout.duration())
     }
 }
@@ -85,6 +88,7 @@ impl Default for Config {
             ca_ack_delay: TimeExponent::masked(15),
             min_rnr_timer: RnrTimer::default(),
             read_depth: 16,
+            lowers_read_depths: true,
             window: 128,
             backlog: 4096,
             max_connections: 1 << 21,

@@ -193,6 +193,16 @@ impl Default for Counters {
     }
 }
 
+/// The sum of each counter, as over several managers.
+impl core::ops::Add<&Counters> for Counters {
+    type Output = Self;
+
+    fn add(mut self, other: &Self) -> Self {
+        self.0.iter_mut().zip(other.0).for_each(|(sum, value)| *sum += value);
+        self
+    }
+}
+
 impl Index<Counter> for Counters {
     type Output = u64;
 

@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::Args;
+use rdma_cep_emulator::protocol::{DEFAULT_SOCKET, SOCKET_VARIABLE};
 
 use super::{LinkArgs, parse_address};
-use crate::serve::wire::{DEFAULT_SOCKET, SOCKET_VARIABLE};
 
 #[derive(Debug, Args)]
 pub(crate) struct ServerArgs {
@@ -19,9 +19,12 @@ pub(crate) struct ServerArgs {
 #[derive(Debug, Args)]
 #[command(mut_arg("via", |via| via.default_value("umad")))]
 pub(crate) struct ServeArgs {
-    /// Any address or GID of the port to own; a wildcard takes the first that is active
-    #[arg(value_name = "ADDR", default_value = "::")]
-    pub(crate) address: IpAddr,
+    /// An address or GID of each port to own [default: every port that is free]
+    #[arg(value_name = "ADDR")]
+    pub(crate) addresses: Vec<IpAddr>,
+    /// The type of service, or traffic class, of a RoCE connection whose program sets none
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub(crate) tos: u8,
     #[command(flatten)]
     pub(crate) link: LinkArgs,
     #[command(flatten)]

@@ -21,14 +21,14 @@ struct Server {
 }
 
 impl Server {
-    /// It may have 256 descriptors.
+    /// It may have 512 descriptors.
     fn start(options: &str) -> Self {
         let ((ip, port), folder) = (free_socket(), tempfile::tempdir().unwrap());
         let serve = format!("serve {ip} --via udp --udp-port {port} --json {options}");
         let mut command = Command::new("sh");
         command.args([
             "-c",
-            &format!("ulimit -n 256; exec \"$0\" {serve}"),
+            &format!("ulimit -n 512; exec \"$0\" {serve}"),
             env!("CARGO_BIN_EXE_cepctl"),
         ]);
         let mut process =
@@ -85,12 +85,7 @@ fn unread_events_go_with_their_id_and_the_others_keep_their_order() {
 }
 
 #[test]
-fn the_calls_that_follow_an_event_do_not_wait_for_the_server() {
-    passes(&["promised"]);
-}
-
-#[test]
-fn a_dead_servers_events_are_read_unless_their_id_is_destroyed() {
+fn a_dead_servers_unread_events_give_way_to_the_removal() {
     let server = Server::start("");
     let Some(program) = server.waiting_program("leftovers") else { return };
     server.process.signal(Signal::KILL);

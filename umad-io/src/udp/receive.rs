@@ -8,9 +8,9 @@ use std::sync::{Mutex, PoisonError};
 use rdma_mad::roce::{DataPacket, Flow, Frame, FrameError};
 use rdma_mad::{PKey, QKey, Route};
 
-use super::evidence::Evidence;
 use super::icmp;
 use super::options::UdpOptions;
+use super::packet_log::PacketLog;
 use super::sys::{self, Incoming};
 use crate::mtu::{self, Mtus};
 use crate::transport::Undelivered;
@@ -43,7 +43,7 @@ pub(super) struct Sorter {
     /// The mutex is never locked. It only lets a handler that is not `Sync` be in a `Udp`, which is.
     pub(super) handler: Mutex<Option<Handler>>,
     pub(super) mtus: Mtus,
-    pub(super) evidence: Evidence,
+    pub(super) packet_log: PacketLog,
 }
 
 impl Receiver {
@@ -54,7 +54,7 @@ impl Receiver {
             flow: None,
             handler: Mutex::new(None),
             mtus: Mtus::new(options.max_mtu),
-            evidence: Evidence::default(),
+            packet_log: PacketLog::default(),
         };
         let memory = vec![0; sys::BATCH * BUFFER_LEN].into_boxed_slice();
         Self { memory, buffers: MIN_BUFFERS, calls_until_icmp: 0, sorter }
@@ -109,7 +109,11 @@ impl Sorter {
             self.flow = Flow::new(incoming.from, to).ok().map(|flow| (ends, flow));
         }
         let (Some((_, flow)), false) = (&self.flow, incoming.bytes.is_empty()) else {
-            self.evidence.note(ends, (incoming.traffic_class, Default::default()), incoming.bytes);
+            self.packet_log.note(
+                ends,
+                (incoming.traffic_class, Default::default()),
+                incoming.bytes,
+            );
             stats.malformed += 1;
             return 1;
         };
@@ -141,7 +145,7 @@ impl Sorter {
                 Ok(())
             });
             if stats.data_packets == data_packets {
-                self.evidence.note(ends, (incoming.traffic_class, Default::default()), segment);
+                self.packet_log.note(ends, (incoming.traffic_class, Default::default()), segment);
             }
             match sorted {
                 Ok(()) => {}

@@ -7,8 +7,8 @@ use rdma_mad::{Datagram, Route, Unreachable};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
-use super::evidence::Evidence;
 use super::options::UdpOptions;
+use super::packet_log::PacketLog;
 use super::sys::{self, Outgoing};
 use super::{icmp, socket};
 use crate::source;
@@ -29,7 +29,7 @@ pub(super) struct Sender {
     /// It only grows, so that no frame is cleared before it is written.
     frames: Vec<Frame>,
     runs: Vec<Outgoing>,
-    pub(super) evidence: Evidence,
+    pub(super) packet_log: PacketLog,
 }
 
 impl Sender {
@@ -43,7 +43,7 @@ impl Sender {
             flow: None,
             frames: Vec::new(),
             runs: Vec::new(),
-            evidence: Evidence::default(),
+            packet_log: PacketLog::default(),
         }
     }
 
@@ -119,14 +119,14 @@ impl Sender {
     }
 
     fn note_sent(&mut self, sent: &[Datagram], port: u16) {
-        if !self.evidence.is_wanted() {
+        if !self.packet_log.is_wanted() {
             return;
         }
         for (datagram, frame) in sent.iter().zip(&self.frames) {
             let (route, ([mut from, to], _)) =
                 (datagram.route(), address(self.local, datagram.route()));
             from.set_port(port);
-            self.evidence.note(
+            self.packet_log.note(
                 [from, to],
                 (route.traffic_class, route.flow_label),
                 frame.as_bytes(),

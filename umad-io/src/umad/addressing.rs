@@ -60,6 +60,10 @@ impl Addressing {
         self.interfaces[usize::from(first)]
     }
 
+    pub(super) fn interface(&self, gid_index: u8) -> u32 {
+        self.interfaces[usize::from(gid_index)]
+    }
+
     /// The header that sends along `route`, if the port has its source and its partition.
     pub(super) fn header(&mut self, route: &Route, now: Instant) -> Option<Header> {
         self.follow_subnet(now);

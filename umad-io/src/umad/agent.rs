@@ -35,6 +35,8 @@ const CM_CLASS: u8 = 7;
 const SA_CLASS: u8 = 3;
 /// OpenSM drops a query that has waited this long.
 const ANSWER_WITHIN_MS: u32 = 10_000;
+/// A repeat stops waiting before the next is due. Linux holds further sends back while 16 wait.
+const REPEAT_ANSWER_WITHIN_MS: u32 = 900;
 const METHOD_SEND: u64 = 1 << 3;
 /// Omni-Path's. The kernel fails every read until one has room for the MAD that is first in line.
 const LONGEST_MAD: usize = 2048;
@@ -157,9 +159,14 @@ impl Agent {
     }
 
     /// Sends to the subnet administrator. The kernel drops an answer that no send waits for.
-    pub(super) fn write_query(&self, mut record: Record) -> Result<(), WriteError> {
+    pub(super) fn write_query(
+        &self,
+        mut record: Record,
+        is_repeat: bool,
+    ) -> Result<(), WriteError> {
         record.header.agent = self.sa_id.ok_or(WriteError::Invalid)?;
-        record.header.timeout_ms = ANSWER_WITHIN_MS;
+        record.header.timeout_ms =
+            if is_repeat { REPEAT_ANSWER_WITHIN_MS } else { ANSWER_WITHIN_MS };
         self.write_record(&record)
     }
 

@@ -33,6 +33,26 @@ impl Port {
         Self::under(Path::new("/sys/class"))
     }
 
+    /// The port that has the address `ip`, or for a wildcard the first that is active.
+    pub fn with_address(ip: IpAddr) -> io::Result<Self> {
+        let ports = Self::all()?;
+        if ports.is_empty() {
+            let why = "no umad device: this host needs an RDMA port and `modprobe ib_umad`; \
+                       for QPs of your own on RoCE, use the UDP transport";
+            return Err(io::Error::new(ErrorKind::NotFound, why));
+        }
+        let fits = |port: &&Self| match ip.is_unspecified() {
+            true => port.is_active(),
+            false => port.gid_index(ip.into()).is_some(),
+        };
+        // An InfiniBand port that is down can wait for its subnet manager, and says so meanwhile.
+        let waiting = ports.iter().find(|port| ip.is_unspecified() && !port.is_roce());
+        ports.iter().find(fits).or(waiting).cloned().ok_or_else(|| {
+            let why = format!("{ip} is not an address of an active RDMA port: see `rdma link`");
+            io::Error::new(ErrorKind::AddrNotAvailable, why)
+        })
+    }
+
     pub(super) fn under(classes: &Path) -> io::Result<Vec<Self>> {
         let entries = match fs::read_dir(classes.join("infiniband_mad")) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),

@@ -50,15 +50,15 @@ impl SocketBackend {
         let local = stream.local_addr()?;
         let mut ours = self.offer(local.ip(), params.qpn, params.responder_resources, is_lookup);
         ours.mtu = ours.mtu.min(params.mtu.unwrap_or(rdma_mad::Mtu::BYTES_1024));
-        let patience = params.timeout.unwrap_or(self.patience()).min(self.config.max_wait);
+        let timeout = params.timeout.unwrap_or(self.timeout()).min(self.config.max_wait);
         let serial = self.serials.next();
         let link = Link {
             initiator_depth: params.initiator_depth.unwrap_or(self.config.read_depth),
             request_pdata: params.pdata.into(),
-            deadline_is_callers: params.timeout == Some(patience),
+            deadline_is_callers: params.timeout == Some(timeout),
             ..Link::new(serial, Machine::outgoing(is_lookup), stream, [local, peer], ours)
         };
-        let slot = self.insert(link, patience)?;
+        let slot = self.insert(link, timeout)?;
         if refused.is_some() {
             self.on_hangup(slot, refused.as_ref());
         }

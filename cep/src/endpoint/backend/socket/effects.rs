@@ -177,7 +177,7 @@ impl SocketBackend {
         if let Some(kind) = step.event {
             self.raise(slot, kind);
         }
-        let (now, patience) = (self.clock.now(), self.patience());
+        let (now, timeout) = (self.clock.now(), self.timeout());
         let link = &mut self.links[slot.index()];
         let after = link.machine.phase();
         if before != after {
@@ -188,7 +188,7 @@ impl SocketBackend {
             self.usage.add(slot, link, after);
             // The timer of a connect runs on from `Connecting`: it covers the whole wait for the reply.
             if after == Phase::RepSent {
-                self.timers.set(slot, now + patience);
+                self.timers.set(slot, now + timeout);
             } else if !link.machine.awaits_peer() {
                 self.timers.stop(slot);
             }
@@ -247,7 +247,7 @@ impl SocketBackend {
     }
 
     /// How long an answer may take: as long as the same settings would repeat a MAD.
-    pub(super) fn patience(&self) -> Duration {
+    pub(super) fn timeout(&self) -> Duration {
         let transmissions = u32::from(self.config.max_cm_retries.get()) + 1;
         (self.config.response_timeout.duration() * transmissions).min(self.config.max_wait)
     }

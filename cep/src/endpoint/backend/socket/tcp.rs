@@ -195,7 +195,7 @@ impl SocketBackend {
     }
 
     /// Adds a new link, whose peer has `patience` to say something.
-    pub(super) fn insert(&mut self, mut link: Link, patience: Duration) -> io::Result<Slot> {
+    pub(super) fn insert(&mut self, mut link: Link, timeout: Duration) -> io::Result<Slot> {
         let slot = Slot::new(self.links.vacant_key());
         if let Some(stream) = &mut link.stream {
             stream.set_nodelay(true)?;
@@ -207,7 +207,7 @@ impl SocketBackend {
         link.since = self.clock.now();
         self.usage.add(slot, &link, link.machine.phase());
         self.timers.reserve(slot);
-        self.timers.set(slot, link.since + patience);
+        self.timers.set(slot, link.since + timeout);
         self.links.insert(link);
         Ok(slot)
     }
@@ -216,12 +216,12 @@ impl SocketBackend {
 /// Has TCP probe an established link as the manager would, in the whole seconds that it counts.
 pub(super) fn start_keepalive(stream: &TcpStream, config: &Config) -> io::Result<()> {
     let Some(interval) = config.keepalive else { return Ok(()) };
-    let [idle, patience] = [interval, config.probe_patience(interval)]
+    let [idle, timeout] = [interval, config.probe_timeout(interval)]
         .map(|time| time.clamp(Duration::from_secs(1), Duration::from_secs(i16::MAX as u64)));
     sockopt::set_tcp_keepidle(stream, idle)?;
-    sockopt::set_tcp_keepintvl(stream, patience)?;
+    sockopt::set_tcp_keepintvl(stream, timeout)?;
     // A count of probes would not do: none is sent while our last message is unacknowledged.
-    let silence = idle + patience * (u32::from(config.max_cm_retries.get()) + 1);
+    let silence = idle + timeout * (u32::from(config.max_cm_retries.get()) + 1);
     Ok(sockopt::set_tcp_user_timeout(stream, silence.as_millis() as u32)?)
 }
 

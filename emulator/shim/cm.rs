@@ -1,0 +1,76 @@
+//! Writing to the rdma_cm device: following a command's pointers and descriptors.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use crate::channel::Channel;
+use crate::protocol::caller::Command;
+use crate::protocol::caller::errno::{EBADF, EINVAL};
+use crate::protocol::code::*;
+use crate::protocol::{self, Errno, Request};
+use crate::sys::{self, EFAULT};
+
+/// Where a command's response goes, if it has one.
+fn response_address(command: Command<'_>) -> Option<u64> {
+    let offset = match command.code {
+        CREATE_ID => 8,
+        DESTROY_ID | QUERY_ROUTE | INIT_QP_ATTR | GET_EVENT | MIGRATE_ID | QUERY => 0,
+        JOIN_IP_MCAST | JOIN_MCAST | LEAVE_MCAST => 0,
+        _ => return None,
+    };
+    Some(command.at(offset).map_or(0, u64::from_ne_bytes))
+}
+
+/// The address and the length of an option's value.
+fn option(command: Command<'_>) -> Option<(u64, usize)> {
+    let (address, len) = (u64::from_ne_bytes(command.at(0)?), u32::from_ne_bytes(command.at(20)?));
+    (command.code == SET_OPTION && len != 0).then_some((address, len as usize))
+}
+
+/// # Safety
+/// The addresses in the command must be valid, or null.
+pub(crate) unsafe fn write(channel: Channel, bytes: &[u8]) -> Result<(), Errno> {
+    let command = Command::parse(bytes).ok_or(EINVAL)?;
+    let option = match option(command) {
+        Some((_, len)) if len > protocol::MAX_OPTION => return Err(EINVAL),
+        Some((0, _)) => return Err(EFAULT),
+        // SAFETY: the caller vouches for the address.
+        Some((address, len)) => unsafe { sys::bytes_at(address, len) },
+        None => &[],
+    };
+    if response_address(command) == Some(0) {
+        return Err(EFAULT);
+    }
+    let call = |on: Channel, request| on.with_caller(None, |caller| caller.call(request));
+    let migration = command.operands().filter(|_| command.code == MIGRATE_ID);
+    let source = migration.and_then(|[id, fd]| Some((id, Channel::of(fd as RawFd)?)));
+    if let Some((id, source)) = source {
+        call(source, Request::Release { id, to: channel.name.channel })?;
+    }
+    let response = channel.with_caller(None, |caller| caller.write(command, option))?;
+    if let Some((_, source)) = source {
+        // The ID may have taken the last of that channel's events with it.
+        let _ = call(source, Request::Resignal);
+    }
+    if let Some(address) = response_address(command) {
+        let bytes = response.bytes();
+        // SAFETY: the caller vouches for the address, and for this much room there.
+        unsafe { sys::copy_to(address, &bytes[..bytes.len().min(command.room)]) };
+    }
+    Ok(())
+}
+
+/// Holds back, for a second, the failure of a wait for an event on a channel that is closed.
+///
+/// rping closes its channel and exits while another thread goes back to wait, and it exits with a
+/// failure if that wait fails first. Our slower calls make that race likelier. librdmacm reads `fd`
+/// from memory that it has freed, so it may be any number.
+pub(crate) fn linger_if_closed(fd: RawFd, bytes: &[u8], result: Option<Result<(), Errno>>) {
+    if Command::parse(bytes).is_some_and(|command| command.code == GET_EVENT) {
+        sys::undisturbed(|| {
+            if result.map_or(!sys::is_open(fd), |result| result == Err(EBADF)) {
+                std::thread::sleep(Duration::from_secs(1));
+            }
+        });
+    }
+}

@@ -1,0 +1,310 @@
+//! The host of the rdma_cm device: a driver for each port that the server owns, and the kernel's
+//! routes and neighbours.
+
+mod probe;
+mod routing;
+mod umad_ports;
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::{self, BufWriter};
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time;
+
+use rdma_cep::mad::{Guid, Mtu, Route, ServiceLevel};
+use rdma_cep::rdma_cm::RouteCache;
+use rdma_cep::transport::{Location, Recorder, Tap, Transport, UdpOptions};
+use rdma_cep::{Config, Counters, Driver, Instant, Manager};
+use rustix::io::{Errno, Result};
+
+pub(crate) use self::routing::Notice;
+use self::routing::{Link, Routing};
+use self::umad_ports::UmadPorts;
+use crate::report::LogEntry;
+use crate::ucma::host::{Adapter, AdapterKey, Host, IpRoute, NextHop, RouteQuery};
+
+/// Each joined group takes a socket.
+const MAX_GROUPS: usize = 64;
+
+/// What the server is to own.
+pub enum Ports {
+    /// The RDMA ports that have these addresses. With none, or with a wildcard, all that are free.
+    Umad(Vec<IpAddr>),
+    /// A UDP socket on each address, for programs that bring QPs of their own.
+    Udp(Vec<IpAddr>, UdpOptions),
+}
+
+/// How a server is set up.
+pub struct Settings {
+    /// What it owns.
+    pub ports: Ports,
+    /// The type of service of a RoCE connection whose program sets none.
+    pub default_tos: u8,
+    /// Where packets are recorded.
+    pub recording: Option<BufWriter<File>>,
+}
+
+type SharedRecorder = Arc<Mutex<Recorder<BufWriter<File>>>>;
+
+/// A port that has been opened.
+struct Opened {
+    transport: Box<dyn Transport>,
+    name: String,
+    /// The machine gives it its key and its type of service.
+    adapter: Adapter,
+    config: Config,
+}
+
+/// A port that is being served.
+pub(crate) struct Served {
+    pub(crate) driver: Driver<Box<dyn Transport>>,
+    pub(crate) name: String,
+    pub(crate) adapter: Adapter,
+}
+
+/// The ports, and what the kernel knows of the network.
+pub struct Machine {
+    began: time::Instant,
+    pub(crate) served: BTreeMap<AdapterKey, Served>,
+    last_key: AdapterKey,
+    /// `None` unless the ports are RDMA ports, which can go and return.
+    umad_ports: Option<UmadPorts>,
+    default_tos: u8,
+    recorder: Option<SharedRecorder>,
+    pub(crate) routing: Routing,
+    routes: RouteCache<RouteQuery, IpRoute>,
+    links: RouteCache<u32, Link>,
+    /// The socket that holds each membership, and how many IDs share it.
+    groups: HashMap<(u32, Ipv4Addr), (UdpSocket, usize)>,
+    /// What the ports that have gone had counted.
+    past_counters: Counters,
+    pub(crate) log: Vec<LogEntry>,
+}
+
+impl Machine {
+    /// Claims the ports.
+    pub fn open(Settings { ports, default_tos, recording }: Settings) -> anyhow::Result<Self> {
+        let mut log = Vec::new();
+        let (umad_ports, mut opened) = match ports {
+            Ports::Umad(addresses) => UmadPorts::claim(&addresses, &mut log)
+                .map(|(ports, opened)| (Some(ports), opened))?,
+            Ports::Udp(addresses, options) => (
+                None,
+                addresses
+                    .into_iter()
+                    .map(|ip| open_udp(ip, &options))
+                    .collect::<io::Result<_>>()?,
+            ),
+        };
+        let is_infiniband = opened.iter_mut().all(|port| port.transport.subnet().is_some());
+        let start = if is_infiniband { Recorder::infiniband } else { Recorder::new };
+        let mut machine = Self {
+            began: time::Instant::now(),
+            served: BTreeMap::new(),
+            last_key: 0,
+            umad_ports,
+            default_tos,
+            recorder: recording.map(start).transpose()?.map(Mutex::new).map(Arc::new),
+            routing: Routing::open()?,
+            routes: RouteCache::default(),
+            links: RouteCache::default(),
+            groups: HashMap::new(),
+            past_counters: Counters::default(),
+            log,
+        };
+        opened.into_iter().try_for_each(|port| machine.serve(port).map(drop))?;
+        Ok(machine)
+    }
+
+    fn serve(
+        &mut self,
+        Opened { mut transport, name, adapter, config }: Opened,
+    ) -> io::Result<Adapter> {
+        if let Some(recorder) = &self.recorder {
+            transport = Box::new(Tap::sharing(transport, Arc::clone(recorder)));
+        }
+        self.last_key += 1;
+        let adapter = Adapter { key: self.last_key, default_tos: self.default_tos, ..adapter };
+        self.served
+            .insert(adapter.key, Served { driver: Driver::new(transport, config)?, name, adapter });
+        Ok(adapter)
+    }
+
+    /// The names of the ports.
+    pub fn names(&self) -> Vec<&str> {
+        self.served.values().map(|port| &*port.name).collect()
+    }
+
+    /// The umad devices of the ports.
+    pub fn nodes(&self) -> Vec<PathBuf> {
+        self.umad_ports.as_ref().map(UmadPorts::nodes).unwrap_or_default()
+    }
+
+    /// The sum over all ports, past ones too.
+    pub fn counters(&self) -> Counters {
+        self.served
+            .values()
+            .fold(self.past_counters.clone(), |sum, port| sum + &port.driver.counters())
+    }
+
+    /// When [`claim_new_ports`](Self::claim_new_ports) should next be called.
+    pub(crate) fn next_scan(&self) -> Option<time::Instant> {
+        self.umad_ports.as_ref().map(UmadPorts::next_scan)
+    }
+
+    pub(crate) fn claim_new_ports(&mut self) -> io::Result<Vec<Adapter>> {
+        let opened =
+            self.umad_ports.as_mut().map(|ports| ports.scan(&mut self.log)).unwrap_or_default();
+        self.log.extend(opened.iter().map(|port| LogEntry::PortAdded(port.name.clone())));
+        opened.into_iter().map(|port| self.serve(port)).collect()
+    }
+
+    /// Lets go of a port whose transport has failed with `error`. Only an RDMA port that was removed
+    /// can be done without: any other failure, such as a full disk under a recording, is given back.
+    pub(crate) fn drop_port(&mut self, adapter: AdapterKey, error: io::Error) -> io::Result<()> {
+        let (Some(ports), io::ErrorKind::NetworkDown) = (&mut self.umad_ports, error.kind()) else {
+            return Err(error);
+        };
+        let port =
+            self.served.remove(&adapter).expect("the server names only ports that are served");
+        self.past_counters = port.driver.counters() + &self.past_counters;
+        ports.forget(&port.name);
+        self.log.push(LogEntry::PortRemoved(port.name));
+        Ok(())
+    }
+
+    pub(crate) fn to_system(&self, time: Instant) -> time::Instant {
+        self.began + time.duration_since(Instant::ORIGIN)
+    }
+
+    fn driver(&mut self, adapter: AdapterKey) -> &mut Driver<Box<dyn Transport>> {
+        &mut self
+            .served
+            .get_mut(&adapter)
+            .expect("the device forgets an adapter before the machine does")
+            .driver
+    }
+
+    fn link(&mut self, interface: u32) -> Result<Link> {
+        let now = time::Instant::now();
+        if let Some((link, true)) = self.links.get(now, interface) {
+            return Ok(link);
+        }
+        self.routing.link(interface).inspect(|&link| self.links.insert(now, interface, link))
+    }
+
+    /// A socket on one address sends from it, whichever source the routing table would choose.
+    fn socket_source(&self, peer: IpAddr) -> Option<IpAddr> {
+        let addresses = self.served.values().map(|port| port.driver.transport().local_ip());
+        addresses
+            .filter(|_| self.umad_ports.is_none())
+            .find(|ip| !ip.is_unspecified() && ip.is_ipv4() == peer.is_ipv4())
+    }
+
+    fn ask_for_route(&mut self, query: RouteQuery) -> Result<IpRoute> {
+        let mut way = self.routing.route(query)?;
+        let is_served = self.served.values().any(|port| port.driver.transport().serves(way.source));
+        if let Some(source) =
+            self.socket_source(query.peer).filter(|_| !is_served && query.source.is_none())
+        {
+            way = self.routing.route(RouteQuery { source: Some(source), ..query })?;
+        }
+        let mut route = Route::ip(way.source, query.peer);
+        if matches!(way.source, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
+            route.scope_id = if way.is_local { query.interface } else { way.interface };
+        }
+        // A route to this host is over loopback, but the QPs' packets go by the port that has the address.
+        let own =
+            self.served.values_mut().find_map(|port| port.driver.transport_mut().locate(&route));
+        let link = own.map(|at| at.interface).filter(|&index| way.is_local && index != 0);
+        let mtu = Mtu::for_ip_mtu(self.link(link.unwrap_or(way.interface))?.mtu);
+        route.max_mtu = Some(mtu).filter(|mtu| *mtu < Mtu::BYTES_4096);
+        Ok(match way.is_local {
+            true => IpRoute { route, interface: 0, next_hop: NextHop::Resolved(None) },
+            false => IpRoute {
+                route,
+                interface: way.interface,
+                next_hop: self.routing.next_hop(&way, query.peer),
+            },
+        })
+    }
+}
+
+fn open_udp(ip: IpAddr, options: &UdpOptions) -> io::Result<Opened> {
+    let adapter = Adapter {
+        key: 0,
+        guid: Guid::new(0),
+        device_index: None,
+        port: 1,
+        is_roce: true,
+        first_gid: ip.into(),
+        default_tos: 0,
+    };
+    Ok(Opened {
+        transport: Box::new(options.bind(ip)?),
+        name: format!("UDP at {ip}"),
+        adapter,
+        config: crate::ucma::config(),
+    })
+}
+
+impl Host for Machine {
+    fn now(&self) -> Instant {
+        Instant::ORIGIN + self.began.elapsed()
+    }
+
+    fn manager(&mut self, adapter: AdapterKey) -> (Instant, &mut Manager) {
+        let driver = self.driver(adapter);
+        (driver.now(), driver.manager_mut())
+    }
+
+    fn locate(&mut self, adapter: AdapterKey, route: &Route) -> Option<Location> {
+        let transport = self.driver(adapter).transport_mut();
+        match transport.ca_guid() {
+            Some(_) => transport.locate(route),
+            None => transport.serves(route.local_gid.ip()).then(Location::default),
+        }
+    }
+
+    fn has_address(&mut self, ip: IpAddr) -> bool {
+        UdpSocket::bind((ip, 0)).is_ok()
+    }
+
+    fn route(&mut self, query: RouteQuery) -> Result<IpRoute> {
+        let now = time::Instant::now();
+        if let Some((route, true)) = self.routes.get(now, query) {
+            return Ok(route);
+        }
+        let route = self.ask_for_route(query)?;
+        if route.next_hop != NextHop::Unresolved {
+            self.routes.insert(now, query, route);
+        }
+        Ok(route)
+    }
+
+    fn service_level(&mut self, interface: u32, tos: u8) -> ServiceLevel {
+        self.link(interface).map(|link| link.service_level(tos)).unwrap_or_default()
+    }
+
+    fn join_group(&mut self, interface: u32, group: Ipv4Addr) -> Result<()> {
+        let is_full = self.groups.len() >= MAX_GROUPS;
+        match self.groups.get_mut(&(interface, group)) {
+            Some((_, members)) => *members += 1,
+            None if is_full => return Err(Errno::NOBUFS),
+            None => {
+                _ = self
+                    .groups
+                    .insert((interface, group), (routing::member_of(interface, group)?, 1))
+            }
+        }
+        Ok(())
+    }
+
+    fn leave_group(&mut self, interface: u32, group: Ipv4Addr) {
+        if let Some((socket, members @ 2..)) = self.groups.remove(&(interface, group)) {
+            self.groups.insert((interface, group), (socket, members - 1));
+        }
+    }
+}
