@@ -54,6 +54,20 @@ impl<T: Transport> Driver<T> {
         Ok(Self { engine, transport, routes: RouteCache::default() })
     }
 
+    /// The same, where each of the manager's times takes `scale` times as long, and so does each
+    /// timeout that is given to this driver. With 0.01, a test of a 77 s timeout takes under a second.
+    pub fn with_time_scale(transport: T, config: Config, scale: f64) -> io::Result<Self> {
+        if !(1e-4..=1e4).contains(&scale) {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "give a time scale from 0.0001 to 10000",
+            ));
+        }
+        let mut driver = Self::new(transport, config)?;
+        driver.engine.clock.scale = Some(scale).filter(|scale| *scale != 1.0);
+        Ok(driver)
+    }
+
     /// The manager, for queries.
     pub fn manager(&self) -> &Manager {
         &self.engine.manager
@@ -128,7 +142,8 @@ impl<T: Transport> Driver<T> {
         let mut packets = self.receive()?;
         if packets == 0 && timeout != Some(Duration::ZERO) {
             let until_timer = self.engine.deadline().map(|due| due.duration_since(self.now()));
-            self.transport.wait([timeout, until_timer].into_iter().flatten().min())?;
+            let wait = [timeout, until_timer].into_iter().flatten().min();
+            self.transport.wait(wait.map(|wait| self.engine.clock.system_duration(wait)))?;
             packets = self.receive()?;
         }
         // A caller that finds a few packets on every turn would otherwise never see an empty queue.

@@ -9,6 +9,7 @@
 mod areas;
 mod channel;
 mod cm;
+mod crashes;
 mod discovery;
 #[allow(
     dead_code,
@@ -40,7 +41,10 @@ static AT_LOAD: extern "C" fn() = {
             sendmsg(-1, std::ptr::null(), 0);
             mmap(std::ptr::null_mut(), 0, 0, 0, -1, 0);
             mmap64(std::ptr::null_mut(), 0, 0, 0, -1, 0);
+            sigaction(0, std::ptr::null(), std::ptr::null_mut());
+            signal(0, 0);
         });
+        crashes::watch_if_asked();
     }
     find_next_functions
 };
@@ -134,6 +138,31 @@ mmap_functions! {
     mmap64(i64);
 }
 
+/// # Safety
+/// As for the C library's function.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn signal(number: c_int, handler: usize) -> isize {
+    let handler = crashes::in_place_of(number, handler);
+    // SAFETY: the caller's own arguments go to the function that it meant, or our handler does.
+    unsafe { next!(signal(number: c_int, handler: usize) -> isize) }
+}
+
+/// # Safety
+/// As for the C library's function. Its structure begins with the handler.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sigaction(number: c_int, new: *const usize, old: *mut usize) -> c_int {
+    // SAFETY: the caller's own arguments go to the function that it meant.
+    unsafe {
+        let is_replaced =
+            new.as_ref().is_some_and(|&handler| crashes::in_place_of(number, handler) != handler);
+        let result = next!(sigaction(number: c_int, new: *const usize, old: *mut usize) -> c_int);
+        if is_replaced {
+            signal(number, crashes::DEFAULT);
+        }
+        result
+    }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
     if let Err(errno) = discovery::allow_socket(domain, protocol) {
@@ -196,6 +225,6 @@ fn might_be_command(mut bytes: &[u8]) -> bool {
     match bytes.len() {
         ..=8 => channel::is_in_use(),
         _ => protocol::take(&mut bytes)
-            .is_some_and(|code| u32::from_ne_bytes(code) & !verbs::EXTENDED < 256),
+            .is_some_and(|code| u32::from_ne_bytes(code) & !protocol::verbs_code::EXTENDED < 256),
     }
 }

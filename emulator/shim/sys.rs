@@ -110,6 +110,7 @@ impl Message {
 
 unsafe extern "C" {
     safe fn __errno_location() -> *mut c_int;
+    pub(crate) safe fn raise(signal: c_int) -> c_int;
     safe fn geteuid() -> u32;
     safe fn kill(pid: u32, signal: c_int) -> c_int;
     safe fn socketpair(domain: c_int, kind: c_int, protocol: c_int, fds: &mut [c_int; 2]) -> c_int;
@@ -240,6 +241,17 @@ pub(crate) fn own_name(fd: RawFd) -> Option<[u8; Name::LEN]> {
 pub(crate) fn set_nonblocking(socket: &OwnedFd, is_nonblocking: bool) {
     // SAFETY: this command takes a number.
     unsafe { fcntl(socket.as_raw_fd(), F_SETFL, if is_nonblocking { O_NONBLOCK } else { 0 }) };
+}
+
+/// It allocates nothing, so a signal handler may call it.
+pub(crate) fn open_to_append(path: &std::ffi::CStr) -> Option<std::fs::File> {
+    const WRITE_AND_APPEND: c_int = 1 | 0o2000;
+    // SAFETY: the path is a C string, and the descriptor is new.
+    unsafe {
+        checked(crate::open(path.as_ptr(), WRITE_AND_APPEND, 0))
+            .ok()
+            .map(|fd| std::fs::File::from_raw_fd(fd))
+    }
 }
 
 pub(crate) fn is_open(fd: RawFd) -> bool {

@@ -1,18 +1,14 @@
 //! Writing to the verbs device: where a command's response goes, and the descriptors that go with it.
 
 use std::fs::{self, File};
-use std::os::fd::{AsFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 
 use crate::channel::Channel;
 use crate::protocol::caller::errno::{EINVAL, ENODEV};
+use crate::protocol::verbs_code::*;
 use crate::protocol::{Errno, Request, take};
 use crate::sys::{self, EACCES, EFAULT, EIO};
 
-/// The flag of a command that has a longer header.
-pub(crate) const EXTENDED: u32 = 1 << 31;
-const GET_CONTEXT: u32 = 0;
-const REG_MR: u32 = 9;
-const CREATE_COMP_CHANNEL: u32 = 17;
 /// The access flags with which the device may write to a region.
 const WRITE_ACCESS: u32 = 1 | 2 | 8 | 16;
 
@@ -23,9 +19,23 @@ fn number<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
 /// The command, the address of its response, and how many bytes fit there.
 fn header(bytes: &[u8]) -> Option<(u32, u64, usize)> {
     let code = u32::from_ne_bytes(number(bytes, 0)?);
+    if code == MODIFY_SRQ {
+        // It has no response, but the provider asks where the resized ring is.
+        return Some((code, number(bytes, 24).map_or(0, u64::from_ne_bytes), 16));
+    }
     let words = |offset| number(bytes, offset).map(|it| usize::from(u16::from_ne_bytes(it)));
     let room = if code & EXTENDED == 0 { words(6)? * 4 } else { (words(6)? + words(18)?) * 8 };
     Some((code, number(bytes, 8).map_or(0, u64::from_ne_bytes), room))
+}
+
+/// A number means nothing to the server, so the descriptor itself goes with the command.
+fn completion_channel(code: u32, command: &[u8]) -> Option<RawFd> {
+    let offset = match code {
+        CREATE_CQ => 32,
+        CREATE_CQ_EX => 40,
+        _ => return None,
+    };
+    number(command, offset).map(RawFd::from_ne_bytes).filter(|fd| *fd >= 0)
 }
 
 /// # Safety
@@ -40,8 +50,10 @@ pub(crate) unsafe fn write(channel: Channel, command: &[u8]) -> Result<(), Errno
         _ => (None, None),
     };
     let request = Request::Write { command, option: &[] };
-    let response =
-        channel.with_caller(attached.as_ref().map(AsFd::as_fd), |caller| caller.call(request));
+    // SAFETY: the descriptor is only passed to the kernel, which checks it.
+    let named = completion_channel(code, command).map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
+    let response = channel
+        .with_caller(attached.as_ref().map(AsFd::as_fd).or(named), |caller| caller.call(request));
     // As the kernel does once a device has been removed.
     let response = response.map_err(|errno| if errno == ENODEV { EIO } else { errno })?;
     let response = &response.bytes()[..response.bytes().len().min(room)];

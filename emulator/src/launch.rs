@@ -1,6 +1,7 @@
 //! Starting a program with the shim preloaded.
 
 mod install;
+pub mod private;
 mod program;
 
 use std::env;
@@ -12,8 +13,8 @@ use std::process::Command;
 
 use anyhow::{Context, ensure};
 
-use crate::protocol::SOCKET_VARIABLE;
-use crate::server::socket;
+use crate::protocol::{SOCKET_VARIABLE, SOFT_VARIABLE};
+use crate::report;
 
 static SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
 
@@ -41,9 +42,20 @@ impl NotRun {
 /// Becomes the program, served by the server at `socket`. It returns only if it fails.
 pub fn exec(command_line: &[OsString], socket: &Path) -> anyhow::Result<()> {
     let mut command = prepare(command_line, socket)?;
-    socket::connect(socket)?;
+    show_device(&mut command, report::sysfs_of(socket)?.as_deref());
     let error = command.exec();
     Err(NotRun::of(&command, &error).into())
+}
+
+/// Makes the software device the only one that libibverbs finds, if there is one.
+fn show_device(command: &mut Command, sysfs: Option<&Path>) {
+    match sysfs {
+        Some(sysfs) => _ = command.env(SOFT_VARIABLE, "1").env("SYSFS_PATH", sysfs),
+        None if env::var_os(SOFT_VARIABLE).is_some() => {
+            _ = command.env_remove(SOFT_VARIABLE).env_remove("SYSFS_PATH")
+        }
+        None => {}
+    }
 }
 
 fn prepare(command_line: &[OsString], socket: &Path) -> anyhow::Result<Command> {

@@ -2,7 +2,8 @@
 //! changes freely.
 //!
 //! ```text
-//! program → librdmacm → shim → Unix socket → server → ucma → a manager for each port → transport
+//! program → librdmacm  → shim → server → ucma   → a manager for each port ─┐
+//!         → libibverbs → shim → server → uverbs → QPs ─────────────────────┴→ faults → umad, UDP or memory
 //! ```
 //!
 //! | Module | Job |
@@ -11,13 +12,16 @@
 //! | [`protocol`] | What the shim and the server say to each other |
 //! | [`server`] | The loop, and who is connected |
 //! | [`ucma`] | The rdma_cm device, with no I/O |
-//! | [`machine`] | What is under that device: ports, routes and neighbours |
+//! | `uverbs` | The software verbs device |
+//! | [`machine`] | What is under those: ports, routes and neighbours |
+//! | [`faults`] | Making connections fail on purpose |
 //! | [`report`] | The server's log, and what `cepctl status` shows |
 #![allow(
     missing_debug_implementations,
     reason = "most of these types hold sockets or shared memory"
 )]
 
+pub mod faults;
 pub mod launch;
 pub mod machine;
 pub mod protocol;
@@ -26,3 +30,4 @@ pub mod server;
 mod shared_memory;
 #[allow(missing_docs, reason = "it is public only to be fuzzed, and the names are the kernel's")]
 pub mod ucma;
+mod uverbs;

@@ -1,8 +1,12 @@
 //! The host of the rdma_cm device: a driver for each port that the server owns, and the kernel's
 //! routes and neighbours.
 
+mod fabric;
+mod loopback;
+mod opening;
 mod probe;
 mod routing;
+mod soft_port;
 mod umad_ports;
 
 use std::collections::{BTreeMap, HashMap};
@@ -11,57 +15,42 @@ use std::io::{self, BufWriter};
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time;
+use std::time::{self, Duration};
 
-use rdma_cep::mad::{Guid, Mtu, Route, ServiceLevel};
+use rdma_cep::mad::{Mtu, Route, ServiceLevel};
 use rdma_cep::rdma_cm::RouteCache;
-use rdma_cep::transport::{Location, Recorder, Tap, Transport, UdpOptions};
-use rdma_cep::{Config, Counters, Driver, Instant, Manager};
+use rdma_cep::transport::{Location, Recorder, Tap, Transport};
+use rdma_cep::{Counters, Driver, Instant, Manager};
 use rustix::io::{Errno, Result};
 
+pub(crate) use self::fabric::Fabric;
+use self::opening::Opened;
+pub use self::opening::{Ports, Settings};
 pub(crate) use self::routing::Notice;
 use self::routing::{Link, Routing};
+use self::soft_port::SoftPort;
 use self::umad_ports::UmadPorts;
+use crate::faults::transport::Faulty;
+use crate::faults::{Faults, Subject};
 use crate::report::LogEntry;
 use crate::ucma::host::{Adapter, AdapterKey, Host, IpRoute, NextHop, RouteQuery};
 
 /// Each joined group takes a socket.
 const MAX_GROUPS: usize = 64;
 
-/// What the server is to own.
-pub enum Ports {
-    /// The RDMA ports that have these addresses. With none, or with a wildcard, all that are free.
-    Umad(Vec<IpAddr>),
-    /// A UDP socket on each address, for programs that bring QPs of their own.
-    Udp(Vec<IpAddr>, UdpOptions),
-}
-
-/// How a server is set up.
-pub struct Settings {
-    /// What it owns.
-    pub ports: Ports,
-    /// The type of service of a RoCE connection whose program sets none.
-    pub default_tos: u8,
-    /// Where packets are recorded.
-    pub recording: Option<BufWriter<File>>,
-}
-
 type SharedRecorder = Arc<Mutex<Recorder<BufWriter<File>>>>;
-
-/// A port that has been opened.
-struct Opened {
-    transport: Box<dyn Transport>,
-    name: String,
-    /// The machine gives it its key and its type of service.
-    adapter: Adapter,
-    config: Config,
-}
 
 /// A port that is being served.
 pub(crate) struct Served {
-    pub(crate) driver: Driver<Box<dyn Transport>>,
+    pub(crate) driver: Driver<Faulty>,
     pub(crate) name: String,
     pub(crate) adapter: Adapter,
+}
+
+impl Served {
+    pub(crate) fn deadline(&self) -> Option<time::Instant> {
+        self.driver.deadline().into_iter().chain(self.driver.transport().deadline()).min()
+    }
 }
 
 /// The ports, and what the kernel knows of the network.
@@ -71,9 +60,16 @@ pub struct Machine {
     last_key: AdapterKey,
     /// `None` unless the ports are RDMA ports, which can go and return.
     umad_ports: Option<UmadPorts>,
+    /// The software device's port, if the QPs are ours too.
+    pub(crate) soft_port: Option<SoftPort>,
+    pub(crate) fabric: Fabric,
+    pub(crate) is_private: bool,
+    pub(crate) faults: Faults,
+    pub(crate) time_scale: f64,
     default_tos: u8,
     recorder: Option<SharedRecorder>,
-    pub(crate) routing: Routing,
+    /// The private device asks the kernel nothing.
+    pub(crate) routing: Option<Routing>,
     routes: RouteCache<RouteQuery, IpRoute>,
     links: RouteCache<u32, Link>,
     /// The socket that holds each membership, and how many IDs share it.
@@ -84,40 +80,6 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Claims the ports.
-    pub fn open(Settings { ports, default_tos, recording }: Settings) -> anyhow::Result<Self> {
-        let mut log = Vec::new();
-        let (umad_ports, mut opened) = match ports {
-            Ports::Umad(addresses) => UmadPorts::claim(&addresses, &mut log)
-                .map(|(ports, opened)| (Some(ports), opened))?,
-            Ports::Udp(addresses, options) => (
-                None,
-                addresses
-                    .into_iter()
-                    .map(|ip| open_udp(ip, &options))
-                    .collect::<io::Result<_>>()?,
-            ),
-        };
-        let is_infiniband = opened.iter_mut().all(|port| port.transport.subnet().is_some());
-        let start = if is_infiniband { Recorder::infiniband } else { Recorder::new };
-        let mut machine = Self {
-            began: time::Instant::now(),
-            served: BTreeMap::new(),
-            last_key: 0,
-            umad_ports,
-            default_tos,
-            recorder: recording.map(start).transpose()?.map(Mutex::new).map(Arc::new),
-            routing: Routing::open()?,
-            routes: RouteCache::default(),
-            links: RouteCache::default(),
-            groups: HashMap::new(),
-            past_counters: Counters::default(),
-            log,
-        };
-        opened.into_iter().try_for_each(|port| machine.serve(port).map(drop))?;
-        Ok(machine)
-    }
-
     fn serve(
         &mut self,
         Opened { mut transport, name, adapter, config }: Opened,
@@ -125,10 +87,11 @@ impl Machine {
         if let Some(recorder) = &self.recorder {
             transport = Box::new(Tap::sharing(transport, Arc::clone(recorder)));
         }
+        let transport = Faulty::new(transport, self.faults.clone(), self.is_private);
+        let driver = Driver::with_time_scale(transport, config, self.time_scale)?;
         self.last_key += 1;
         let adapter = Adapter { key: self.last_key, default_tos: self.default_tos, ..adapter };
-        self.served
-            .insert(adapter.key, Served { driver: Driver::new(transport, config)?, name, adapter });
+        self.served.insert(adapter.key, Served { driver, name, adapter });
         Ok(adapter)
     }
 
@@ -161,25 +124,38 @@ impl Machine {
         opened.into_iter().map(|port| self.serve(port)).collect()
     }
 
-    /// Lets go of a port whose transport has failed with `error`. Only an RDMA port that was removed
-    /// can be done without: any other failure, such as a full disk under a recording, is given back.
-    pub(crate) fn drop_port(&mut self, adapter: AdapterKey, error: io::Error) -> io::Result<()> {
-        let (Some(ports), io::ErrorKind::NetworkDown) = (&mut self.umad_ports, error.kind()) else {
-            return Err(error);
-        };
+    /// Whether the server can go on after a port's transport has failed with `error`. Only an RDMA
+    /// port that was removed can be done without, and not, say, a recording whose disk is full.
+    pub(crate) fn can_bear(&self, error: &io::Error) -> bool {
+        self.umad_ports.is_some() && error.kind() == io::ErrorKind::NetworkDown
+    }
+
+    pub(crate) fn drop_port(&mut self, adapter: AdapterKey) {
         let port =
             self.served.remove(&adapter).expect("the server names only ports that are served");
         self.past_counters = port.driver.counters() + &self.past_counters;
-        ports.forget(&port.name);
+        self.umad_ports.iter_mut().for_each(|ports| ports.forget(&port.name));
         self.log.push(LogEntry::PortRemoved(port.name));
-        Ok(())
+    }
+
+    /// The QPs' time, which like the managers' runs at the time scale.
+    pub(crate) fn qp_time(&self) -> Duration {
+        self.began.elapsed().div_f64(self.time_scale)
+    }
+
+    pub(crate) fn qp_time_to_system(&self, time: Duration) -> time::Instant {
+        self.began + time.mul_f64(self.time_scale)
+    }
+
+    fn routing(&mut self) -> Result<&mut Routing> {
+        self.routing.as_mut().ok_or(Errno::NETUNREACH)
     }
 
     pub(crate) fn to_system(&self, time: Instant) -> time::Instant {
         self.began + time.duration_since(Instant::ORIGIN)
     }
 
-    fn driver(&mut self, adapter: AdapterKey) -> &mut Driver<Box<dyn Transport>> {
+    fn driver(&mut self, adapter: AdapterKey) -> &mut Driver<Faulty> {
         &mut self
             .served
             .get_mut(&adapter)
@@ -192,7 +168,7 @@ impl Machine {
         if let Some((link, true)) = self.links.get(now, interface) {
             return Ok(link);
         }
-        self.routing.link(interface).inspect(|&link| self.links.insert(now, interface, link))
+        self.routing()?.link(interface).inspect(|&link| self.links.insert(now, interface, link))
     }
 
     /// A socket on one address sends from it, whichever source the routing table would choose.
@@ -204,12 +180,12 @@ impl Machine {
     }
 
     fn ask_for_route(&mut self, query: RouteQuery) -> Result<IpRoute> {
-        let mut way = self.routing.route(query)?;
+        let mut way = self.routing()?.route(query)?;
         let is_served = self.served.values().any(|port| port.driver.transport().serves(way.source));
         if let Some(source) =
             self.socket_source(query.peer).filter(|_| !is_served && query.source.is_none())
         {
-            way = self.routing.route(RouteQuery { source: Some(source), ..query })?;
+            way = self.routing()?.route(RouteQuery { source: Some(source), ..query })?;
         }
         let mut route = Route::ip(way.source, query.peer);
         if matches!(way.source, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
@@ -218,6 +194,7 @@ impl Machine {
         // A route to this host is over loopback, but the QPs' packets go by the port that has the address.
         let own =
             self.served.values_mut().find_map(|port| port.driver.transport_mut().locate(&route));
+        let own = own.or_else(|| self.soft_port.as_ref()?.locate(route.local_gid));
         let link = own.map(|at| at.interface).filter(|&index| way.is_local && index != 0);
         let mtu = Mtu::for_ip_mtu(self.link(link.unwrap_or(way.interface))?.mtu);
         route.max_mtu = Some(mtu).filter(|mtu| *mtu < Mtu::BYTES_4096);
@@ -226,28 +203,10 @@ impl Machine {
             false => IpRoute {
                 route,
                 interface: way.interface,
-                next_hop: self.routing.next_hop(&way, query.peer),
+                next_hop: self.routing()?.next_hop(&way, query.peer),
             },
         })
     }
-}
-
-fn open_udp(ip: IpAddr, options: &UdpOptions) -> io::Result<Opened> {
-    let adapter = Adapter {
-        key: 0,
-        guid: Guid::new(0),
-        device_index: None,
-        port: 1,
-        is_roce: true,
-        first_gid: ip.into(),
-        default_tos: 0,
-    };
-    Ok(Opened {
-        transport: Box::new(options.bind(ip)?),
-        name: format!("UDP at {ip}"),
-        adapter,
-        config: crate::ucma::config(),
-    })
 }
 
 impl Host for Machine {
@@ -261,7 +220,10 @@ impl Host for Machine {
     }
 
     fn locate(&mut self, adapter: AdapterKey, route: &Route) -> Option<Location> {
-        let transport = self.driver(adapter).transport_mut();
+        let transport = self.served.get_mut(&adapter)?.driver.transport_mut();
+        if let Some(port) = &self.soft_port {
+            return port.locate(route.local_gid).filter(|_| transport.serves(route.local_gid.ip()));
+        }
         match transport.ca_guid() {
             Some(_) => transport.locate(route),
             None => transport.serves(route.local_gid.ip()).then(Location::default),
@@ -273,6 +235,9 @@ impl Host for Machine {
     }
 
     fn route(&mut self, query: RouteQuery) -> Result<IpRoute> {
+        if let Some(port) = self.soft_port.as_ref().filter(|_| self.is_private) {
+            return port.private_route(query);
+        }
         let now = time::Instant::now();
         if let Some((route, true)) = self.routes.get(now, query) {
             return Ok(route);
@@ -289,6 +254,10 @@ impl Host for Machine {
     }
 
     fn join_group(&mut self, interface: u32, group: Ipv4Addr) -> Result<()> {
+        if self.soft_port.is_some() {
+            // The software device's groups are its own.
+            return Ok(());
+        }
         let is_full = self.groups.len() >= MAX_GROUPS;
         match self.groups.get_mut(&(interface, group)) {
             Some((_, members)) => *members += 1,
@@ -300,6 +269,14 @@ impl Host for Machine {
             }
         }
         Ok(())
+    }
+
+    fn has_faults(&self) -> bool {
+        self.faults.are_counted()
+    }
+
+    fn injects(&mut self, subject: Subject) -> bool {
+        !self.faults.strike(subject).is_empty()
     }
 
     fn leave_group(&mut self, interface: u32, group: Ipv4Addr) {

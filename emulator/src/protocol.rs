@@ -24,6 +24,8 @@ const VERSION: u8 = 2;
 pub const SOCKET_VARIABLE: &str = "CEPCTL_SOCKET";
 /// The variable that is set when the server is also the verbs device.
 pub const SOFT_VARIABLE: &str = "CEPCTL_SOFT";
+/// The variable that names a file, to which each served process adds its ID and the signal if it crashes.
+pub const CRASH_VARIABLE: &str = "CEPCTL_CRASH_LOG";
 /// The server's socket, unless the variable names another.
 pub const DEFAULT_SOCKET: &str = "/run/rdma-cep/cm.sock";
 
@@ -67,6 +69,44 @@ pub mod code {
     pub const JOIN_MCAST: u32 = 22;
     pub const RESOLVE_IB_SERVICE: u32 = 23;
     pub const WRITE_CM_EVENT: u32 = 24;
+}
+
+/// The commands of the verbs device that we have, as `rdma/ib_user_verbs.h` numbers them.
+#[allow(missing_docs, reason = "the names are the kernel's")]
+pub mod verbs_code {
+    /// The flag of a command that has a longer header.
+    pub const EXTENDED: u32 = 1 << 31;
+    pub const GET_CONTEXT: u32 = 0;
+    pub const QUERY_DEVICE: u32 = 1;
+    pub const QUERY_PORT: u32 = 2;
+    pub const ALLOC_PD: u32 = 3;
+    pub const DEALLOC_PD: u32 = 4;
+    pub const CREATE_AH: u32 = 5;
+    pub const DESTROY_AH: u32 = 8;
+    pub const REG_MR: u32 = 9;
+    pub const DEREG_MR: u32 = 13;
+    pub const ALLOC_MW: u32 = 14;
+    pub const DEALLOC_MW: u32 = 16;
+    pub const CREATE_COMP_CHANNEL: u32 = 17;
+    pub const CREATE_CQ: u32 = 18;
+    pub const RESIZE_CQ: u32 = 19;
+    pub const DESTROY_CQ: u32 = 20;
+    pub const REQ_NOTIFY_CQ: u32 = 23;
+    pub const CREATE_QP: u32 = 24;
+    pub const QUERY_QP: u32 = 25;
+    pub const MODIFY_QP: u32 = 26;
+    pub const DESTROY_QP: u32 = 27;
+    pub const POST_SEND: u32 = 28;
+    pub const ATTACH_MCAST: u32 = 30;
+    pub const DETACH_MCAST: u32 = 31;
+    pub const CREATE_SRQ: u32 = 32;
+    pub const MODIFY_SRQ: u32 = 33;
+    pub const QUERY_SRQ: u32 = 34;
+    pub const DESTROY_SRQ: u32 = 35;
+    pub const CREATE_XSRQ: u32 = 39;
+    pub const QUERY_DEVICE_EX: u32 = QUERY_DEVICE | EXTENDED;
+    pub const CREATE_CQ_EX: u32 = CREATE_CQ | EXTENDED;
+    pub const CREATE_QP_EX: u32 = CREATE_QP | EXTENDED;
 }
 
 /// What a connection to the server is for.
@@ -181,7 +221,7 @@ pub struct Ticket {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Request<'a> {
     /// The program wrote `command` to the device. A verbs command may come with a descriptor: the
-    /// program's memory, or a socket on which to send the descriptor that the command makes.
+    /// program's memory, a CQ's completion channel, or a socket on which to send the descriptor that the command makes.
     Write {
         /// The bytes as they were written.
         command: &'a [u8],

@@ -3,6 +3,7 @@
 pub(crate) mod board;
 mod calls;
 pub(crate) mod clients;
+mod moments;
 mod peer;
 #[cfg(test)]
 mod schedules;
@@ -18,10 +19,11 @@ use rustix::io::Errno;
 
 use self::clients::{CLIENT_BIT, Clients};
 use self::socket::Socket;
-use crate::machine::{Machine, Notice};
+use crate::machine::{Machine, Notice, Served};
 use crate::report::LogEntry;
 use crate::ucma::Device;
 use crate::ucma::host::{Adapter, AdapterKey};
+use crate::uverbs::Verbs;
 
 /// What the poller watches besides the clients and the adapters.
 const SOCKET: u64 = 1 << 32;
@@ -33,6 +35,9 @@ const NOTICES_AT_ONCE: usize = 64;
 /// Call [`turn`](Self::turn) until it says to stop, and then [`wind_down`](Self::wind_down).
 pub struct Server {
     cm: Device<Machine>,
+    /// The software device, if there is one.
+    verbs: Option<Verbs>,
+    log: Vec<LogEntry>,
     clients: Clients,
     poller: OwnedFd,
     /// `None` once the server is winding down.
@@ -50,11 +55,19 @@ impl Server {
         let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         watch(&poller, &socket.fd, SOCKET)?;
         watch(&poller, &stop, STOP)?;
-        watch(&poller, &machine.routing.notices, NOTICES)?;
+        machine.routing.iter().try_for_each(|routing| watch(&poller, &routing.notices, NOTICES))?;
         let adapters: Vec<_> = machine.served.values().map(|port| port.adapter).collect();
-        let clients = Clients::new(peer::network_of(&socket.fd))?;
+        // The private device is its command's, in whichever namespace that runs.
+        let clients = Clients::new(
+            peer::network_of(&socket.fd).filter(|_| !machine.is_private),
+            machine.soft_port.is_some(),
+        )?;
+        let verbs = machine.soft_port.as_ref().map(|port| {
+            Verbs::new(port.description.clone(), clients.spare_for_user(), fastrand::u32(..))
+        });
         let cm = Device::new(machine, fastrand::u16(..));
-        let mut server = Self { cm, clients, poller, socket: Some(socket), stop };
+        let mut server =
+            Self { cm, verbs, log: Vec::new(), clients, poller, socket: Some(socket), stop };
         adapters.into_iter().try_for_each(|adapter| server.add_adapter(adapter))?;
         Ok(server)
     }
@@ -66,9 +79,16 @@ impl Server {
 
     /// What has happened since the last call.
     pub fn take_log(&mut self) -> Vec<LogEntry> {
-        let steps =
-            self.cm.take_milestones().into_iter().map(|(step, id)| LogEntry::Id(step, id.into()));
-        steps.chain(mem::take(&mut self.cm.host.log)).collect()
+        let machine = &mut self.cm.host;
+        self.log.extend(
+            machine
+                .faults
+                .take_fired()
+                .into_iter()
+                .map(LogEntry::Fault)
+                .chain(machine.log.drain(..)),
+        );
+        mem::take(&mut self.log)
     }
 
     /// Waits for work, and takes one request from each client and one batch from each port that has
@@ -81,7 +101,8 @@ impl Server {
     /// ends the wait.
     pub fn wind_down(&mut self, limit: Duration) -> io::Result<()> {
         self.socket = None;
-        self.cm.host.served.values_mut().for_each(|port| port.driver.begin_shutdown(limit));
+        let scaled = limit.div_f64(self.cm.host.time_scale);
+        self.cm.host.served.values_mut().for_each(|port| port.driver.begin_shutdown(scaled));
         self.clients.keys().into_iter().for_each(|key| self.drop_client(key));
         let end = Instant::now() + limit;
         while self.turn_until(Some(end))?
@@ -91,11 +112,19 @@ impl Server {
         Ok(())
     }
 
-    fn turn_until(&mut self, end: Option<Instant>) -> io::Result<bool> {
+    /// The same, where the wait ends at `end`.
+    pub fn turn_until(&mut self, end: Option<Instant>) -> io::Result<bool> {
         let machine = &self.cm.host;
-        let timers = machine.served.values().filter_map(|port| port.driver.deadline());
-        let others =
-            [end, machine.next_scan(), self.cm.deadline().map(|due| machine.to_system(due))];
+        let timers = machine.served.values().filter_map(Served::deadline);
+        let of_qps =
+            self.verbs.as_ref().and_then(Verbs::deadline).map(|due| machine.qp_time_to_system(due));
+        let others = [
+            end,
+            of_qps,
+            machine.fabric.deadline(),
+            machine.next_scan(),
+            self.cm.deadline().map(|due| machine.to_system(due)),
+        ];
         let left = timers
             .chain(others.into_iter().flatten())
             .min()
@@ -111,7 +140,7 @@ impl Server {
         let (mut has_input, mut goes_on) = (Vec::new(), true);
         for key in ready.iter().map(|event| event.data.u64()) {
             match (key, &self.socket) {
-                (CLIENT_BIT.., _) => self.serve_client(key),
+                (CLIENT_BIT.., _) => self.serve_client(key)?,
                 (STOP, _) => goes_on = rustix::io::read(&self.stop, &mut [0; 8]).is_err(),
                 (NOTICES, _) => self.read_notices(),
                 // A failure concerns only the one who connected.
@@ -122,6 +151,8 @@ impl Server {
             }
         }
         self.turn_ports(&has_input)?;
+        self.turn_qps()?;
+        self.strike_at_moments();
         self.publish();
         Ok(goes_on)
     }
@@ -129,7 +160,7 @@ impl Server {
     fn turn_ports(&mut self, has_input: &[AdapterKey]) -> io::Result<()> {
         let (now, mut failures) = (Instant::now(), Vec::new());
         for (&key, port) in &mut self.cm.host.served {
-            if has_input.contains(&key) || port.driver.deadline().is_some_and(|due| due <= now) {
+            if has_input.contains(&key) || port.deadline().is_some_and(|due| due <= now) {
                 failures
                     .extend(port.driver.turn(Some(Duration::ZERO)).err().map(|error| (key, error)));
             }
@@ -139,10 +170,10 @@ impl Server {
             failures.extend(port.driver.flush().err().map(|error| (key, error)));
         }
         for (key, error) in failures {
-            if self.cm.host.served.contains_key(&key) {
-                self.cm.remove_adapter(key);
-                self.cm.host.drop_port(key, error)?;
+            if !self.cm.host.can_bear(&error) {
+                return Err(error);
             }
+            self.drop_adapter(key);
         }
         if self.cm.host.next_scan().is_some_and(|due| due <= now) {
             self.cm
@@ -152,6 +183,18 @@ impl Server {
                 .try_for_each(|adapter| self.add_adapter(adapter))?;
         }
         Ok(())
+    }
+
+    fn turn_qps(&mut self) -> io::Result<()> {
+        let (now, fabric) = (self.cm.host.qp_time(), &mut self.cm.host.fabric);
+        self.verbs.as_mut().map_or(Ok(()), |verbs| fabric.turn(now, verbs))
+    }
+
+    fn drop_adapter(&mut self, adapter: AdapterKey) {
+        if self.cm.host.served.contains_key(&adapter) {
+            self.cm.remove_adapter(adapter);
+            self.cm.host.drop_port(adapter);
+        }
     }
 
     fn add_adapter(&mut self, adapter: Adapter) -> io::Result<()> {
@@ -165,7 +208,7 @@ impl Server {
 
     fn read_notices(&mut self) {
         for _ in 0..NOTICES_AT_ONCE {
-            match self.cm.host.routing.next_notice() {
+            match self.cm.host.routing.as_mut().and_then(|routing| routing.next_notice()) {
                 Some(Notice::Neighbour { interface, ip, mac }) => {
                     self.cm.note_neighbour(interface, ip, mac)
                 }

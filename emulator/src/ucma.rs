@@ -11,6 +11,7 @@
 //! | [`multicast`] | Joining and leaving groups |
 //! | [`reactions`], [`requests`] | Turning the managers' events into those of the IDs |
 //! | [`changes`] | What happens to the host: adapters come and go, and links fail over |
+//! | [`endings`] | The messages with which a peer would end a connection, for faults |
 //! | [`reporting`], [`queries`] | Events, addresses, paths and QP attributes, as the program reads them |
 //! | [`id`], [`events`], [`ports`] | The tables |
 
@@ -18,6 +19,7 @@ pub mod abi;
 mod binding;
 mod calls;
 mod changes;
+mod endings;
 mod events;
 pub mod host;
 pub mod id;
@@ -84,7 +86,10 @@ struct Channel {
 #[derive(Debug, Clone, Copy)]
 pub enum Milestone {
     Listening,
+    /// Its connection has begun or ended.
     Event(EventKind, i32),
+    /// Its program has taken an event. These are noted only if the host asks for them.
+    Taken(EventKind, i32),
 }
 
 /// An ID, as it was at some moment.

@@ -4,7 +4,7 @@
 use rdma_cep_diagnose::encode;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Err(error) = encode::to_pcap(bytes, &mut std::io::sink()) {
+    if let Err(error) = encode::to_pcap(bytes, std::io::sink(), drop) {
         assert!(!error.to_string().contains(char::is_control), "{error:?}");
     }
 });

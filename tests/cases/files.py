@@ -59,7 +59,10 @@ def failed_start_keeps_the_last_recording() -> None:
 def zstd_with_a_huge_window() -> None:
     """A file of 368 KB names a window of 2 GiB. Under a cap of 1 GiB it is refused in words."""
     head = Path(kit.write_pcap("head", kit.handshake())).read_bytes()
-    block = lambda kind, size, last=0: struct.pack("<I", size << 3 | kind << 1 | last)[:3]
+
+    def block(kind, size, last=0):
+        return struct.pack("<I", size << 3 | kind << 1 | last)[:3]
+
     record = block(0, 16) + struct.pack("<4I", 9, 0, 65000, 65000) + block(1, 65000) + b"\0"
     Path("a.zst").write_bytes(b"\x28\xb5\x2f\xfd\0\xa8" + block(0, len(head)) + head + record * 16000 + block(0, 0, 1))
     result = shell("ulimit -v 1048576; exec cepctl explain a.zst")

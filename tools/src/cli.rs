@@ -15,7 +15,7 @@ use rdma_cep_diagnose::check::random_qpn;
 
 pub(crate) use self::offer::{PdataArgs, QpArgs};
 pub(crate) use self::reading::{DecodeArgs, EncodeArgs, ExplainArgs, FilterArgs};
-pub(crate) use self::serve::{RunArgs, ServeArgs, StatusArgs};
+pub(crate) use self::serve::{RunArgs, ServeArgs, StatusArgs, SweepArgs};
 
 /// A mistake on the command line that the parser cannot see. The exit status is 2.
 #[derive(Debug, thiserror::Error)]
@@ -48,10 +48,12 @@ pub(crate) enum Command {
     Connect(ConnectArgs),
     /// Own the RDMA ports, and be the CM of the programs that `run` starts
     Serve(ServeArgs),
-    /// Run an unmodified librdmacm program on the server's CM
+    /// Run an unmodified RDMA program on a server, or on a software device of its own
     Run(RunArgs),
-    /// List the server's listeners and connections
+    /// List the server's listeners, connections and QPs
     Status(StatusArgs),
+    /// Run a command under each fault in turn, and report where it crashes or hangs
+    Faults(SweepArgs),
     /// Measure connect and disconnect cycles
     Bench(BenchArgs),
     /// Print every CM message of a capture or a hex dump
@@ -237,7 +239,7 @@ pub(crate) struct CheckArgs {
     #[command(flatten)]
     pub(crate) pdata: PdataArgs,
     /// How long each answer may take, up to a day
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_patience)]
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_timeout)]
     pub(crate) timeout: Duration,
     /// Write the results as JUnit XML too
     #[arg(long, value_name = "FILE")]
@@ -262,7 +264,7 @@ fn parse_keepalive(text: &str) -> Result<Duration, String> {
     }
 }
 
-fn parse_patience(text: &str) -> Result<Duration, humantime::DurationError> {
+fn parse_timeout(text: &str) -> Result<Duration, humantime::DurationError> {
     humantime::parse_duration(text).map(|time| time.min(Duration::from_secs(24 * 3600)))
 }
 

@@ -1,8 +1,10 @@
-//! `cepctl serve`.
+//! `cepctl serve`, and the other commands for unmodified programs.
 
+pub(crate) mod run;
 pub(crate) mod status;
+pub(crate) mod sweep;
 
-use std::io;
+use std::io::{self, Write};
 use std::net::{Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -10,6 +12,7 @@ use anyhow::bail;
 use rdma_cep::Counters;
 use rdma_cep::transport::OutputFile;
 use rdma_cep_diagnose::output::json::Object;
+use rdma_cep_emulator::faults::Faults;
 use rdma_cep_emulator::machine::{Machine, Ports, Settings};
 use rdma_cep_emulator::server::Server;
 use rdma_cep_emulator::server::socket::{Access, Socket};
@@ -25,7 +28,11 @@ use crate::live::{link, metrics};
 pub(crate) async fn run(args: ServeArgs) -> anyhow::Result<()> {
     let ports = ports(&args)?;
     let (file, recording) = args.link.pcap.as_deref().map(OutputFile::create).transpose()?.unzip();
-    let machine = Machine::open(Settings { ports, default_tos: args.tos, recording })?;
+    let (faults, time_scale) = (args.faults.injector(), args.faults.time_scale);
+    let settings =
+        Settings { ports, default_tos: args.tos, recording, faults: faults.clone(), time_scale };
+    let machine =
+        Machine::open(settings, &std::path::absolute(&args.server.socket)?.with_file_name(""))?;
     let mut access = args
         .socket_group
         .map_or(Access::like(&machine.nodes()), |group| Access { mode: 0o660, group: Some(group) });
@@ -43,30 +50,55 @@ pub(crate) async fn run(args: ServeArgs) -> anyhow::Result<()> {
     file.map(OutputFile::keep).transpose()?;
     log.print(first_line(&machine, &socket, metrics, json));
     let stop = eventfd(0, EventfdFlags::CLOEXEC)?;
-    let mut server = Server::new(machine, socket, stop.try_clone()?)?;
-    sd_notify::notify(&[NotifyState::Ready])?;
-
+    let readable = stop.try_clone()?;
     let mut serving = tokio::task::spawn_blocking(move || {
+        let mut server = Server::new(machine, socket, readable)?;
+        sd_notify::notify(&[NotifyState::Ready])?;
         let served = serve(&mut server, &log, json, counters.as_deref());
-        (served, log.flush(), server.machine().counters())
+        io::Result::Ok((served, log.flush(), server.machine().counters()))
     });
     let (served, is_output_free, counters) = loop {
         match signals.unless_signalled(&mut serving).await {
-            Some(ended) => break ended?,
+            Some(ended) => break ended??,
             None => _ = rustix::io::write(&stop, &1u64.to_ne_bytes())?,
         }
     };
+    report_unfired(&faults);
     if is_output_free {
         Report::new(json).counters(&counters)?;
     }
     Ok(served?)
 }
 
-fn ports(ServeArgs { link, addresses, .. }: &ServeArgs) -> anyhow::Result<Ports> {
+/// A test that injects nothing proves nothing.
+fn report_unfired(faults: &Faults) {
+    for (rule, count) in faults.unfired() {
+        let times = rdma_cep_diagnose::output::text::count(count as usize, "time");
+        let _ = writeln!(
+            io::stderr(),
+            "cepctl: fault {rule} never fired: {} came up {times}",
+            rule.subject
+        );
+    }
+}
+
+fn ports(ServeArgs { link, addresses, soft, faults, .. }: &ServeArgs) -> anyhow::Result<Ports> {
+    if let Some(rule) = faults.fault.iter().find(|rule| rule.needs_soft_device() && !soft) {
+        bail!(Misuse(format!(
+            "{rule} acts on QPs, which are the adapter's or the program's own here: add --soft"
+        )));
+    }
     let any = Ipv6Addr::UNSPECIFIED.into();
     link::refuse_stray_pkey(link, link::Side::Listening(SocketAddr::new(any, 0)))?;
     let udp = link::udp_options(link.udp_port).verify_icrc(!link.no_icrc_check);
     Ok(match link.via {
+        _ if *soft && link.via != Via::Udp => {
+            bail!(Misuse("the software device sends over UDP: leave --via out".into()))
+        }
+        _ if *soft && addresses.iter().any(|ip| ip.is_unspecified()) => {
+            bail!(Misuse("whoever reaches the software device can try keys on its memory, so name each of its addresses".into()))
+        }
+        _ if *soft => Ports::Soft(addresses.clone(), udp),
         Via::Umad => link::refuse_udp_flags(link).map(|()| Ports::Umad(addresses.clone()))?,
         Via::Udp if addresses.is_empty() => Ports::Udp(vec![any], udp),
         Via::Udp => Ports::Udp(addresses.clone(), udp),
@@ -81,7 +113,7 @@ fn serve(
     counters: Option<&Mutex<Counters>>,
 ) -> io::Result<()> {
     loop {
-        for entry in server.take_log() {
+        for entry in server.take_log().iter().filter(|entry| entry.is_shown()) {
             let line = if json {
                 serde_json::Value::from(entry.to_json()).to_string()
             } else {

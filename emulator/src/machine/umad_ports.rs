@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use rdma_cep::mad::Gid;
 use rdma_cep::transport::{Port, Umad};
 
-use super::{Opened, probe};
+use super::opening::Opened;
+use super::probe;
 use crate::report::LogEntry;
 use crate::ucma::{self, host::Adapter};
 

@@ -107,13 +107,15 @@ fn random() -> io::Result<u64> {
 }
 
 impl Clients {
-    pub(super) fn new(own_network: Option<u64>) -> io::Result<Self> {
+    pub(super) fn new(own_network: Option<u64>, has_verbs: bool) -> io::Result<Self> {
         let mut files = process::getrlimit(Resource::Nofile);
         files.current = files.maximum;
         let _ = process::setrlimit(Resource::Nofile, files);
         let files = process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        // A client may have an area to itself, which takes a second descriptor.
-        let limit = (files.saturating_sub(SPARE_DESCRIPTORS) / 2).clamp(8, MAX_CLIENTS);
+        // A client may have an area to itself, which takes a second descriptor. The verbs device
+        // gets as many again.
+        let limit = (files.saturating_sub(SPARE_DESCRIPTORS) / if has_verbs { 4 } else { 2 })
+            .clamp(8, MAX_CLIENTS);
         let (all, programs, of_user) = Default::default();
         Ok(Self {
             all,
@@ -123,6 +125,11 @@ impl Clients {
             own_network,
             limit,
         })
+    }
+
+    /// How many descriptors the verbs device may hold for one user.
+    pub(super) fn spare_for_user(&self) -> usize {
+        self.limit as usize / 2
     }
 
     pub(super) fn accept(&mut self, socket: impl AsFd, poller: impl AsFd) -> io::Result<()> {

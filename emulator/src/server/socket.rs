@@ -94,8 +94,8 @@ pub(crate) fn connect(path: &Path) -> anyhow::Result<OwnedFd> {
     match net::connect(&fd, &address(path)?) {
         Ok(()) => {}
         Err(Errno::NOENT | Errno::CONNREFUSED) => bail!(
-            "no server is at {shown}: start one with `cepctl serve`, \
-             or name its socket with --socket"
+            "no server is at {shown}: start one with `cepctl serve`, name its socket with \
+             --socket, or give the program a device of its own with `cepctl run --soft`"
         ),
         Err(Errno::ACCESS) => bail!(
             "this user may not connect to {shown}: join its group, \

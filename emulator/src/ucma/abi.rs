@@ -38,6 +38,7 @@ pub mod qp_type {
     pub const RC: u8 = 2;
     pub const UC: u8 = 3;
     pub const UD: u8 = 4;
+    pub const RAW_PACKET: u8 = 8;
     pub const XRC_INITIATOR: u8 = 9;
     pub const XRC_TARGET: u8 = 10;
 }

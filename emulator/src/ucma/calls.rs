@@ -76,6 +76,7 @@ impl<H: Host> Device<H> {
         let route = manager.route(cid).map_err(errno_of)?;
         self.by_cid.insert((place.adapter.key, cid), key);
         let id = self.id(key);
+        id.qpn = Some(Qpn::masked(params.qp_num));
         (id.cid, id.stage, id.place) =
             (Some(cid), Stage::Connecting, Some(Place { route, ..place }));
         Ok(())
@@ -118,8 +119,9 @@ impl<H: Host> Device<H> {
             let _ = self.reject(key, RejectReason::CONSUMER.get() as u8, &[]);
             return Err(errno_of(error));
         }
-        if params.is_some() {
-            self.id(key).uid = uid;
+        if let Some(params) = params {
+            let id = self.id(key);
+            (id.uid, id.qpn) = (uid, Some(Qpn::masked(params.qp_num)));
         }
         Ok(())
     }

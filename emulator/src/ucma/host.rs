@@ -7,6 +7,8 @@ use rdma_cep::transport::Location;
 use rdma_cep::{Instant, Manager};
 use rustix::io::Result;
 
+use crate::faults::Subject;
+
 /// The server's name for an adapter. An adapter that goes and returns gets a new one.
 pub type AdapterKey = u32;
 
@@ -76,4 +78,14 @@ pub trait Host {
     fn join_group(&mut self, interface: u32, group: Ipv4Addr) -> Result<()>;
 
     fn leave_group(&mut self, interface: u32, group: Ipv4Addr);
+
+    /// Whether steps are counted, so that some can be made to fail.
+    fn has_faults(&self) -> bool {
+        false
+    }
+
+    /// Whether this resolution is to fail on purpose.
+    fn injects(&mut self, _subject: Subject) -> bool {
+        false
+    }
 }

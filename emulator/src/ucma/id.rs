@@ -2,7 +2,7 @@
 
 use rdma_cep::mad::sa::PathRecord;
 use rdma_cep::mad::{Gid, PKey, QKey, Route};
-use rdma_cep::{Cid, Instant};
+use rdma_cep::{Cid, Instant, Qpn};
 use rustix::io::{Errno, Result};
 
 use super::abi::address::Address;
@@ -66,6 +66,8 @@ pub struct Id {
     pub peer_mac: Option<Mac>,
     pub path: Option<PathRecord>,
     pub cid: Option<Cid>,
+    /// The QP that it connected or accepted with.
+    pub qpn: Option<Qpn>,
 
     pub type_of_service: Option<u8>,
     pub reuses_address: bool,
@@ -94,6 +96,7 @@ impl Id {
             peer_mac: None,
             path: None,
             cid: None,
+            qpn: None,
             type_of_service: None,
             reuses_address: false,
             is_one_family: None,

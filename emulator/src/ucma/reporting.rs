@@ -8,7 +8,7 @@ use super::abi::response::{self, EventKind, UdParam, fill};
 use super::abi::{ConnParam, qp_type};
 use super::host::Host;
 use super::id::Id;
-use super::{Device, queries};
+use super::{Device, Milestone, queries};
 use crate::protocol::ChannelKey;
 
 impl<H: Host> Device<H> {
@@ -38,6 +38,10 @@ impl<H: Host> Device<H> {
                     fill(&mut event.param, &self.param(&subject, &message));
                 }
                 self.publish(queued.subject, queries::after(kind));
+                if self.host.has_faults() {
+                    self.milestones
+                        .push((Milestone::Taken(kind, queued.status), self.entry(queued.subject)));
+                }
             }
         }
         Ok(event.as_bytes().to_vec())

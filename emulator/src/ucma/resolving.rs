@@ -14,6 +14,7 @@ use super::abi::address::{Address, IbAddress};
 use super::abi::response::EventKind;
 use super::host::{Host, NextHop, RouteQuery};
 use super::id::{Place, Stage, local_route};
+use crate::faults::Subject;
 
 /// A program can make events by itself, with a resolution that fails or with `WRITE_CM_EVENT`. Those
 /// give ENOBUFS once this many events wait for its ID, or for all IDs.
@@ -51,7 +52,11 @@ impl<H: Host> Device<H> {
             id.peer = None;
             return bound.and(Err(Errno::INVAL));
         }
-        let search = self.search(key)?;
+        let search = if self.host.injects(Subject::Address) {
+            Search::Failed(Errno::TIMEDOUT)
+        } else {
+            self.search(key)?
+        };
         self.conclude(key, search, self.host.now() + timeout);
         Ok(())
     }
@@ -178,6 +183,15 @@ impl<H: Host> Device<H> {
         id.require(Stage::AddressResolved)?;
         let (local, peer) =
             id.local.zip(id.peer).filter(|_| !timeout.is_zero()).ok_or(Errno::INVAL)?;
+        match (self.host.injects(Subject::Route), adapter.is_roce) {
+            (false, _) => {}
+            // On RoCE no packet is sent, so a route fails only if its interface has gone.
+            (true, true) => return Err(Errno::NODEV),
+            (true, false) => {
+                self.settle_path(key, Err(Errno::TIMEDOUT));
+                return Ok(());
+            }
+        }
         if !adapter.is_roce {
             let path = id.wanted_path().ok_or(Errno::INVAL)?;
             let (now, manager) = self.host.manager(adapter.key);

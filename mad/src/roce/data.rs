@@ -190,7 +190,7 @@ impl Extension {
         let number = opcode.get();
         match if (UC..=UC + 0x0b).contains(&number) { number - UC } else { number } {
             0x03 | 0x05 | 0x09 | 0x16 | 0x17 => (Self::Other, 4),
-            0x06 | 0x0a | 0x0c => (Self::Reth, 16),
+            0x06 | 0x0a | 0x0c | 0x1d => (Self::Reth, 16),
             0x0b => (Self::Reth, 20),
             0x0d | 0x0f..=0x11 => (Self::Aeth, 4),
             0x12 => (Self::Aeth, 12),

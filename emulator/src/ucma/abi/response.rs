@@ -31,6 +31,30 @@ pub enum EventKind {
     Internal = 19,
 }
 
+impl EventKind {
+    /// What follows `RDMA_CM_EVENT_` in its name.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AddressResolved => "ADDR_RESOLVED",
+            Self::AddressError => "ADDR_ERROR",
+            Self::RouteResolved => "ROUTE_RESOLVED",
+            Self::RouteError => "ROUTE_ERROR",
+            Self::Request => "CONNECT_REQUEST",
+            Self::Response => "CONNECT_RESPONSE",
+            Self::Unreachable => "UNREACHABLE",
+            Self::Rejected => "REJECTED",
+            Self::Established => "ESTABLISHED",
+            Self::Disconnected => "DISCONNECTED",
+            Self::DeviceRemoval => "DEVICE_REMOVAL",
+            Self::MulticastJoin => "MULTICAST_JOIN",
+            Self::AddressChange => "ADDR_CHANGE",
+            Self::TimewaitExit => "TIMEWAIT_EXIT",
+            Self::User => "USER",
+            Self::Internal => "INTERNAL",
+        }
+    }
+}
+
 /// Copies as much of `bytes` as fits, and gives how much that was.
 pub fn fill(field: &mut [u8], bytes: &[u8]) -> usize {
     let len = field.len().min(bytes.len());
@@ -90,6 +114,8 @@ pub struct AhAttr {
 /// `enum ibv_qp_attr_mask`.
 pub mod mask {
     pub const STATE: u32 = 1;
+    pub const CUR_STATE: u32 = 1 << 1;
+    pub const EN_SQD_ASYNC_NOTIFY: u32 = 1 << 2;
     pub const ACCESS_FLAGS: u32 = 1 << 3;
     pub const PKEY_INDEX: u32 = 1 << 4;
     pub const PORT: u32 = 1 << 5;
@@ -101,9 +127,11 @@ pub mod mask {
     pub const RNR_RETRY: u32 = 1 << 11;
     pub const RQ_PSN: u32 = 1 << 12;
     pub const MAX_QP_RD_ATOMIC: u32 = 1 << 13;
+    pub const ALT_PATH: u32 = 1 << 14;
     pub const MIN_RNR_TIMER: u32 = 1 << 15;
     pub const SQ_PSN: u32 = 1 << 16;
     pub const MAX_DEST_RD_ATOMIC: u32 = 1 << 17;
+    pub const PATH_MIG_STATE: u32 = 1 << 18;
     pub const DEST_QPN: u32 = 1 << 20;
 }
 

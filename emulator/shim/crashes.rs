@@ -1,0 +1,58 @@
+//! Under `cepctl faults` alone: noting that a served process is about to die of a bug. A shell or a
+//! test runner above it would hide that.
+//!
+//! Our handler stands in for the default action, also when a program's own handler restores that.
+
+use std::ffi::{CString, c_int};
+use std::io::Write;
+use std::os::unix::ffi::OsStringExt;
+use std::sync::OnceLock;
+
+use crate::protocol::CRASH_VARIABLE;
+use crate::sys::{self, next};
+use crate::{c_void, channel, protocol};
+
+/// `SIG_DFL`.
+pub(crate) const DEFAULT: usize = 0;
+/// SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
+const SIGNALS: [c_int; 5] = [4, 6, 7, 8, 11];
+
+static LOG: OnceLock<CString> = OnceLock::new();
+
+pub(crate) fn watch_if_asked() {
+    let Some(path) =
+        std::env::var_os(CRASH_VARIABLE).and_then(|it| CString::new(it.into_vec()).ok())
+    else {
+        return;
+    };
+    LOG.get_or_init(|| path);
+    for number in SIGNALS {
+        let mut current = [DEFAULT; 64];
+        // SAFETY: the buffer is larger than the structure, and the handler is ours.
+        unsafe {
+            if crate::sigaction(number, std::ptr::null(), current.as_mut_ptr()) == 0
+                && current[0] == DEFAULT
+            {
+                crate::signal(number, DEFAULT);
+            }
+        }
+    }
+}
+
+/// The handler to install where the program asks for `handler`.
+pub(crate) fn in_place_of(number: c_int, handler: usize) -> usize {
+    let is_watched = handler == DEFAULT && SIGNALS.contains(&number) && LOG.get().is_some();
+    if is_watched { on_crash as extern "C" fn(c_int) as usize } else { handler }
+}
+
+extern "C" fn on_crash(number: c_int) {
+    if let Some(mut log) =
+        LOG.get().filter(|_| channel::is_in_use()).and_then(|path| sys::open_to_append(path))
+    {
+        let _ = log.write([std::process::id().to_ne_bytes(), number.to_ne_bytes()].as_flattened());
+    }
+    let handler = DEFAULT;
+    // SAFETY: this restores the default action.
+    let _: isize = unsafe { next!(signal(number: c_int, handler: usize) -> isize) };
+    sys::raise(number);
+}

@@ -1,0 +1,69 @@
+//! Which faults a sweep tries.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rdma_cep::mad::{Kind, RejectReason};
+
+use super::{Action, Rule, Subject, When};
+
+const ACTIONS: [Action; 9] = [
+    Action::Fail,
+    Action::Reject(RejectReason::CONSUMER),
+    Action::Reject(RejectReason::INVALID_SERVICE_ID),
+    Action::Disconnect,
+    Action::RemoveDevice,
+    Action::ChangeAddress,
+    Action::Drop,
+    Action::Duplicate,
+    // At the usual scale, this is longer than a CM's first timeout.
+    Action::Delay(Duration::from_millis(100)),
+];
+
+/// Each fault at each step that a clean run has reached, by its `counts`, and how many those are.
+/// Where that is more than `budget`, every fault keeps as many steps as any other, spread over the run.
+pub(super) fn plan(counts: &BTreeMap<Subject, u64>, budget: usize) -> (Vec<Rule>, u64) {
+    let mut faults = Vec::new();
+    for (&subject, &count) in counts.iter().filter(|(subject, _)| **subject != Subject::AnyMessage)
+    {
+        let is_of_req =
+            |action: &Action| *action != ACTIONS[2] || subject == Subject::Message(Kind::Req);
+        for action in
+            ACTIONS.into_iter().filter(|action| action.suits(subject) && is_of_req(action))
+        {
+            faults.push((Rule { action, subject, when: When::Nth(1) }, count));
+            // One lost packet is only repeated. It takes the loss of all to cause a timeout.
+            faults.extend(
+                (action == Action::Drop)
+                    .then_some((Rule { action, subject, when: When::Always }, 1)),
+            );
+        }
+    }
+    let runs = |most: u64| faults.iter().map(|(_, count)| most.min(*count)).sum::<u64>();
+    let most =
+        (1..=budget as u64).take_while(|&most| runs(most) <= budget as u64).last().unwrap_or(1);
+    let steps = |&(rule, count): &(Rule, u64)| {
+        let taken = count.min(most);
+        (0..taken).map(move |index| match rule.when {
+            When::Always => rule,
+            _ => Rule { when: When::Nth(1 + index * (count - 1) / (taken - 1).max(1)), ..rule },
+        })
+    };
+    (faults.iter().flat_map(steps).take(budget).collect(), runs(u64::MAX))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_run_keeps_its_first_and_last_steps_and_a_short_one_keeps_all() {
+        let (rules, all) = plan(&[(Subject::Address, 2), (Subject::Access, 1001)].into(), 5);
+        let rules: Vec<_> = rules.iter().map(Rule::to_string).collect();
+        assert_eq!(
+            rules,
+            ["fail:addr@1", "fail:addr@2", "fail:access@1", "fail:access@501", "fail:access@1001"]
+        );
+        assert_eq!(all, 1003);
+    }
+}

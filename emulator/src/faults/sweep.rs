@@ -1,0 +1,208 @@
+//! Running a command once cleanly, and then under each fault that its run could have met.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{bail, ensure};
+use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV};
+
+use super::descendants::Descendants;
+use super::{Faults, Rule, Subject, plan};
+use crate::launch::private::{Private, Signals};
+use crate::machine::{Ports, Settings};
+use crate::protocol::CRASH_VARIABLE;
+use crate::report::LogEntry;
+use crate::ucma::Milestone;
+
+/// How many of a process's events are kept.
+const LAST_EVENTS: usize = 6;
+/// How much of the end of a run's output is kept.
+const LAST_OUTPUT: usize = 2000;
+
+/// How a run ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    /// The command ended, with any status.
+    Survived(ExitStatus),
+    /// The command passed its time.
+    Hung,
+    /// A served process died of this signal.
+    Crashed(i32),
+}
+
+/// A served process of a run.
+#[derive(Debug, Clone, Default)]
+pub struct Process {
+    /// Its ID.
+    pub pid: i32,
+    /// Its name.
+    pub name: String,
+    /// The events that it last took, oldest first, as librdmacm names them.
+    pub events: VecDeque<String>,
+}
+
+/// One run of the command.
+#[derive(Debug, Clone)]
+pub struct Run {
+    /// How it ended.
+    pub ending: Ending,
+    /// The process that crashed, or those that were left when it hung.
+    pub suspects: Vec<Process>,
+    /// Whether its fault fired.
+    pub has_fired: bool,
+    /// The end of what it printed.
+    pub output: String,
+    /// How long it took.
+    pub time: Duration,
+}
+
+impl Run {
+    /// Runs that have the same signature have failed alike.
+    pub fn signature(&self) -> (Ending, Vec<(&str, Option<&String>)>) {
+        let mut last: Vec<_> =
+            self.suspects.iter().map(|process| (&*process.name, process.events.back())).collect();
+        last.sort();
+        (self.ending, last)
+    }
+}
+
+/// A command, and what its runs share.
+pub struct Sweep {
+    command: Vec<OsString>,
+    time_scale: f64,
+    signals: Signals,
+    descendants: Descendants,
+}
+
+impl Sweep {
+    /// From now on, this process takes care of all its descendants.
+    pub fn new(command: Vec<OsString>, time_scale: f64) -> anyhow::Result<Self> {
+        Ok(Self {
+            command,
+            time_scale,
+            signals: Signals::catch()?,
+            descendants: Descendants::adopt()?,
+        })
+    }
+
+    /// Makes the clean run. Gives its time, at most `budget` faults to try, and how many there could be.
+    pub fn plan(
+        &mut self,
+        timeout: Duration,
+        budget: usize,
+    ) -> anyhow::Result<(Duration, Vec<Rule>, u64)> {
+        let faults = Faults::new(&[], 0);
+        let Run { ending, output, time, .. } = self.run_with(&faults, timeout)?;
+        match ending {
+            Ending::Survived(status) if status.success() => {}
+            Ending::Survived(status) => {
+                bail!("the command fails with no fault, with {status}: mend that first\n{output}")
+            }
+            Ending::Hung => bail!(
+                "the command does not end in {timeout:?} with no fault: make it end, or raise --timeout\n{output}"
+            ),
+            Ending::Crashed(_) => {
+                bail!("the command crashes with no fault: mend that first\n{output}")
+            }
+        }
+        let counts = faults.counts();
+        let is_used = counts.keys().any(|subject| *subject != Subject::Listening);
+        ensure!(
+            is_used,
+            "the command made no connection and sent nothing, so nothing can fail: let it start both ends"
+        );
+        let (rules, all) = plan::plan(&counts, budget);
+        Ok((time, rules, all))
+    }
+
+    /// Runs the command under one fault.
+    pub fn run(&mut self, rule: Rule, timeout: Duration) -> anyhow::Result<Run> {
+        self.run_with(&Faults::new(&[rule], 0), timeout)
+    }
+
+    fn run_with(&mut self, faults: &Faults, timeout: Duration) -> anyhow::Result<Run> {
+        let (folder, began) = (tempfile::tempdir()?, Instant::now());
+        let [crash_log, output] = ["crashes", "output"].map(|name| folder.path().join(name));
+        let (_, file) = (File::create(&crash_log)?, File::create(&output)?);
+        let streams = (file.try_clone()?, file);
+        let settings = Settings {
+            faults: faults.clone(),
+            time_scale: self.time_scale,
+            ..Settings::of(Ports::Private)
+        };
+        let private = Private::start(&self.command, settings, |command| {
+            command
+                .env(CRASH_VARIABLE, &crash_log)
+                .process_group(0)
+                .stdin(Stdio::null())
+                .stdout(streams.0)
+                .stderr(streams.1);
+        })?;
+        let mut processes = BTreeMap::new();
+        let served = private
+            .serve_until(began + timeout, &mut self.signals, |entry| note(&mut processes, &entry));
+        let is_alive = |pid: &i32| fs::read_link(format!("/proc/{pid}/exe")).is_ok();
+        let left = processes.values().filter(|process| is_alive(&process.pid)).cloned().collect();
+        // The device outlives the processes, so that none of them meets its end and crashes of that.
+        self.descendants.end();
+        let (status, _device) = served?;
+
+        let noted: Option<[i32; 2]> = fs::read(&crash_log)?
+            .first_chunk()
+            .map(|record: &[u8; 8]| zerocopy::transmute!(*record));
+        let own = status
+            .and_then(|it| it.signal())
+            .filter(|it| [SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT].contains(it));
+        let (ending, suspects) = match (noted, own, status) {
+            (Some([pid, signal]), ..) => (
+                Ending::Crashed(signal),
+                vec![processes.remove(&pid).unwrap_or(Process { pid, ..Process::default() })],
+            ),
+            (_, Some(signal), _) => (Ending::Crashed(signal), processes.into_values().collect()),
+            (.., Some(status)) => (Ending::Survived(status), Vec::new()),
+            _ => (Ending::Hung, left),
+        };
+        let mut output = File::open(output)?;
+        let (mut end, len) = (Vec::new(), output.metadata()?.len());
+        output
+            .seek(SeekFrom::Start(len.saturating_sub(LAST_OUTPUT as u64)))
+            .and_then(|_| output.read_to_end(&mut end))?;
+        let output = String::from_utf8_lossy(&end).into();
+        Ok(Run {
+            ending,
+            suspects,
+            has_fired: faults.unfired().is_empty(),
+            output,
+            time: began.elapsed(),
+        })
+    }
+}
+
+fn note(processes: &mut BTreeMap<i32, Process>, entry: &LogEntry) {
+    let LogEntry::Id(milestone, entry) = entry else { return };
+    let pid = entry.owner.pid;
+    let name = || {
+        String::from_utf8_lossy(
+            fs::read(format!("/proc/{pid}/comm")).unwrap_or_default().trim_ascii(),
+        )
+        .into()
+    };
+    let process = processes.entry(pid).or_insert_with(|| Process {
+        pid,
+        name: name(),
+        events: VecDeque::new(),
+    });
+    if let Milestone::Taken(kind, status) = milestone {
+        process.events.drain(..(process.events.len() + 1).saturating_sub(LAST_EVENTS));
+        process.events.push_back(if *status == 0 {
+            kind.name().into()
+        } else {
+            format!("{} ({status})", kind.name())
+        });
+    }
+}

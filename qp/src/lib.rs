@@ -1,0 +1,34 @@
+//! RDMA queue pairs in software: RC, UC and UD, as RoCEv2 carries them.
+//!
+//! A [`Qp`] does no I/O and reads no clock. Its owner gives it work, packets and the time, and lends
+//! it a [`Host`], through which it reaches memory, takes receives, completes work and sends.
+//!
+//! | When | Call |
+//! |---|---|
+//! | The CM has given attributes | Set [`Qp::attributes_mut`], and then [`Qp::set_state`] |
+//! | There is something to send | [`Qp::post`] |
+//! | A packet has come for its number | [`Qp::handle_packet`] |
+//! | After either, and at [`Qp::deadline`] | [`Qp::run`], until it says that nothing is left |
+//!
+//! [`Buffer`] is a host that is only memory and queues, for tests and simulations.
+#![no_std]
+
+extern crate alloc;
+
+mod buffer;
+mod host;
+mod packet;
+mod qp;
+mod requester;
+mod responder;
+mod transfer;
+mod work;
+
+pub use buffer::Buffer;
+pub use host::{Denied, Host, Span, Usage};
+pub use packet::Outgoing;
+pub use qp::{Attributes, Qp, Service, State};
+pub use work::{
+    Bind, Completion, Data, Destination, Extra, Kind, MAX_MESSAGE, Operation, Receive, Request,
+    Status,
+};
