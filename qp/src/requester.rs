@@ -166,7 +166,9 @@ fn check(setting: &Setting, request: &Request) -> Result<(), Failure> {
     let (len, refuse) = (request.data.len(), |cause| Err(Status::LocalOperation.because(cause)));
     let shape = match request.operation {
         Operation::Malformed => {
-            return refuse("the work request is malformed, or has an opcode that this device lacks");
+            return refuse(
+                "the work request is malformed, or has an opcode that this device lacks",
+            );
         }
         Operation::Invalidate { .. } | Operation::Bind(_) => Shape::only(Verb::Write),
         Operation::Send(extra) => Shape { extra, ..Shape::only(Verb::Send) },

@@ -112,7 +112,8 @@ def timers_run_beside_steady_traffic() -> None:
     """A loop with a 10 ms tick finds one packet on each. A timeout of 100 ms still ends within a second."""
     with kit.peer("127.0.0.3") as stranger:
         stranger.connect(("127.0.0.2", 4791))
-        run_c(f"""
+        run_c(
+            f"""
             rcep_manager *cm;
             rcep_cid cid;
             rcep_event event;
@@ -124,7 +125,9 @@ def timers_run_beside_steady_traffic() -> None:
               EXPECT(tick < 100 && write({stranger.fileno()}, "x", 1) == 1, "it has not ended after a second\\n");
               usleep(10000), rcep_process(cm, 0);
             }}
-        """, stranger.fileno())
+        """,
+            stranger.fileno(),
+        )
 
 
 def a_childs_exit_leaves_the_parent_connected() -> None:
@@ -176,7 +179,11 @@ def on_end_runs_before_the_drep() -> None:
 
 def explain_keeps_what_came_before_the_damage() -> None:
     whole = Path(kit.write_pcap("a.pcap", kit.handshake())).read_bytes()
-    for data, words in (whole[:-9], "cut short"), (whole + b"\xff" * 20, "damaged"), (gzip.compress(whole)[:-4], "cut short"):
+    for data, words in (
+        (whole[:-9], "cut short"),
+        (whole + b"\xff" * 20, "damaged"),
+        (gzip.compress(whole)[:-4], "cut short"),
+    ):
         Path("a.pcap").write_bytes(data)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -190,10 +197,16 @@ def three_languages_agree() -> None:
     rust = Path(os.environ["CEPCTL"]).with_name("examples") / "scripted"
     commands = [[rust], [compile_c(folder / "play.c")], [sys.executable, folder / "play.py"]]
     script = (folder / "script").read_bytes()
-    in_rust, *others = (subprocess.check_output(command, input=script).decode().splitlines() for command in commands)
-    assert others == [in_rust] * 2, next(lines for lines in zip(in_rust, *others, strict=True) if len(set(lines)) > 1)
-    counts = [sum(line.startswith(word) for line in in_rust) for word in ("packet", "event", "attrs", "error")]
-    assert counts == [0, 0, 0, 0], counts
+    in_rust, *others = (
+        subprocess.check_output(command, input=script).decode().splitlines() for command in commands
+    )
+    assert others == [in_rust] * 2, next(
+        lines for lines in zip(in_rust, *others, strict=True) if len(set(lines)) > 1
+    )
+    counts = [
+        sum(line.startswith(word) for line in in_rust) for word in ("packet", "event", "attrs", "error")
+    ]
+    assert counts == [12, 10, 2, 4], counts
 
 
 def exit_while_a_daemon_thread_waits() -> None:
@@ -244,8 +257,23 @@ def an_mtu_that_does_not_exist_is_refused() -> None:
     assert (answer[65], answer[83]) == (kit.REJ, 26), "it is not refused with REJ 26"
 
 
-kit.main([
-    rejects_do_not_shut_a_board, every_accept_is_sent, no_call_aborts, timers_run_beside_steady_traffic,
-    a_childs_exit_leaves_the_parent_connected, exit_while_a_daemon_thread_waits, a_refused_argument_changes_nothing,
-    reply_stays_in_its_partition, an_mtu_that_does_not_exist_is_refused, the_last_error_outlives_main, c_listens_only_here_and_chooses_port_0, c_keeps_working_in_a_child, a_childs_calls_fail, on_end_runs_before_the_drep, explain_keeps_what_came_before_the_damage, three_languages_agree,
-])
+kit.main(
+    [
+        rejects_do_not_shut_a_board,
+        every_accept_is_sent,
+        no_call_aborts,
+        timers_run_beside_steady_traffic,
+        a_childs_exit_leaves_the_parent_connected,
+        exit_while_a_daemon_thread_waits,
+        a_refused_argument_changes_nothing,
+        reply_stays_in_its_partition,
+        an_mtu_that_does_not_exist_is_refused,
+        the_last_error_outlives_main,
+        c_listens_only_here_and_chooses_port_0,
+        c_keeps_working_in_a_child,
+        a_childs_calls_fail,
+        on_end_runs_before_the_drep,
+        explain_keeps_what_came_before_the_damage,
+        three_languages_agree,
+    ]
+)

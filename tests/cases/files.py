@@ -11,7 +11,14 @@ import kit
 
 
 def shell(script: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(script.replace("cepctl", os.environ["CEPCTL"]), shell=True, capture_output=True, text=True, timeout=30, check=False)
+    return subprocess.run(
+        script.replace("cepctl", os.environ["CEPCTL"]),
+        shell=True,
+        capture_output=True,
+        text=True,
+        timeout=30,
+        check=False,
+    )
 
 
 def assert_survives(script: str, status: int) -> None:
@@ -33,14 +40,19 @@ def output_names_the_input() -> None:
 
 
 def a_failed_output_keeps_the_old_file() -> None:
-    assert_survives("{ cepctl decode --json a.pcap | head -n 5; echo rubbish; } | cepctl encode --pcap a.pcap", 1)
+    assert_survives(
+        "{ cepctl decode --json a.pcap | head -n 5; echo rubbish; } | cepctl encode --pcap a.pcap", 1
+    )
 
 
 def an_output_keeps_its_link_and_its_mode() -> None:
     kit.write_pcap("a.pcap", kit.handshake())
     shell("touch old.svg; chmod 640 old.svg; ln -s old.svg link.svg; cepctl explain a.pcap --svg link.svg")
     assert Path("link.svg").is_symlink() and Path("old.svg").stat().st_mode & 0o777 == 0o640
-    assert "<svg" in Path("old.svg").read_text() and "<svg" in shell("cepctl explain a.pcap --svg /dev/stdout").stdout
+    assert (
+        "<svg" in Path("old.svg").read_text()
+        and "<svg" in shell("cepctl explain a.pcap --svg /dev/stdout").stdout
+    )
 
 
 def edited_in_place_through_a_pipe() -> None:
@@ -49,7 +61,9 @@ def edited_in_place_through_a_pipe() -> None:
 
 def failed_start_keeps_the_last_recording() -> None:
     assert_survives("cepctl listen 127.0.0.1:7471 --metrics 192.0.2.9:9000 --pcap a.pcap", 1)
-    assert_survives("cepctl listen 0.0.0.0:7471 --via udp --service-id 5 --metrics 192.0.2.9:9000 --pcap a.pcap", 1)
+    assert_survives(
+        "cepctl listen 0.0.0.0:7471 --via udp --service-id 5 --metrics 192.0.2.9:9000 --pcap a.pcap", 1
+    )
     assert_survives("cepctl connect 192.0.2.9:7471 --from 127.0.0.1 --pcap a.pcap", 1)
     assert_survives("cepctl bench 192.0.2.9:7471 --from 127.0.0.1 --pcap a.pcap", 1)
     assert_survives("cepctl check 192.0.2.9:7471 --from 127.0.0.1 --pcap a.pcap", 1)
@@ -64,13 +78,17 @@ def zstd_with_a_huge_window() -> None:
         return struct.pack("<I", size << 3 | kind << 1 | last)[:3]
 
     record = block(0, 16) + struct.pack("<4I", 9, 0, 65000, 65000) + block(1, 65000) + b"\0"
-    Path("a.zst").write_bytes(b"\x28\xb5\x2f\xfd\0\xa8" + block(0, len(head)) + head + record * 16000 + block(0, 0, 1))
+    Path("a.zst").write_bytes(
+        b"\x28\xb5\x2f\xfd\0\xa8" + block(0, len(head)) + head + record * 16000 + block(0, 0, 1)
+    )
     result = shell("ulimit -v 1048576; exec cepctl explain a.zst")
     assert result.returncode == 1 and "unpack it first" in result.stderr, result
 
 
 def xz_with_a_huge_window() -> None:
-    packed = bytearray(subprocess.check_output(["xz", "-T1", "-c", kit.write_pcap("a.pcap", kit.handshake())]))
+    packed = bytearray(
+        subprocess.check_output(["xz", "-T1", "-c", kit.write_pcap("a.pcap", kit.handshake())])
+    )
     # The first block's header names a dictionary of 3 GiB, and has a checksum.
     packed[16] = 39
     packed[20:24] = struct.pack("<I", zlib.crc32(packed[12:20]))
@@ -104,7 +122,16 @@ def zstd_that_begins_with_a_skippable_frame() -> None:
     assert len(kit.decoded("a.zst")) == 5, kit.cepctl("decode", "a.zst").stderr.strip()
 
 
-kit.main([
-    output_names_the_input, edited_in_place_through_a_pipe, failed_start_keeps_the_last_recording, zstd_with_a_huge_window,
-    zstd_that_begins_with_a_skippable_frame, a_failed_output_keeps_the_old_file, an_output_keeps_its_link_and_its_mode, xz_with_a_huge_window, explain_keeps_to_its_bound,
-])
+kit.main(
+    [
+        output_names_the_input,
+        edited_in_place_through_a_pipe,
+        failed_start_keeps_the_last_recording,
+        zstd_with_a_huge_window,
+        zstd_that_begins_with_a_skippable_frame,
+        a_failed_output_keeps_the_old_file,
+        an_output_keeps_its_link_and_its_mode,
+        xz_with_a_huge_window,
+        explain_keeps_to_its_bound,
+    ]
+)

@@ -49,7 +49,9 @@ def with_icrc(source: str, destination: str, payload: bytes) -> bytes:
 
 def message(source: str, destination: str, kind: int, body: bytes) -> bytes:
     """One CM message as a UDP payload."""
-    headers = struct.pack(">BBHIIII4BIQHHI", 0x64, 0, 0xFFFF, 1, 0, 0x80010000, 1, 1, 7, 2, 3, 0, 1, kind, 0, 0)
+    headers = struct.pack(
+        ">BBHIIII4BIQHHI", 0x64, 0, 0xFFFF, 1, 0, 0x80010000, 1, 1, 7, 2, 3, 0, 1, kind, 0, 0
+    )
     return with_icrc(source, destination, headers + body.ljust(232, b"\0"))
 
 
@@ -57,14 +59,21 @@ def frame(source: str, destination: str, payload: bytes) -> bytes:
     return ethernet(ipv4(source, destination, 17, udp(4791, payload)))
 
 
-def request(source: str, destination: str, comm_id: int = 1, port: int = 7001, mtu: int = 3, traffic_class: int = 0) -> bytes:
+def request(
+    source: str, destination: str, comm_id: int = 1, port: int = 7001, mtu: int = 3, traffic_class: int = 0
+) -> bytes:
     """A REQ for QP 0x11 with starting PSN 0x456. `mtu` is the wire's code: 3 is 1024 bytes."""
     body = struct.pack(">IIQ8sQ", comm_id, 0, 0x01060000 | port, GUID, 0)
     body += struct.pack(">4I", 0x11 << 8 | 1, 1, 20 << 3 | 1, 0x456 << 8 | 20 << 3 | 7)
     body += struct.pack(">HBBHH", 0xFFFF, mtu << 4 | 7, 3 << 4, 0xFFFF, 0xFFFF)
     body += packed("::ffff:" + source) + packed("::ffff:" + destination)
     body += struct.pack(">I4B", 0, traffic_class, 64, 0, 14 << 3) + bytes(44)
-    return body + struct.pack(">BBH", 0, 0x40, 5555) + packed(source).rjust(16, b"\0") + packed(destination).rjust(16, b"\0")
+    return (
+        body
+        + struct.pack(">BBH", 0, 0x40, 5555)
+        + packed(source).rjust(16, b"\0")
+        + packed(destination).rjust(16, b"\0")
+    )
 
 
 def read_pcap(path: Path) -> list[Frame]:
@@ -77,7 +86,10 @@ def read_pcap(path: Path) -> list[Frame]:
 
 
 def write_pcap(name: str, frames: Iterable[Frame], link: int = 1) -> str:
-    records = (struct.pack("<4I", int(when), int(when % 1 * 1e6), len(data), len(data)) + data for when, data in frames)
+    records = (
+        struct.pack("<4I", int(when), int(when % 1 * 1e6), len(data), len(data)) + data
+        for when, data in frames
+    )
     Path(name).write_bytes(struct.pack("<IHH4I", 0xA1B2C3D4, 2, 4, 0, 0, 262144, link) + b"".join(records))
     return name
 
@@ -88,7 +100,9 @@ def handshake() -> list[Frame]:
 
 
 def cepctl(*arguments: str, timeout: float = 20) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([os.environ["CEPCTL"], *arguments], capture_output=True, text=True, timeout=timeout, check=False)
+    return subprocess.run(
+        [os.environ["CEPCTL"], *arguments], capture_output=True, text=True, timeout=timeout, check=False
+    )
 
 
 def objects(text: str) -> list[Json]:
@@ -101,7 +115,9 @@ def decoded(file: str) -> list[str]:
 
 def assert_decodes(file: str) -> None:
     """The file holds `handshake()` in another form, as tshark confirms."""
-    assert subprocess.run(["tshark", "-r", file], capture_output=True, check=True).stdout.count(b"CM: ") == 5, "a bad case"
+    assert (
+        subprocess.run(["tshark", "-r", file], capture_output=True, check=True).stdout.count(b"CM: ") == 5
+    ), "a bad case"
     assert decoded(file) == ["REQ", "REP", "RTU", "DREQ", "DREP"], cepctl("decode", file).stderr.strip()
 
 
@@ -117,7 +133,12 @@ def findings(connection: Json) -> set[str]:
 def listening(*arguments: str) -> Iterator[Callable[[], list[Json]]]:
     """Runs `cepctl listen --json`, and gives a function that reads its events so far."""
     with open("events", "w", encoding="utf-8") as out:
-        process = subprocess.Popen([os.environ["CEPCTL"], "listen", *arguments, "--json"], stdout=out, stderr=subprocess.PIPE, text=True)
+        process = subprocess.Popen(
+            [os.environ["CEPCTL"], "listen", *arguments, "--json"],
+            stdout=out,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
     try:
         while not Path("events").read_text(encoding="utf-8"):
             assert process.poll() is None, "listen ended: " + process.communicate()[1].partition("\n")[0]
@@ -151,8 +172,17 @@ def main(cases: list[Callable[[], None]]) -> None:
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             environment = {**os.environ, "CASE": name, "CEPCTL": os.path.abspath(sys.argv[1])}
-            command = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"]), sys.executable, "-B", os.path.abspath(sys.argv[0])]
-            result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+            command = [
+                "unshare",
+                "--net",
+                *([] if os.geteuid() == 0 else ["--map-root-user"]),
+                sys.executable,
+                "-B",
+                os.path.abspath(sys.argv[0]),
+            ]
+            result = subprocess.run(
+                command, cwd=folder, env=environment, capture_output=True, text=True, check=False
+            )
         if result.returncode:
             failed.append(name)
             print(f"{name}: {result.stderr.strip()}")

@@ -7,13 +7,19 @@ from pathlib import Path
 
 
 def assert_quiet(command: list[str], *descriptors: int) -> None:
-    result = subprocess.run(command, capture_output=True, text=True, timeout=30, pass_fds=descriptors, check=False)
-    assert not result.returncode and not result.stderr, f"status {result.returncode}: {' '.join(result.stderr.split())[:120]}"
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=30, pass_fds=descriptors, check=False
+    )
+    assert not result.returncode and not result.stderr, (
+        f"status {result.returncode}: {' '.join(result.stderr.split())[:120]}"
+    )
 
 
 def compile_c(source: Path, flags: str = "-Wall -Wextra -Werror") -> str:
     link = "$(pkg-config --cflags --libs rdma-cep)"
-    subprocess.run(f"cc {flags} -I'{Path(__file__).parent}' '{source}' {link} -o case", shell=True, check=True)
+    subprocess.run(
+        f"cc {flags} -I'{Path(__file__).parent}' '{source}' {link} -o case", shell=True, check=True
+    )
     return "./case"
 
 
@@ -25,4 +31,6 @@ def run_c(body: str, *descriptors: int) -> None:
 
 
 def run_python(script: str) -> None:
-    assert_quiet([sys.executable, "-c", "import os, sys, threading, time, rdma_cep\n" + textwrap.dedent(script)])
+    assert_quiet(
+        [sys.executable, "-c", "import os, sys, threading, time, rdma_cep\n" + textwrap.dedent(script)]
+    )

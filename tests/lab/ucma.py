@@ -20,7 +20,9 @@ EVENTS = """addr_resolved addr_error route_resolved route_error request response
 def sockaddr(host, port=0, scope=0, flow=0):
     if ":" in host:
         ip = socket.inet_pton(socket.AF_INET6, host)
-        return struct.pack("=H2sI16sI", socket.AF_INET6, port.to_bytes(2, "big"), socket.htonl(flow), ip, scope)
+        return struct.pack(
+            "=H2sI16sI", socket.AF_INET6, port.to_bytes(2, "big"), socket.htonl(flow), ip, scope
+        )
     return struct.pack("=H2s4s8x", socket.AF_INET, port.to_bytes(2, "big"), socket.inet_aton(host))
 
 

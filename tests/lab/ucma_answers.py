@@ -4,9 +4,11 @@ The kernel's output and that under `cepctl run` must be the same.
 """
 
 import os
+import re
 import struct
 import sys
 import time
+from pathlib import Path
 
 import ucma
 from ucma import IB, RC, TCP, UC, UD, UDP, Channel, Id, attempt, offer, sockaddr, sockaddr_ib
@@ -68,7 +70,7 @@ def bound(channel, address, space=TCP, qp_type=RC, uid=7):
 def malformed_commands():
     channel = Channel(os.O_NONBLOCK)
     show("short header", os.write, channel.fd, b"1234")
-    show("unknown command", channel.write, 23, b"")
+    show("unknown command", channel.write, 99, b"")
     show("body cut short", os.write, channel.fd, struct.pack("=IHH", ucma.LISTEN, 8, 0))
     show("get option", channel.write, ucma.GET_OPTION, bytes(24))
     show("no event", channel.event)
@@ -83,7 +85,7 @@ def malformed_commands():
         show(f"{name} when idle", getattr(id, name))
     show("connect when idle", id.connect, offer(17))
     show("QP when idle", id.qp_attr, 1)
-    show("unknown query", id.query, 3)
+    show("unknown query", id.query, 9)
     show("no room for addresses", id.query, 0, 100)
     show("leave a group", channel.write, ucma.LEAVE, struct.pack("=I4x", 5), 4)
     show_queries("idle", id)
@@ -299,6 +301,53 @@ def lookups():
     show_event("look-up of nothing", active.channel)
 
 
+def multicast():
+    channel, group = Channel(os.O_NONBLOCK), sockaddr("239.1.2.3")
+    show("join when idle", channel.create(UDP).join, group)
+    show("join from a wildcard", bound(channel, sockaddr("0.0.0.0"), UDP).join, group)
+    show("join with RC", bound(channel, sockaddr(IPV4)).join, group)
+    show("join IPv6", lambda: attempt_number(bound(channel, sockaddr(IPV6), UDP).join, sockaddr("ff0e::1")))
+    id = bound(channel, sockaddr(IPV4), UDP)
+    show("join no group", id.join, sockaddr("0.0.0.0"))
+    show("join with unknown flags", id.join, group, 2)
+    for flags in 0, 1:
+        membership = id.join(group, flags)
+        event = channel.expect("join")
+        # The rate is the link's in some kernels.
+        print(f"joined: {event.uid} {event.id == membership.number} {words(blank(event.param, (36, 1)))}")
+        print(f"IGMP: {'030201EF' in Path('/proc/net/igmp').read_text()}")
+        show("leave from another channel", Id(Channel(), membership.number).leave)
+        show("leave", membership.leave)
+        show("leave again", membership.leave)
+    membership = id.join(group)
+    assert channel.is_readable(60)
+    show("leave with its event unread", membership.leave)
+    show("its event", channel.event)
+    show("events of the member", id.destroy)
+
+
+def attempt_number(call, *arguments):
+    try:
+        call(*arguments)
+    except OSError as error:
+        return error.errno
+
+
+def newer_commands():
+    channel = Channel()
+    id = channel.create()
+    for kind in 9, 18, 19:
+        if show(f"write event {kind}", id.write_event, 0x1122334455667788, kind, -5) == "ok":
+            event = channel.event()
+            print(f"written: {event.kind} {event.uid} {event.status} {words(event.param)}")
+    show("write an event of an unknown ID", Id(channel, 0x7654321).write_event, 1)
+    show("service when idle", id.resolve_service)
+    show("service from a wildcard", bound(channel, sockaddr("0.0.0.0")).resolve_service)
+    for flags in 0, 1, 2:
+        show(f"service on RoCE {flags}", bound(channel, sockaddr(IPV4)).resolve_service, flags)
+    show("events of the writer", id.destroy)
+
+
 malformed_commands()
 options()
 binding()
@@ -311,3 +360,8 @@ refusals()
 notifying_and_migrating()
 unread_events()
 lookups()
+multicast()
+if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 18):
+    newer_commands()
+else:
+    print("skipped: this kernel lacks commands 23 and 24")

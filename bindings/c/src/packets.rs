@@ -69,10 +69,16 @@ pub unsafe extern "C" fn rcep_poll_packet(
 ) -> c_int {
     let give = |it: &mut rcep_manager, output: Output| {
         let Some(datagram) = it.manager().poll_transmit() else { return Ok(0) };
-        output.put_bytes(datagram.packet()?.as_bytes())
+        put_packet(&datagram, output)
     };
     // SAFETY: as the header demands.
     unsafe { enter(manager, |it| give(it, Output::new(packet, size, RCEP_MAX_PACKET)?)) }
+}
+
+/// Framing has a stack frame of its own, which firmware then does not pay for while a message is composed.
+#[inline(never)]
+fn put_packet(datagram: &rdma_cep::mad::Datagram, output: Output) -> Result<c_int> {
+    output.put_bytes(datagram.packet()?.as_bytes())
 }
 
 /// The same, as a MAD and its route. It gives `RCEP_MAD_LEN`, or 0.

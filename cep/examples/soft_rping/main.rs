@@ -8,9 +8,6 @@
 #[path = "../rping/ping.rs"]
 mod ping;
 mod qp;
-mod requester;
-mod responder;
-mod wire;
 
 use std::error::Error;
 use std::net::{IpAddr, SocketAddr};
@@ -43,7 +40,7 @@ fn main() -> ExitCode {
 fn run(args: &Args) -> Fallible {
     let mut udp = Udp::bind(if args.server { args.address } else { client_address(args)? })?;
     // The two halves of sharing the port, before the endpoint takes the transport.
-    let qp = Arc::new(Qp::new(udp.data_sender(), 2 * usize::from(args.size))?);
+    let qp = Arc::new(Qp::new(udp.data_sender())?);
     let receiving = Arc::clone(&qp);
     udp.on_data(move |route, packet| receiving.on_packet(route, packet));
 

@@ -1,57 +1,73 @@
-//! A reliable QP: the CM's attributes go in, and blocking verbs come out.
-//!
-//! To stay short, it has no immediate data and no atomics, trusts the peer to send a message's
-//! opcodes in order, and takes an RNR NAK for a loss.
+//! Blocking verbs over a QP of the crate `rdma-qp`: the CM's attributes go in, and its packets share
+//! the CM's socket.
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::{Condvar, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rdma_cep::mad::roce::{DataPacket, Opcode, Reth};
-use rdma_cep::mad::{Psn, Route};
+use rdma_cep::mad::Route;
+use rdma_cep::mad::roce::{DataPacket, Reth};
 use rdma_cep::transport::DataSender;
 use rdma_cep::{Error, QpAttrs, QpStage, Qpn};
+use rdma_qp::{
+    Attributes, Buffer, Completion, Data, Extra, Operation, Receive, Request, Service, State,
+    Status,
+};
 
-use crate::requester::{Requester, Work};
-use crate::responder::Responder;
-use crate::wire::{MAX_MESSAGE, Opcodes, Wire};
+/// The longest message. The memory has room for two, and then for one that is received.
+const MAX_MESSAGE: usize = 1 << 16;
+const INBOX: Range<usize> = 2 * MAX_MESSAGE..3 * MAX_MESSAGE;
+const NO_PANIC: &str = "no thread panics while it holds the QP";
 
 pub(crate) struct Qp {
-    qpn: Qpn,
-    sender: DataSender,
-    state: Mutex<State>,
+    shared: Mutex<Shared>,
     changed: Condvar,
 }
 
-struct State {
-    /// `None` before the QP is brought up, and once it has stopped.
-    wire: Option<Wire>,
-    responder: Responder,
-    requester: Option<Requester>,
-    next_psn: Psn,
-    timeout: Duration,
-    retries: u8,
+struct Shared {
+    qp: rdma_qp::Qp,
+    buffer: Buffer,
+    sender: DataSender,
+    began: Instant,
+}
+
+impl Shared {
+    /// Lets the QP do what is due, and sends its packets. One that the socket refuses counts as lost.
+    fn run(&mut self) {
+        while self.qp.run(self.began.elapsed(), &mut self.buffer) {}
+        for bytes in self.buffer.packets.drain(..) {
+            let packet = DataPacket::parse(&bytes).expect("the QP made it");
+            let _ = self.sender.send(
+                &self.qp.attributes().path,
+                packet.bth(),
+                packet.extension(),
+                packet.data(),
+            );
+        }
+    }
+
+    fn post_receive(&mut self) {
+        self.buffer.receives.push_back(Receive { id: 0, spans: vec![self.buffer.span(INBOX)] });
+    }
 }
 
 impl Qp {
-    /// A QP with `memory_len` bytes for the peer to read and write.
-    pub(crate) fn new(sender: DataSender, memory_len: usize) -> io::Result<Self> {
-        let state = State {
-            wire: None,
-            responder: Responder::new(memory_len, getrandom::u32()? | 1),
-            requester: None,
-            next_psn: Psn::default(),
-            timeout: Duration::ZERO,
-            retries: 0,
-        };
+    pub(crate) fn new(sender: DataSender) -> io::Result<Self> {
         // With a fixed number, a second run would be taken for a stale connection of the first.
-        let qpn = Qpn::masked(getrandom::u32()? % 0x80_0000 + 2);
-        Ok(Self { qpn, sender, state: Mutex::new(state), changed: Condvar::new() })
+        let qp = rdma_qp::Qp::new(Service::Rc, Qpn::masked(getrandom::u32()? % 0x80_0000 + 2));
+        let mut shared = Shared {
+            qp,
+            buffer: Buffer::new(INBOX.end, getrandom::u32()?),
+            sender,
+            began: Instant::now(),
+        };
+        shared.post_receive();
+        Ok(Self { shared: Mutex::new(shared), changed: Condvar::new() })
     }
 
     pub(crate) fn qpn(&self) -> Qpn {
-        self.qpn
+        self.lock().qp.qpn()
     }
 
     /// Takes all that a QP needs from the CM.
@@ -59,125 +75,133 @@ impl Qp {
         &self,
         attrs: impl Fn(QpStage) -> Result<QpAttrs, Error>,
     ) -> io::Result<()> {
-        let (init, rtr) = (attrs(QpStage::Init)?, attrs(QpStage::ReadyToReceive)?);
-        let rts = attrs(QpStage::ReadyToSend)?;
-        let mut state = self.lock();
-        let mut apply = || {
-            state.responder.expected = rtr.rq_psn?;
-            state.next_psn = rts.sq_psn?;
-            (state.timeout, state.retries) = (rts.timeout?.duration(), rts.retry_cnt?.get());
-            state.wire = Some(Wire {
-                sender: self.sender.clone(),
-                path: rtr.path?,
+        let (init, rtr, rts) =
+            (attrs(QpStage::Init)?, attrs(QpStage::ReadyToReceive)?, attrs(QpStage::ReadyToSend)?);
+        let attributes = || {
+            Some(Attributes {
                 pkey: init.pkey?,
-                dest_qpn: rtr.dest_qp_num?,
-                mtu: rtr.path_mtu?.bytes()?,
-            });
-            Some(())
+                path: rtr.path?,
+                path_mtu: rtr.path_mtu?,
+                dest_qp_num: rtr.dest_qp_num?,
+                rq_psn: rtr.rq_psn?,
+                max_dest_rd_atomic: rtr.max_dest_rd_atomic?,
+                min_rnr_timer: rtr.min_rnr_timer?,
+                sq_psn: rts.sq_psn?,
+                max_rd_atomic: rts.max_rd_atomic?,
+                timeout: rts.timeout?,
+                retry_cnt: rts.retry_cnt?,
+                rnr_retry: rts.rnr_retry?,
+                ..Attributes::default()
+            })
         };
-        apply().ok_or_else(|| io::Error::other("the peer wants no RC QP, or names no valid MTU"))
+        let Shared { qp, buffer, .. } = &mut *self.lock();
+        *qp.attributes_mut() =
+            attributes().ok_or_else(|| io::Error::other("the peer wants no RC QP"))?;
+        [State::Init, State::ReadyToReceive, State::ReadyToSend]
+            .into_iter()
+            .for_each(|state| qp.set_state(state, buffer));
+        Ok(())
     }
 
     /// Fails whatever waits on the QP, and whatever is asked of it later.
     pub(crate) fn stop(&self) {
-        self.lock().wire = None;
+        let Shared { qp, buffer, .. } = &mut *self.lock();
+        qp.set_state(State::Error, buffer);
         self.changed.notify_all();
     }
 
     /// Runs on the endpoint's thread, for each packet that is not the CM's.
     pub(crate) fn on_packet(&self, route: &Route, packet: &DataPacket<'_>) {
-        let State { wire: Some(wire), responder, requester, .. } = &mut *self.lock() else {
-            return;
-        };
-        let opcode = packet.bth().opcode();
-        if (packet.bth().dest_qpn(), route.remote_gid) != (self.qpn, wire.path.remote_gid()) {
-            return;
+        let shared = &mut *self.lock();
+        if packet.bth().dest_qpn() == shared.qp.qpn() {
+            shared.sender.set_scope_id(route.scope_id);
+            shared.qp.handle_packet(shared.began.elapsed(), route, packet, &mut shared.buffer);
+            shared.run();
+            self.changed.notify_all();
         }
-        wire.sender.set_scope_id(route.scope_id);
-        if opcode == Opcode::ACKNOWLEDGE || Opcodes::READ_RESPONSE.contains(opcode) {
-            requester.iter_mut().for_each(|requester| requester.on_response(wire, packet));
-        } else {
-            responder.on_request(wire, packet);
-        }
-        self.changed.notify_all();
     }
 
     pub(crate) fn with_memory<T>(&self, action: impl FnOnce(&mut [u8]) -> T) -> T {
-        action(&mut self.lock().responder.memory)
+        action(&mut self.lock().buffer.memory)
     }
 
+    /// What the peer needs to read or write some of our memory.
     pub(crate) fn offer(&self, range: &Range<usize>) -> Reth {
-        self.lock().responder.offer(range)
+        let span = self.lock().buffer.span(range.clone());
+        Reth::new(span.address, span.key, span.len)
     }
 
     /// Waits for the peer's next SEND.
     pub(crate) fn receive(&self) -> io::Result<Vec<u8>> {
-        let is_idle = |state: &mut State| state.wire.is_some() && state.responder.inbox.is_empty();
-        let mut state = self.changed.wait_while(self.lock(), is_idle).expect(NO_PANIC);
-        state.responder.inbox.pop_front().ok_or_else(stopped)
+        let (mut shared, completion) = self.wait_for(Completion::is_receive)?;
+        shared.post_receive();
+        Ok(shared.buffer.memory[INBOX][..completion.len as usize].to_vec())
     }
 
     pub(crate) fn send(&self, message: &[u8]) -> io::Result<()> {
-        self.complete(Work::Send, message).map(drop)
+        self.complete(Operation::Send(Extra::None), Data::Inline(message.into()))
     }
 
     /// Writes as much of `bytes` as fits the peer's buffer.
     pub(crate) fn write(&self, to: &Reth, bytes: &[u8]) -> io::Result<()> {
-        let len = bytes.len().min(to.dma_len() as usize);
-        let reth = Reth::new(to.address(), to.rkey(), len as u32);
-        self.complete(Work::Write(reth), &bytes[..len]).map(drop)
+        let bytes = &bytes[..bytes.len().min(to.dma_len() as usize)];
+        self.complete(
+            Operation::Write { address: to.address(), key: to.rkey(), immediate: None },
+            Data::Inline(bytes.into()),
+        )
     }
 
     pub(crate) fn read(&self, from: &Reth) -> io::Result<Vec<u8>> {
-        if from.dma_len() as usize > MAX_MESSAGE {
+        let range = 0..from.dma_len() as usize;
+        if range.end > MAX_MESSAGE {
             return Err(io::Error::other(format!("the peer's buffer is over {MAX_MESSAGE} bytes")));
         }
-        self.complete(Work::Read(*from), &[])
+        let span = self.lock().buffer.span(range.clone());
+        self.complete(
+            Operation::Read { address: from.address(), key: from.rkey() },
+            Data::Spans(vec![span]),
+        )?;
+        Ok(self.with_memory(|memory| memory[range].to_vec()))
     }
 
-    /// Sends a request, and again each time that a whole timeout brings no progress.
-    fn complete(&self, work: Work, bytes: &[u8]) -> io::Result<Vec<u8>> {
-        let mut state = self.lock();
-        let wire = state.wire.as_ref().ok_or_else(stopped)?;
-        let request = Requester::new(wire, state.next_psn, work, bytes.to_vec());
-        request.transmit(wire);
-        (state.next_psn, state.requester) = (request.next_psn(), Some(request));
+    fn complete(&self, operation: Operation, data: Data) -> io::Result<()> {
+        self.lock()
+            .qp
+            .post(Request::new(0, operation, data))
+            .map_err(|denied| io::Error::other(denied.0))?;
+        self.wait_for(|completion| !completion.is_receive()).map(drop)
+    }
 
-        let (mut done, mut tries) = (0, 0);
+    /// The waiting thread also serves the QP's timer.
+    fn wait_for(
+        &self,
+        is_it: impl Fn(&Completion) -> bool,
+    ) -> io::Result<(MutexGuard<'_, Shared>, Completion)> {
+        let mut shared = self.lock();
         loop {
-            let is_waiting = |state: &mut State| {
-                let is_unchanged =
-                    |request: &Requester| request.done == done && request.refused.is_none();
-                state.wire.is_some() && state.requester.as_ref().is_some_and(is_unchanged)
-            };
-            let timeout = state.timeout;
-            state = self.changed.wait_timeout_while(state, timeout, is_waiting).expect(NO_PANIC).0;
-            if let Some(request) = state.requester.take_if(|request| request.is_done()) {
-                return Ok(request.bytes);
+            shared.run();
+            let completions = &mut shared.buffer.completions;
+            match completions.iter().position(&is_it).and_then(|at| completions.remove(at)) {
+                Some(completion @ Completion { status: Status::Success, .. }) => {
+                    return Ok((shared, completion));
+                }
+                Some(Completion { status: Status::Flushed, .. }) => {
+                    return Err(io::Error::new(ErrorKind::NotConnected, "the connection has ended"));
+                }
+                Some(Completion { status, .. }) => {
+                    return Err(io::Error::other(format!("the work failed with {status:?}")));
+                }
+                None => {}
             }
-            let (Some(wire), Some(request)) = (&state.wire, &state.requester) else {
-                return Err(stopped());
-            };
-            if let Some(syndrome) = request.refused {
-                return Err(io::Error::other(format!("the peer refused with NAK {syndrome:#x}")));
-            } else if request.done != done {
-                (done, tries) = (request.done, 0);
-            } else if tries < state.retries {
-                tries += 1;
-                request.transmit(wire);
-            } else {
-                return Err(io::Error::new(ErrorKind::TimedOut, "the peer's QP does not answer"));
-            }
+            let left = shared
+                .qp
+                .deadline()
+                .map_or(Duration::MAX, |due| due.saturating_sub(shared.began.elapsed()));
+            shared = self.changed.wait_timeout(shared, left).expect(NO_PANIC).0;
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().expect(NO_PANIC)
+    fn lock(&self) -> MutexGuard<'_, Shared> {
+        self.shared.lock().expect(NO_PANIC)
     }
-}
-
-const NO_PANIC: &str = "no thread panics while it holds the QP";
-
-fn stopped() -> io::Error {
-    io::Error::new(ErrorKind::NotConnected, "the connection has ended")
 }

@@ -131,16 +131,16 @@ fn one_query_serves_all_who_wait_and_all_who_come_later() {
 }
 
 #[test]
-fn ten_thousand_peers_are_asked_for_sixteen_at_a_time() {
+fn ten_thousand_peers_are_asked_for_eight_at_a_time() {
     let mut a = Node::new();
     (0..10_000).for_each(|node| _ = a.connects(node));
     let mut queries = a.waits();
-    assert_eq!(queries.len(), 16);
+    assert_eq!(queries.len(), 8);
     let mut answered = 0;
     while let Some(query) = queries.pop() {
         queries.extend(a.is_told(&query, Err(SaStatus::NO_RECORDS)));
         assert_eq!(a.outcome(), Some(Ended(Outcome::NoPath(PathError::NoPath))));
-        assert!(queries.len() <= 16);
+        assert!(queries.len() <= 8);
         answered += 1;
     }
     assert_eq!(answered, 10_000);

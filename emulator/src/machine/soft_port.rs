@@ -124,12 +124,16 @@ impl SoftPort {
         write("node_type", "1: CA")?;
         write("node_guid", &grouped(&self.description.guid.get().to_be_bytes()))?;
         write("ports/1/pkeys/0", "0xffff")?;
-        write(&format!("ports/1/gids/{}", self.addresses.len()), &grouped(&[0; 16]))?;
-        self.addresses.iter().enumerate().try_for_each(|(index, address)| {
-            write(&format!("ports/1/gids/{index}"), &grouped(&Gid::from(address.ip).octets()))?;
-            write(&format!("ports/1/gid_attrs/types/{index}"), "RoCE v2")?;
-            write(&format!("ports/1/gid_attrs/ndevs/{index}"), &address.interface_name)
-        })
+        // libibverbs reads all three files of the empty entry too.
+        let used =
+            self.addresses.iter().map(|it| (Gid::from(it.ip), "RoCE v2", &*it.interface_name));
+        used.chain([(Gid::NONE, "IB/RoCE v1", "lo")]).enumerate().try_for_each(
+            |(index, (gid, version, interface))| {
+                write(&format!("ports/1/gids/{index}"), &grouped(&gid.octets()))?;
+                write(&format!("ports/1/gid_attrs/types/{index}"), version)?;
+                write(&format!("ports/1/gid_attrs/ndevs/{index}"), interface)
+            },
+        )
     }
 
     pub(super) fn locate(&self, gid: Gid) -> Option<Location> {

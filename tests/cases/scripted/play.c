@@ -30,7 +30,11 @@ static int play(const char *verb, int side, int number, int qpn, const char *pda
   if (!strcmp(verb, "confirm")) return rcep_confirm(manager, now, cid);
   if (!strcmp(verb, "disconnect")) return rcep_disconnect(manager, now, cid);
   if (!strcmp(verb, "destroy")) return rcep_destroy(manager, now, cid);
-  if (!strcmp(verb, "wait")) return rcep_handle_timeout(manager, now += number * 1000000ull);
+  if (!strcmp(verb, "wait")) {
+    /* A bare manager serves only as many timers at once as it can queue packets for. */
+    for (now += number * 1000000ull; rcep_next_deadline(manager) <= now;) rcep_handle_timeout(manager, now);
+    return 0;
+  }
   if (!strcmp(verb, "attrs")) {
     if (rcep_get_qp_attrs(manager, cid, &a, sizeof a)) return -1;
     return printf("attrs %u %u %u %u %u %u %u %u %u %u %u\n", a.dest_qp_num, a.rq_psn, a.sq_psn, a.flow_label, a.pkey,

@@ -3,10 +3,12 @@
 mod bindings;
 mod faults;
 mod handshake;
+mod hosts;
 mod meeting;
 mod network;
 mod programs;
 mod serve;
+mod soft;
 mod umad;
 
 use std::sync::OnceLock;
@@ -98,7 +100,15 @@ fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
         serve::stock_programs_run_on_us,
         serve::two_programs_on_one_host_connect,
         serve::a_killed_program_takes_only_its_own_connections,
-        serve::an_absent_peer_is_reported_before_the_retries_end,
+        serve::rdma_cores_own_tests_pass,
+        serve::perftest_and_udapl_run_on_us,
+        soft::stock_programs_reach_linux,
+        soft::stock_programs_survive_loss,
+        soft::our_verbs_answers_are_soft_roces,
+        soft::faults_show_the_events_that_linux_would,
+        hosts::routes_neighbours_and_ports_are_as_with_the_kernel,
+        hosts::ib_cm_loads_beside_us_and_keeps_to_the_other_ports,
+        hosts::the_unit_starts_before_its_dependent_and_survives_a_restart,
     ];
 
     let mut trials = Vec::new();

@@ -1,18 +1,38 @@
 //! Unmodified librdmacm programs under `cepctl run`.
 
+use std::fmt::Write;
+
 use rdma_cep_tests::lab::{Host, Process, eventually};
 
 use crate::Scene;
 use crate::meeting::fresh_port;
 
-const RUN: &str = "cepctl run --";
+pub(crate) const RUN: &str = "cepctl run --";
 
 /// Gives the guest's port to a server.
 fn serve(guest: &Host) -> Process {
+    serve_with(guest, "")
+}
+
+pub(crate) fn serve_with(guest: &Host, options: &str) -> Process {
     guest.set_kernel_cm(false);
-    let server = guest.spawn("exec cepctl serve --socket-mode 666 >/tmp/serve.log");
+    let server =
+        guest.spawn(&format!("exec cepctl serve --socket-mode 666 {options} >/tmp/serve.log"));
     eventually("the server", || (guest.spawn("cepctl status").finish().0 == 0).then_some(()));
     server
+}
+
+/// Two outputs must be the same, and have more than `lines`.
+#[track_caller]
+pub(crate) fn assert_as_linux(theirs: &str, ours: &str, lines: usize) {
+    let mut differences = String::new();
+    for (theirs, ours) in theirs.lines().zip(ours.lines()).filter(|(theirs, ours)| theirs != ours) {
+        writeln!(differences, "- {theirs}\n+ {ours}").unwrap();
+    }
+    assert!(differences.is_empty(), "- Linux, + us\n{differences}");
+    assert_eq!(ours.lines().count(), theirs.lines().count());
+    assert!(ours.lines().count() > lines, "{ours}");
+    ours.lines().filter(|line| line.starts_with("skipped")).for_each(|line| println!("{line}"));
 }
 
 fn await_our_listener(guest: &Host) {
@@ -61,11 +81,7 @@ pub(crate) fn our_answers_are_the_kernels(Scene { kernel, .. }: Scene) {
     let theirs = kernel.run(&format!("chmod 666 /dev/infiniband/rdma_cm && {script}"));
     let _server = serve(kernel);
     let ours = kernel.run(&format!("{RUN} {script}"));
-    let pairs = theirs.lines().zip(ours.lines()).filter(|(theirs, ours)| theirs != ours);
-    let differences: Vec<_> = pairs.map(|(theirs, ours)| format!("- {theirs}\n+ {ours}")).collect();
-    assert!(differences.is_empty(), "- Linux, + us\n{}", differences.join("\n"));
-    assert_eq!(ours.lines().count(), theirs.lines().count());
-    assert!(ours.lines().count() > 300, "{ours}");
+    assert_as_linux(&theirs, &ours, 300);
 }
 
 pub(crate) fn two_programs_on_one_host_connect(Scene { other, .. }: Scene) {
@@ -95,8 +111,15 @@ pub(crate) fn a_killed_program_takes_only_its_own_connections(Scene { kernel, ot
     peer.until("disconnected 205.");
 }
 
-pub(crate) fn an_absent_peer_is_reported_before_the_retries_end(Scene { other, .. }: Scene) {
+pub(crate) fn rdma_cores_own_tests_pass(Scene { kernel, .. }: Scene) {
+    let _server = serve(kernel);
+    let mut tests =
+        kernel.spawn(&format!("LIMIT=140 {RUN} rdma-core-tests {} test_rdmacm", kernel.ipv4));
+    let output = tests.succeed();
+    assert_eq!(output.lines().filter(|line| line.starts_with("pass ")).count(), 10, "{output}");
+}
+
+pub(crate) fn perftest_and_udapl_run_on_us(Scene { kernel, other, .. }: Scene) {
     let _server = serve(other);
-    let (_, output) = other.spawn(&format!("timeout 40 {RUN} rping -c -a 198.51.100.77")).finish();
-    assert!(output.contains("RDMA_CM_EVENT_UNREACHABLE, error -113"), "{output}");
+    crate::soft::meet_with_stock_programs(kernel, other, "ib_write_bw dtestcm");
 }

@@ -1,0 +1,223 @@
+"""The software device and its faults, as an ordinary user: soft.py CEPCTL [CASE...], as root."""
+
+import functools
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import kit
+
+HERE = Path(__file__).resolve().parent
+LAB = HERE.parent / "lab"
+LISTENING = "until cepctl status | grep -q listening; do :; done"
+PING = f"rping -s -C 3 & {LISTENING}; rping -c -a 127.0.0.1 -C 3 -V && wait $!"
+
+
+def as_nobody(case):
+    """The case has its own folder, with the programs that it needs, and a second address."""
+
+    @functools.wraps(case)
+    def run():
+        kit.ip("link add d0 up type veth peer d1", "link set d1 up", "address add 192.0.2.1/24 dev d0")
+        for file in os.environ["CEPCTL"], *LAB.glob("stock-programs"), *LAB.glob("rdma-core-tests*"):
+            shutil.copy(file, ".")
+        for name in "planted", "verbs_uses":
+            flags = ["-Wall", "-Wextra", "-Werror", "-lrdmacm", "-libverbs"]
+            subprocess.run(["cc", HERE / f"{name}.c", "-o", name, *flags], check=True)
+        os.mkdir("tmp")
+        for folder in ".", "tmp":
+            os.chown(folder, 65534, 65534)
+        here = os.getcwd()
+        os.environ.update(CEPCTL=f"{here}/cepctl", PATH=f"{here}:/usr/bin", HOME=here, TMPDIR=f"{here}/tmp")
+        os.environ.pop("XDG_CACHE_HOME", None)
+        os.setgroups([])
+        os.setgid(65534)
+        os.setuid(65534)
+        case()
+        assert not os.listdir("tmp"), f"left behind: {os.listdir('tmp')}"
+
+    return run
+
+
+def soft(script, *options, status=0):
+    result = kit.cepctl("run", "--soft", *options, "--", "sh", "-c", script, timeout=300)
+    assert result.returncode == status, (result.returncode, result.stdout, result.stderr)
+    return result
+
+
+@as_nobody
+def the_stock_programs_pass():
+    output = soft("PAUSE=1 stock-programs both 192.0.2.1").stdout
+    assert output.count(": exit 0") == 2 * 18, output
+
+
+@as_nobody
+def rdma_cores_own_tests_pass():
+    result = soft("rdma-core-tests 192.0.2.1")
+    missing = set(Path("rdma-core-tests.passes").read_text().splitlines()) - set(result.stdout.splitlines())
+    assert not missing, (missing, result.stderr)
+
+
+@as_nobody
+def a_recording_is_whole_and_nothing_reaches_a_socket():
+    assert soft(f"{PING} && ss -Huan", "--pcap", "a.pcap").stdout == ""
+    (connection,) = kit.explained("a.pcap")
+    assert connection["outcome"] == "disconnected" and not connection["findings"], connection
+    shown = subprocess.check_output(["tshark", "-r", "a.pcap"], text=True, stderr=subprocess.DEVNULL)
+    counts = [
+        shown.count(text)
+        for text in ("CM: ConnectRequest", "RDMA Read Request", "RDMA Write Only", "Malformed")
+    ]
+    assert counts == [1, 3, 3, 0], shown
+    assert "Network is unreachable" in soft("rping -c -a 192.0.2.2", status=255).stderr
+
+
+@as_nobody
+def run_passes_on_signals_and_serves_until_the_command_ends():
+    script = f"trap '{PING}; exit 7' TERM; echo ready; while :; do sleep 0.05; done"
+    run = subprocess.Popen(["cepctl", "run", "--soft", "--", "sh", "-c", script], stdout=subprocess.PIPE)
+    run.stdout.readline()
+    run.terminate()
+    assert run.wait(20) == 7
+    soft("kill -USR1 $$", status=-signal.SIGUSR1)
+    assert "--soft" in kit.cepctl("run", "--socket", "none", "--", "true").stderr
+
+
+@as_nobody
+def status_lists_qps_and_a_killed_program_leaves_nothing():
+    usage = "echo $(ls /proc/$PPID/fd | wc -l) $(grep -c memfd: /proc/$PPID/maps)"
+    script = f"""{usage}; rping -s & s=$!; {LISTENING}; rping -c -a 127.0.0.1 & c=$!
+        until [ $(cepctl status | grep -c rts) = 2 ]; do :; done; cepctl status --json >qps
+        kill -9 $s $c; wait; until [ -z "$(cepctl status --json)" ]; do :; done; sleep 0.2; {usage}"""
+    before, after = soft("sleep 0.2; " + script).stdout.splitlines()
+    one, other = (row for row in kit.objects(Path("qps").read_text()) if "qpn" in row)
+    assert (one["qpn"], one["process"], before) == (other["remote_qpn"], "rping", after)
+
+
+@as_nobody
+def an_idle_device_sleeps():
+    wakeups = "grep ^voluntary /proc/$PPID/status"
+    before, after = soft(
+        f"rping -s & {LISTENING}; sleep 0.3; {wakeups}; sleep 2; {wakeups}; kill $!"
+    ).stdout.splitlines()
+    assert before == after
+
+
+@as_nobody
+def a_thousand_qps_move_verified_data():
+    soft("verbs_uses thousand")
+
+
+@as_nobody
+def a_region_costs_the_server_no_memory():
+    assert int(soft("exec verbs_uses gigabyte").stdout.split()[1]) < 64 << 10
+
+
+@as_nobody
+def a_region_stays_with_its_process_and_a_broken_bound_is_named():
+    log = soft("verbs_uses forked", "-v").stderr
+    assert re.search(
+        r"the region with the key 0x\w+ ends at 0x\w+000, before the 97 bytes at 0x\w+fa0 do", log
+    ), log
+
+
+@as_nobody
+def rubbish_in_the_rings_harms_no_other_program():
+    soft(f"verbs_uses scribble && {{ {PING}; }}")
+
+
+@as_nobody
+def a_connection_survives_loss_repeats_and_delay():
+    faults = [
+        "drop:data@10%",
+        "duplicate:data@10%",
+        "delay=2ms:data@10%",
+        "drop:cm@2",
+        "duplicate:cm",
+        "fail:rnr@2",
+    ]
+    log = soft(PING, "--time-scale", "0.01", *(f"--fault={fault}" for fault in faults)).stderr
+    assert "fault drop:cm@2 fired" in log and "never" not in log, log
+
+
+@as_nobody
+def a_fault_that_never_fires_is_reported_and_a_wrong_one_is_named():
+    assert (
+        "fault drop:req@2 never fired: req came up 1 time\n"
+        in soft("planted", "--fault", "drop:req@2").stderr
+    )
+    mistakes = {
+        "run --soft --fault lose:req true": "use drop, duplicate",
+        "run --soft --fault drop:addr true": "use one of req, rep",
+        "run --soft --fault disconnect:listening true": "use one of requested, established, data",
+        "run --soft --fault delay:req true": "delay=50ms",
+        "run --soft --fault reject:req true": "reject=28",
+        "run --soft --fault drop:req@0 true": "@3 for the third",
+        "run --fault drop:req true": "--soft",
+        "serve --fault fail:rnr": "add --soft",
+        "serve --soft 0.0.0.0": "name each of its addresses",
+    }
+    for arguments, words in mistakes.items():
+        result = kit.cepctl(*arguments.split())
+        assert result.returncode == 2 and words in result.stderr, result
+
+
+@as_nobody
+def a_sweep_finds_five_planted_bugs_under_a_shell_and_each_replays():
+    command = ["sh", "-c", "setsid sleep 86399 & planted bugs; true"]
+    result = kit.cepctl("faults", "--timeout", "2s", "--junit", "report.xml", "--", *command, timeout=120)
+    findings = re.findall(
+        r"^Finding \d+: (.*) under .*\n.* last took .*?([A-Z_]+)( \(.*\))?\n  Replay: (.*)",
+        result.stdout,
+        re.M,
+    )
+    assert result.returncode == 1 and {(how, event) for how, event, *_ in findings} == {
+        ("crashed with SIGABRT", "ADDR_ERROR"),
+        ("crashed with SIGSEGV", "REJECTED"),
+        ("crashed with SIGFPE", "ADDR_CHANGE"),
+        ("hung", "UNREACHABLE"),
+        ("hung", "ESTABLISHED"),
+    }, result.stdout
+    assert len(ElementTree.parse("report.xml").findall(".//failure")) >= 5
+    assert subprocess.run(["pgrep", "-xf", "sleep 86399"], check=False).returncode == 1
+
+    def replay(line):
+        return subprocess.Popen(
+            line.split(" -- ")[0].split() + ["timeout", "3", "planted", "bugs"], stderr=subprocess.DEVNULL
+        )
+
+    for how, _, _, line in findings:
+        status = 124 if how == "hung" else -signal.Signals[how.split()[-1]]
+        assert [run.wait() for run in [replay(line) for _ in range(10)]] == [status] * 10, line
+
+
+@as_nobody
+def the_sound_twin_survives_everything():
+    result = kit.cepctl("faults", "--json", "--", "planted", timeout=120)
+    runs = kit.objects(result.stdout)
+    assert result.returncode == 0 and {(run["result"], run["fired"]) for run in runs} == {
+        ("survived", True)
+    }, result
+    actions = {re.split("[=:]", run["fault"])[0] for run in runs}
+    assert len(actions) == 8 and {0, 1} <= {run["status"] for run in runs}
+    for command, words in ("false", "fails with no fault"), ("true", "nothing can fail"):
+        assert words in kit.cepctl("faults", command).stderr
+
+
+@as_nobody
+def an_interrupted_sweep_leaves_no_process():
+    sweep = subprocess.Popen(["cepctl", "faults", "--", "sh", "-c", "touch began; sleep 86398; true"])
+    while not Path("began").exists():
+        time.sleep(0.02)
+    sweep.send_signal(signal.SIGINT)
+    assert (
+        sweep.wait(20) == 1 and subprocess.run(["pgrep", "-xf", "sleep 86398"], check=False).returncode == 1
+    )
+
+
+kit.main([case for case in list(globals().values()) if hasattr(case, "__wrapped__")])

@@ -1,0 +1,41 @@
+"""One end of one connection, which prints its events: ucma_ladder.py server|refuser|client ADDRESS PORT."""
+
+import sys
+
+from ucma import Channel, Id, attempt, offer, sockaddr
+
+role, host, port = sys.argv[1], sys.argv[2], int(sys.argv[3])
+channel, seen = Channel(), []
+id = channel.create()
+if role == "client":
+    id.resolve(sockaddr(host, port))
+else:
+    id.bind(sockaddr("0.0.0.0", port))
+    id.listen()
+    print("listening", flush=True)
+
+while event := channel.event():
+    seen.append(f"{event.kind}({event.status})")
+    if event.kind == "addr_resolved":
+        id.resolve_route()
+    elif event.kind == "route_resolved":
+        id.connect(offer(port))
+    elif event.kind == "request":
+        id = Id(channel, event.id)
+        if role == "refuser":
+            id.reject()
+            break
+        id.accept(offer(port + 1))
+    elif event.kind == "response":
+        id.accept()
+    elif event.kind == "established":
+        print("established", flush=True)
+        if "hold" not in sys.argv:
+            attempt(id.disconnect)
+    else:
+        attempt(id.disconnect)
+        break
+print(role, *seen, flush=True)
+# A client that stays can answer a message that is repeated.
+if "stay" in sys.argv:
+    sys.stdin.readline()

@@ -1,0 +1,164 @@
+//! The software device and its faults, against Soft-RoCE and the kernel's CM.
+
+use rdma_cep_tests::lab::{Host, Process, eventually};
+
+use crate::Scene;
+use crate::meeting::fresh_port;
+use crate::serve::{RUN, assert_as_linux};
+
+/// Each of `names` in `stock-programs` runs in both roles. With none, all do.
+pub(crate) fn meet_with_stock_programs(linux: &Host, ours: &Host, names: &str) {
+    let all = "rping rping-own-qp ucmatose ucmatose-moved rdma_client cmtime rstream udaddy ib_write_bw qperf dtestcm \
+               ib_read_bw libfabric ibv_rc ibv_uc ibv_ud ibv_srq ib_atomic_bw";
+    for name in if names.is_empty() { all } else { names }.split_whitespace() {
+        for (passive, active) in [(linux, ours), (ours, linux)] {
+            // The two ends have no folder in common, so their marks are passed on from here.
+            let start = |host: &Host, role| {
+                let wrap = if std::ptr::eq(host, ours) {
+                    format!("CEPCTL_SOCKET={} WRAP='{RUN}'", socket(host))
+                } else {
+                    String::new()
+                };
+                host.spawn(&format!(
+                    "cd $(mktemp -d); echo folder=$PWD; [ {role} = server ] || touch {name}.ready; \
+                     PAUSE=0 {wrap} stock-programs {role} {} {name} || {{ cat {name}.{role}; false; }}",
+                    passive.ipv4
+                ))
+            };
+            let mut server = start(passive, "server");
+            let folder = server.line().get("folder").to_owned();
+            let is_listening = format!(
+                "{{ ss -ltn; rdma resource show cm_id; cepctl status --socket {}; }} 2>&1 | grep -v :2222 | grep -qi listen",
+                socket(passive)
+            );
+            eventually("a listener", || {
+                (passive.spawn(&is_listening).finish().0 == 0).then_some(())
+            });
+            start(active, "client").succeed();
+            passive.run(&format!("touch {folder}/{name}.done"));
+            server.succeed();
+        }
+    }
+}
+
+/// The lab's own machine shares its `/run` with the real one.
+fn socket(host: &Host) -> &'static str {
+    if host.name == "host" {
+        "$(dirname $(command -v cepctl))/cm.sock"
+    } else {
+        "/run/rdma-cep/cm.sock"
+    }
+}
+
+fn serve(host: &Host, options: &str) -> Process {
+    let mut server = host.spawn(&format!(
+        "exec cepctl serve {} {} --soft --socket {} {options}",
+        host.ipv4,
+        host.ipv6,
+        socket(host)
+    ));
+    server.expect("serving");
+    server
+}
+
+/// `RDMA_CEP_ALL_PROGRAMS` asks for all of them, which takes some minutes.
+pub(crate) fn stock_programs_reach_linux(Scene { host, kernel, .. }: Scene) {
+    let _server = serve(host, "");
+    let names = if std::env::var_os("RDMA_CEP_ALL_PROGRAMS").is_some() {
+        ""
+    } else {
+        "rping udaddy ib_read_bw ibv_uc ib_atomic_bw"
+    };
+    meet_with_stock_programs(kernel, host, names);
+
+    let port = fresh_port();
+    let mut listening = kernel.spawn(&format!("rping -s -a {} -p {port} -C 3", kernel.ipv6));
+    kernel.await_listener(port);
+    host.run(&format!(
+        "cepctl run --socket {} -- rping -c -a {} -p {port} -C 3 -S 5000 -V",
+        socket(host),
+        kernel.ipv6
+    ));
+    listening.succeed();
+}
+
+pub(crate) fn stock_programs_survive_loss(Scene { host, kernel, .. }: Scene) {
+    let mut server = serve(host, "--fault drop:data@2% --seed 3");
+    meet_with_stock_programs(kernel, host, "rping ib_write_bw ib_read_bw");
+    server.until("fault drop:data@");
+}
+
+pub(crate) fn our_verbs_answers_are_soft_roces(Scene { kernel, .. }: Scene) {
+    let script = format!("verbs-answers {}", kernel.ipv4);
+    // This guest has a real device too, which the program must not see.
+    assert_as_linux(
+        &kernel.run(&script),
+        &kernel.run(&format!("cepctl run --soft -- {script}")),
+        80,
+    );
+    let ping = "rping -s -C 2 & until cepctl status | grep -q listening; do :; done; rping -c -a 127.0.0.1 -C 2 -V && wait $!";
+    kernel.run(&format!("cepctl run --soft -- sh -c '{ping}'"));
+}
+
+/// What the two ends print under a fault of ours.
+fn events_under(host: &Host, fault: &str, server: &str) -> Vec<String> {
+    let ladder = "python3 $(dirname $(command -v cepctl))/ucma_ladder.py";
+    let both = format!(
+        "{ladder} server 127.0.0.1 7 {server} | {{ read; sleep 1 | {ladder} client 127.0.0.1 7 stay; timeout 1 cat; }} & sleep 3"
+    );
+    let output = host.run(&format!("cepctl run --soft --time-scale 0.01 --fault {fault} -- sh -c '{}; kill $(jobs -p) 2>/dev/null; :'", both.replace(" 7 ", " 7007 ")));
+    assert!(output.contains(" fired") && !output.contains("never"), "{output}");
+    output.lines().map(String::from).collect()
+}
+
+pub(crate) fn faults_show_the_events_that_linux_would(Scene { host, kernel, other, .. }: Scene) {
+    other.set_kernel_cm(true);
+    let end = |on: &Host, role: &str, port, options: &str| {
+        on.spawn(&format!(
+            "exec python3 /job/ucma_ladder.py {role} {} {port} {options}",
+            kernel.ipv4
+        ))
+    };
+    let check = |fault: &str, options, theirs: &[String]| {
+        let ours = events_under(host, fault, options);
+        assert!(
+            theirs.iter().all(|line| ours.contains(line)),
+            "{fault}: Linux {theirs:?}, we {ours:?}"
+        );
+    };
+    let start = |role: &str, options: &str| {
+        let port = fresh_port();
+        let mut server = end(kernel, role, port, options);
+        server.expect("listening");
+        (server, end(other, "client", port, "stay"))
+    };
+    for (name, attribute) in
+        [("req", 0x10), ("rep", 0x13), ("rtu", 0x14), ("dreq", 0x15), ("drep", 0x16)]
+    {
+        let rule = format!(
+            "udp dport 4791 @th,{},16 {attribute} numgen inc mod 1000 0 drop",
+            (8 + 20 + 16) * 8
+        );
+        host.run(&format!("nft 'add table bridge once; add chain bridge once on {{ type filter hook forward priority 0; }}; add rule bridge once on {rule}'"));
+        let (mut server, mut client) = start("server", "");
+        let theirs = [server.until("server ").0, client.until("client ").0];
+        host.run("nft delete table bridge once");
+        check(&format!("drop:{name}@1"), "", &theirs);
+    }
+    check("reject=28:req", "", &[start("refuser", "").1.until("client ").0]);
+    check("reject=8:req", "", &[end(other, "client", fresh_port(), "").until("client ").0]);
+    check(
+        "fail:addr",
+        "",
+        &[other.spawn("python3 /job/ucma_ladder.py client 198.51.100.77 7").until("client ").0],
+    );
+
+    let (mut server, client) = start("server", "hold");
+    server.expect("established");
+    drop(client);
+    check("disconnect:established@2", "hold", &[server.until("server ").0]);
+    let (mut server, _client) = start("server", "hold");
+    server.expect("established");
+    kernel.run("rdma link delete rxe0; rdma link add rxe0 type rxe netdev eth0");
+    check("remove-device:established@2", "hold", &[server.until("server ").0]);
+}
