@@ -33,7 +33,7 @@ use self::umad_ports::UmadPorts;
 use crate::faults::transport::Faulty;
 use crate::faults::{Faults, Subject};
 use crate::report::LogEntry;
-use crate::ucma::host::{Adapter, AdapterKey, Host, IpRoute, NextHop, RouteQuery};
+use crate::ucma::host::{Adapter, AdapterKey, Host, IpRoute, Mac, NextHop, RouteQuery};
 
 /// Each joined group takes a socket.
 const MAX_GROUPS: usize = 64;
@@ -147,6 +147,13 @@ impl Machine {
         self.began + time.mul_f64(self.time_scale)
     }
 
+    /// The next change that the kernel has announced, after which nothing that was cached holds.
+    pub(crate) fn next_notice(&mut self) -> Option<Notice> {
+        let notice = self.routing.as_mut()?.next_notice()?;
+        (self.routes, self.links) = Default::default();
+        Some(notice)
+    }
+
     fn routing(&mut self) -> Result<&mut Routing> {
         self.routing.as_mut().ok_or(Errno::NETUNREACH)
     }
@@ -247,6 +254,10 @@ impl Host for Machine {
             self.routes.insert(now, query, route);
         }
         Ok(route)
+    }
+
+    fn mac(&mut self, interface: u32) -> Option<Mac> {
+        (interface != 0).then(|| self.link(interface).ok()?.mac)?
     }
 
     fn service_level(&mut self, interface: u32, tos: u8) -> ServiceLevel {

@@ -22,7 +22,7 @@ use self::socket::Socket;
 use crate::machine::{Machine, Notice, Served};
 use crate::report::LogEntry;
 use crate::ucma::Device;
-use crate::ucma::host::{Adapter, AdapterKey};
+use crate::ucma::host::{Adapter, AdapterKey, Host};
 use crate::uverbs::Verbs;
 
 /// What the poller watches besides the clients and the adapters.
@@ -208,11 +208,14 @@ impl Server {
 
     fn read_notices(&mut self) {
         for _ in 0..NOTICES_AT_ONCE {
-            match self.cm.host.routing.as_mut().and_then(|routing| routing.next_notice()) {
+            match self.cm.host.next_notice() {
                 Some(Notice::Neighbour { interface, ip, mac }) => {
                     self.cm.note_neighbour(interface, ip, mac)
                 }
-                Some(Notice::Failover { interface }) => self.cm.note_failover(interface),
+                Some(Notice::Failover { interface }) => {
+                    let mac = self.cm.host.mac(interface);
+                    self.cm.note_failover(interface, mac);
+                }
                 Some(Notice::Other) => {}
                 None => break,
             }

@@ -173,7 +173,7 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act<'_>>| {
                 device.host.next_hop = NextHop::Resolved(Some([mac; 6]));
                 device.note_neighbour(0, OWN.into(), [mac; 6]);
             }
-            Act::Failover => device.note_failover(0),
+            Act::Failover => device.note_failover(0, None),
             Act::Replug => {
                 device.remove_adapter(adapter().key);
                 device.host.manager = manager();

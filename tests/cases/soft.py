@@ -176,7 +176,8 @@ def a_sweep_finds_five_planted_bugs_under_a_shell_and_each_replays():
         result.stdout,
         re.M,
     )
-    assert result.returncode == 1 and {(how, event) for how, event, *_ in findings} == {
+    assert (result.returncode, len(findings)) == (1, 5), result.stdout
+    assert {(how, event) for how, event, *_ in findings} == {
         ("crashed with SIGABRT", "ADDR_ERROR"),
         ("crashed with SIGSEGV", "REJECTED"),
         ("crashed with SIGFPE", "ADDR_CHANGE"),

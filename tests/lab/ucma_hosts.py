@@ -32,7 +32,7 @@ def build():
             link add v0.5 link v0 up type vlan id 5 egress-qos-map 2:3
             link add b0 type veth peer b1 netns far
             link add c0 type veth peer c1 netns far
-            link add bond5 address 02:00:00:00:02:01 type bond mode active-backup
+            link add bond5 type bond mode active-backup fail_over_mac active
             link set b0 master bond5
             link set c0 master bond5
             link set bond5 up
@@ -142,9 +142,11 @@ def ports(own):
 
 
 def failover():
+    sh("ip link set bond5 type bond active_slave b0")
+    time.sleep(1)
     id = Channel().create()
     id.bind(sockaddr("10.6.0.1"))
-    sh("ip link set bond5 type bond active_slave c0; ip link set bond5 type bond active_slave b0")
+    sh("ip link set bond5 type bond active_slave c0")
     print(f"failover: {id.channel.expect('addr_change').status}")
 
 

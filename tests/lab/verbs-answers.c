@@ -91,7 +91,7 @@ static void end(int sends) {
         printf(" [%d: %s", end, ibv_wc_status_str(wc.status));
         if (!wc.status) printf(", opcode %d", wc.opcode);
         if (!wc.status && (end || wc.opcode == IBV_WC_RDMA_READ)) printf(", %u bytes", wc.byte_len);
-        if (!wc.status && wc.wc_flags & IBV_WC_WITH_IMM) printf(", immediate %x", ntohl(wc.imm_data));
+        if (!wc.status && end && wc.wc_flags & IBV_WC_WITH_IMM) printf(", immediate %x", ntohl(wc.imm_data));
         printf("]");
       }
     }

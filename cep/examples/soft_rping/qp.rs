@@ -186,7 +186,10 @@ impl Qp {
                     return Ok((shared, completion));
                 }
                 Some(Completion { status: Status::Flushed, .. }) => {
-                    return Err(io::Error::new(ErrorKind::NotConnected, "the connection has ended"));
+                    return Err(io::Error::new(
+                        ErrorKind::NotConnected,
+                        "the connection has ended",
+                    ));
                 }
                 Some(Completion { status, .. }) => {
                     return Err(io::Error::other(format!("the work failed with {status:?}")));

@@ -62,10 +62,15 @@ pub struct Run {
 }
 
 impl Run {
-    /// Runs that have the same signature have failed alike.
-    pub fn signature(&self) -> (Ending, Vec<(&str, Option<&String>)>) {
-        let mut last: Vec<_> =
-            self.suspects.iter().map(|process| (&*process.name, process.events.back())).collect();
+    /// Runs that have the same signature have failed alike. An event's status is no part of it.
+    pub fn signature(&self) -> (Ending, Vec<(&str, Option<&str>)>) {
+        let mut last: Vec<_> = self
+            .suspects
+            .iter()
+            .map(|process| {
+                (&*process.name, process.events.back().and_then(|event| event.split(' ').next()))
+            })
+            .collect();
         last.sort();
         (self.ending, last)
     }

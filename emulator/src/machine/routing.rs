@@ -36,6 +36,7 @@ pub(super) struct Way {
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Link {
     pub(super) mtu: usize,
+    pub(super) mac: Option<Mac>,
     /// For a VLAN, the tag's priority for each priority of a socket.
     egress: [u8; 8],
 }
@@ -160,6 +161,7 @@ impl Routing {
         for attribute in answer.attributes {
             match attribute {
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu as usize,
+                LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok(),
                 LinkAttribute::LinkInfo(infos) => link.egress = egress_map(infos),
                 _ => {}
             }

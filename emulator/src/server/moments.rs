@@ -47,7 +47,9 @@ impl Server {
                     .collect();
                 adapters.into_iter().for_each(|adapter| self.drop_adapter(adapter));
             }
-            (Action::ChangeAddress, Some((_, place))) => self.cm.note_failover(place.interface),
+            (Action::ChangeAddress, Some((_, place))) => {
+                self.cm.note_failover(place.interface, None)
+            }
             (Action::Disconnect, Some((entry, place))) => {
                 let endings = self.cm.endings(entry.key);
                 if let (Some((to_us, to_peer)), Some(port)) =

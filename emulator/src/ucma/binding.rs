@@ -71,7 +71,12 @@ impl<H: Host> Device<H> {
         self.adapters.iter().filter(|adapter| adapter.is_roce == is_roce).find_map(|&adapter| {
             let interface = self.host.locate(adapter.key, &route)?.interface;
             let is_in_scope = route.scope_id == 0 || [0, route.scope_id].contains(&interface);
-            is_in_scope.then_some(Place { adapter, route, interface })
+            is_in_scope.then_some(Place {
+                adapter,
+                route,
+                interface,
+                mac: self.host.mac(interface),
+            })
         })
     }
 

@@ -42,9 +42,12 @@ impl<H: Host> Device<H> {
         self.forget_listeners_of(adapter);
     }
 
-    /// A bond has changed its active link.
-    pub fn note_failover(&mut self, interface: u32) {
-        for key in self.placed_where(|_, place| place.interface == interface) {
+    /// A bond has changed its active link, and now has the address `mac`. Only IDs that knew it by
+    /// another are told. `None` stands for an address that is new to all.
+    pub fn note_failover(&mut self, interface: u32, mac: Option<Mac>) {
+        for key in self.placed_where(|_, place| {
+            place.interface == interface && (mac.is_none() || place.mac != mac)
+        }) {
             self.post(key, EventKind::AddressChange, 0);
         }
     }

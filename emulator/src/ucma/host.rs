@@ -71,6 +71,11 @@ pub trait Host {
 
     fn route(&mut self, query: RouteQuery) -> Result<IpRoute>;
 
+    /// An interface's Ethernet address.
+    fn mac(&mut self, _interface: u32) -> Option<Mac> {
+        None
+    }
+
     /// The priority that an interface's VLAN tags give to a type of service.
     fn service_level(&mut self, interface: u32, tos: u8) -> ServiceLevel;
 

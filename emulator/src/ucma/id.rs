@@ -39,6 +39,8 @@ pub struct Place {
     pub route: Route,
     /// On RoCE, the index of the network interface.
     pub interface: u32,
+    /// The Ethernet address that the interface had when the ID came to it.
+    pub mac: Option<Mac>,
 }
 
 #[derive(Debug, Clone)]

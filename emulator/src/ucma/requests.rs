@@ -25,7 +25,8 @@ impl<H: Host> Device<H> {
             return true;
         };
         let interface = self.host.locate(adapter.key, &route).map_or(0, |at| at.interface);
-        match self.admit(Place { adapter, route, interface }, cid, &request) {
+        let mac = self.host.mac(interface);
+        match self.admit(Place { adapter, route, interface, mac }, cid, &request) {
             Err(RejectReason::INVALID_SERVICE_ID) if kind == Kind::Req => return false,
             Err(reason) => self.refuse(adapter.key, cid, kind, reason),
             Ok(()) => {}

@@ -86,8 +86,12 @@ impl<H: Host> Device<H> {
             };
             self.id(key).local = Some(local.on(Gid::new(loopback.octets())));
         }
-        let own =
-            Place { adapter, route: local_route(adapter.first_gid, PKey::DEFAULT), interface: 0 };
+        let own = Place {
+            adapter,
+            route: local_route(adapter.first_gid, PKey::DEFAULT),
+            interface: 0,
+            mac: None,
+        };
         Ok(Search::Found(bound.unwrap_or(own)))
     }
 
@@ -179,7 +183,7 @@ impl<H: Host> Device<H> {
     pub(super) fn resolve_route(&mut self, key: IdKey, timeout: Duration) -> Result<()> {
         self.check_queue(key)?;
         let id = self.id(key).clone();
-        let Place { adapter, route, interface } = id.placed()?;
+        let Place { adapter, route, interface, .. } = id.placed()?;
         id.require(Stage::AddressResolved)?;
         let (local, peer) =
             id.local.zip(id.peer).filter(|_| !timeout.is_zero()).ok_or(Errno::INVAL)?;

@@ -92,7 +92,13 @@ impl Responder {
                 .into());
         }
         self.hold_receive(host)?;
-        let mut sink = Sink::default();
+        let (mut sink, len, room) = (Sink::default(), GRH_LEN + packet.data().len(), self.room());
+        if len as u64 > room {
+            let cause = format!(
+                "with its {GRH_LEN} bytes of header it has {len}, and its receive has room for {room}"
+            );
+            return Err(Status::LocalLength.because(cause).into());
+        }
         self.fill_receive(
             &mut sink,
             &[&network_header(route, packet), packet.data()].concat(),
@@ -109,6 +115,12 @@ impl Responder {
         Ok(())
     }
 
+    /// How many bytes the receive that is held can take.
+    fn room(&self) -> u64 {
+        let spans = self.receive.iter().flat_map(|receive| &receive.spans);
+        spans.map(|span| u64::from(span.len)).sum::<u64>().min(MAX_MESSAGE.into())
+    }
+
     fn fill_receive(
         &mut self,
         sink: &mut Sink,
@@ -116,9 +128,8 @@ impl Responder {
         is_last: bool,
         host: &mut impl Host,
     ) -> Result<(), Failure> {
-        let spans = &self.receive.as_ref().expect("a receive is held first").spans;
-        let room =
-            spans.iter().map(|span| u64::from(span.len)).sum::<u64>().min(MAX_MESSAGE.into());
+        let (spans, room) =
+            (&self.receive.as_ref().expect("a receive is held first").spans, self.room());
         if u64::from(sink.len()) + bytes.len() as u64 > room {
             return Err(Status::LocalOperation
                 .because(format!("the message is longer than the {room} bytes of its receive")));

@@ -95,10 +95,17 @@ pub(crate) fn the_unit_starts_before_its_dependent_and_survives_a_restart(
     // While the server is stopped, a stock program must not hand its port to ib_cm.
     kernel.run(&format!("{inside} systemctl stop cepctl"));
     kernel.spawn("timeout 10 rping -s").finish();
+    assert!(
+        kernel
+            .spawn(&format!("{inside} /tmp/modprobe rdma_ucm"))
+            .finish()
+            .1
+            .contains("no server is at")
+    );
     assert!(!has_kernel_cm(kernel));
     kernel.run(&format!("{inside} systemctl start cepctl"));
 
-    // While it runs, ib_cm may load. Only inside systemd's namespace can the rule see the socket.
+    // While it runs, ib_cm may load. Only inside systemd's namespace can the rule find cepctl.
     kernel.run(&format!("{inside} /tmp/modprobe rdma_ucm"));
     assert!(has_kernel_cm(kernel));
     kernel.run(&format!(

@@ -6,6 +6,9 @@ use crate::Scene;
 use crate::meeting::fresh_port;
 use crate::serve::{RUN, assert_as_linux};
 
+/// perftest connects again without waiting for its server to listen again, and an emulated guest can lose that race.
+const SLOW_REQS: &str = "--fault delay=500ms:req";
+
 /// Each of `names` in `stock-programs` runs in both roles. With none, all do.
 pub(crate) fn meet_with_stock_programs(linux: &Host, ours: &Host, names: &str) {
     let all = "rping rping-own-qp ucmatose ucmatose-moved rdma_client cmtime rstream udaddy ib_write_bw qperf dtestcm \
@@ -63,7 +66,7 @@ fn serve(host: &Host, options: &str) -> Process {
 
 /// `RDMA_CEP_ALL_PROGRAMS` asks for all of them, which takes some minutes.
 pub(crate) fn stock_programs_reach_linux(Scene { host, kernel, .. }: Scene) {
-    let _server = serve(host, "");
+    let _server = serve(host, SLOW_REQS);
     let names = if std::env::var_os("RDMA_CEP_ALL_PROGRAMS").is_some() {
         ""
     } else {
@@ -72,7 +75,8 @@ pub(crate) fn stock_programs_reach_linux(Scene { host, kernel, .. }: Scene) {
     meet_with_stock_programs(kernel, host, names);
 
     let port = fresh_port();
-    let mut listening = kernel.spawn(&format!("rping -s -a {} -p {port} -C 3", kernel.ipv6));
+    let mut listening =
+        kernel.spawn(&format!("rping -s -a {} -p {port} -C 3 -S 5000", kernel.ipv6));
     kernel.await_listener(port);
     host.run(&format!(
         "cepctl run --socket {} -- rping -c -a {} -p {port} -C 3 -S 5000 -V",
@@ -83,19 +87,27 @@ pub(crate) fn stock_programs_reach_linux(Scene { host, kernel, .. }: Scene) {
 }
 
 pub(crate) fn stock_programs_survive_loss(Scene { host, kernel, .. }: Scene) {
-    let mut server = serve(host, "--fault drop:data@2% --seed 3");
+    // A lost ACK delays perftest's server by a whole timeout.
+    let mut server = serve(host, "--fault drop:data@2% --seed 3 --fault delay=3s:req");
     meet_with_stock_programs(kernel, host, "rping ib_write_bw ib_read_bw");
     server.until("fault drop:data@");
 }
 
-pub(crate) fn our_verbs_answers_are_soft_roces(Scene { kernel, .. }: Scene) {
+pub(crate) fn our_verbs_answers_are_soft_roces(Scene { kernel, other, .. }: Scene) {
     let script = format!("verbs-answers {}", kernel.ipv4);
     // This guest has a real device too, which the program must not see.
-    assert_as_linux(
-        &kernel.run(&script),
-        &kernel.run(&format!("cepctl run --soft -- {script}")),
-        80,
-    );
+    let (theirs, ours) =
+        (kernel.run(&script), kernel.run(&format!("cepctl run --soft -- {script}")));
+    // Linux 6.12 reports a send that fails before it leaves as flushed. There the other kernel is right.
+    let others = other.run(&format!("verbs-answers {}", other.ipv4));
+    let is_wrong = |line: &str| {
+        line.contains(": [0: Work Request Flushed Error]") && !line.starts_with("flush")
+    };
+    let theirs = theirs
+        .lines()
+        .zip(others.lines())
+        .map(|(line, other)| if is_wrong(line) { other } else { line });
+    assert_as_linux(&theirs.collect::<Vec<_>>().join("\n"), &ours, 80);
     let ping = "rping -s -C 2 & until cepctl status | grep -q listening; do :; done; rping -c -a 127.0.0.1 -C 2 -V && wait $!";
     kernel.run(&format!("cepctl run --soft -- sh -c '{ping}'"));
 }
@@ -104,9 +116,11 @@ pub(crate) fn our_verbs_answers_are_soft_roces(Scene { kernel, .. }: Scene) {
 fn events_under(host: &Host, fault: &str, server: &str) -> Vec<String> {
     let ladder = "python3 $(dirname $(command -v cepctl))/ucma_ladder.py";
     let both = format!(
-        "{ladder} server 127.0.0.1 7 {server} | {{ read; sleep 1 | {ladder} client 127.0.0.1 7 stay; timeout 1 cat; }} & sleep 3"
+        "{ladder} server 127.0.0.1 7007 {server} & until cepctl status | grep -q listening; do :; done; \
+         sleep 2 | timeout 2 {ladder} client 127.0.0.1 7007 stay; kill $! 2>/dev/null; wait"
     );
-    let output = host.run(&format!("cepctl run --soft --time-scale 0.01 --fault {fault} -- sh -c '{}; kill $(jobs -p) 2>/dev/null; :'", both.replace(" 7 ", " 7007 ")));
+    let output =
+        host.run(&format!("cepctl run --soft --time-scale 0.01 --fault {fault} -- sh -c '{both}'"));
     assert!(output.contains(" fired") && !output.contains("never"), "{output}");
     output.lines().map(String::from).collect()
 }
