@@ -102,7 +102,7 @@ impl Message {
     pub(crate) unsafe fn first_part(&self) -> &[u8] {
         // SAFETY: the caller promises it.
         unsafe {
-            let part = (self.part_count > 0).then(|| self.parts.as_ref()).flatten();
+            let part = if self.part_count > 0 { self.parts.as_ref() } else { None };
             part.map_or(&[], |part| bytes_at(part.0.expose_provenance() as u64, part.1))
         }
     }

@@ -241,14 +241,14 @@ impl Responder {
 fn check(host: &mut impl Host, span: Span, usage: Usage) -> Result<(), Failure> {
     match span.len {
         0 => Ok(()),
-        ..=MAX_MESSAGE => host.check(span, usage).map_err(Status::RemoteAccess.denied()),
+        1..=MAX_MESSAGE => host.check(span, usage).map_err(Status::RemoteAccess.denied()),
         len => Err(Status::RemoteInvalidRequest
             .because(format!("the message has {len} bytes, and the limit is {MAX_MESSAGE}"))),
     }
 }
 
 fn aligned(span: Span, len: usize) -> Result<Span, Failure> {
-    let is_word = span.address % 8 == 0 && (span.len, len) == (8, 8);
+    let is_word = span.address.is_multiple_of(8) && (span.len, len) == (8, 8);
     is_word.then_some(span).ok_or_else(|| {
         Status::RemoteInvalidRequest
             .because(format!("an atomic at {:#x} is not on 8 aligned bytes", span.address))

@@ -75,6 +75,9 @@ fn ask(library: &Library, port: &Port, facts: &mut Facts) -> Option<()> {
             }
             call!(ibv_close_device(context => Handle) -> c_int);
         }
-        (!list.is_null()).then(|| Some(call!(ibv_free_device_list(list => *mut Handle) -> ())))?
+        if !list.is_null() {
+call!(ibv_free_device_list(list => *mut Handle) -> ());
+}
+Some(())
     }
 }

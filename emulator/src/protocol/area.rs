@@ -212,7 +212,7 @@ impl Area {
         let place = self.answers_of(id);
         let version = place.version.load(Acquire);
         let is_ours =
-            version % 2 == 0 && (place.channel.get(), place.id.load(Relaxed)) == (channel, id);
+            version.is_multiple_of(2) && (place.channel.get(), place.id.load(Relaxed)) == (channel, id);
         let mut each = place.each.iter().take(place.count.load(Relaxed) as usize);
         let found = each
             .find(|(asked, _)| is_ours && asked.each_ref().map(|it| it.load(Relaxed)) == question);

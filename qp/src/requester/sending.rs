@@ -195,7 +195,7 @@ fn send_data(
         )
         .set_ack_requested(
             *service == Service::Rc
-                && (is_last || (sequence + 1 - work.first) % PACKETS_PER_ACK == 0),
+                && (is_last || (sequence + 1 - work.first).is_multiple_of(PACKETS_PER_ACK)),
         );
         extension.push_extra(shape.extra).send(
             host,
