@@ -90,7 +90,11 @@ fn memory_for(channel: Channel, command: &[u8]) -> Result<OwnedFd, Errno> {
     ) {
         return Err(EFAULT);
     }
-    Ok(File::options().read(true).write(true).open("/proc/self/mem").map_err(unreachable)?.into())
+    // The server keeps one descriptor for each file, so the process's is better than a thread's.
+    // It is gone once the first thread has ended.
+    let has_first_thread = fs::read_link("/proc/self/exe").is_ok();
+    let path = if has_first_thread { "/proc/self/mem" } else { "/proc/thread-self/mem" };
+    Ok(File::options().read(true).write(true).open(path).map_err(unreachable)?.into())
 }
 
 /// Whether mappings with the `rights` cover all from `start` to `end`. The lines of `maps` are in order.

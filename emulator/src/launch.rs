@@ -3,6 +3,7 @@
 mod install;
 pub mod private;
 mod program;
+mod secret_folder;
 
 use std::env;
 use std::ffi::OsString;

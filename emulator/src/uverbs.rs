@@ -241,7 +241,8 @@ impl Verbs {
                     .map(|&(_, qpn)| qpn);
                 members.collect::<Vec<_>>().into_iter().for_each(|qpn| deliver(self, qpn));
             }
-            qpn => deliver(self, qpn),
+            qpn if self.description.gids.contains(&route.local_gid) => deliver(self, qpn),
+            _ => {}
         }
     }
 

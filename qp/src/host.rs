@@ -46,6 +46,11 @@ pub trait Host {
     /// Whether all of `span` may be used so. Nothing is touched.
     fn check(&mut self, span: Span, usage: Usage) -> Result<(), Denied>;
 
+    /// Whether any region has this key. Soft-RoCE gives a send that names none a status of its own.
+    fn has_region(&self, _key: u32) -> bool {
+        true
+    }
+
     /// Checks `span`, and fills `bytes`, which has its length.
     fn read(&mut self, span: Span, usage: Usage, bytes: &mut [u8]) -> Result<(), Denied>;
 

@@ -42,6 +42,8 @@ pub(crate) struct Responder {
     /// The receive that was taken from the host. An unreliable message that is dropped leaves it for the next.
     receive: Option<Receive>,
     answers: Answers,
+    /// The error that ends the QP once the earlier requests are answered.
+    failure: Option<Status>,
     /// What the latest atomics found, for when they are repeated.
     atomics: VecDeque<(Sequence, u64)>,
 }
@@ -56,11 +58,18 @@ impl Responder {
     }
 
     pub(crate) fn run(&mut self, setting: &Setting, host: &mut impl Host) -> Result<bool, Broken> {
-        self.answers.send(setting, host)
+        if self.answers.send(setting, host)? {
+            return Ok(true);
+        }
+        let Some(status) = self.failure else { return Ok(false) };
+        if let Some(receive) = self.receive.take() {
+            host.complete(Completion::new(receive.id, Kind::Receive, status));
+        }
+        Err(Broken)
     }
 
     pub(crate) fn flush(&mut self, host: &mut impl Host) {
-        (self.message, self.answers) = Default::default();
+        (self.message, self.answers, self.failure) = Default::default();
         while let Some(receive) = self.receive.take().or_else(|| host.next_receive_to_flush()) {
             host.complete(Completion::new(receive.id, Kind::Receive, Status::Flushed));
         }
@@ -75,6 +84,9 @@ impl Responder {
         host: &mut impl Host,
     ) -> Result<(), Broken> {
         let sequence = sequence_near(self.expected, packet.bth().psn());
+        if self.failure.is_some() {
+            return Ok(());
+        }
         if setting.service != Service::Rc {
             return self.on_unreliable(setting, route, sequence, shape, packet, host);
         }
@@ -95,6 +107,10 @@ impl Responder {
                     );
                 }
                 Err(Refusal::Failed(failure)) => return self.fail(setting, failure, host),
+            }
+            // The owner can see a whole message now, and may end the QP before its next run.
+            if shape.is_last && self.answers.are_only_acks() {
+                self.answers.send(setting, host)?;
             }
         }
         Ok(())
@@ -226,14 +242,10 @@ impl Responder {
                 _ => NAK_OPERATION,
             };
             self.answers.push(self.expected, Answer::Ack(syndrome));
-            // What was asked for earlier is still answered, so that the NAK fails the right request.
-            while self.answers.send(setting, host)? {}
         }
-        self.receive
-            .take()
-            .into_iter()
-            .for_each(|it| host.complete(Completion::new(it.id, Kind::Receive, status)));
-        Err(Broken)
+        // What was asked for earlier is still answered, so that the NAK fails the right request.
+        self.failure = Some(status);
+        self.run(setting, host).map(drop)
     }
 }
 

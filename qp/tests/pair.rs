@@ -310,3 +310,47 @@ fn a_draining_qp_begins_nothing_until_it_is_ready_again() {
         assert_eq!(pair.statuses()[0].len(), done);
     }
 }
+
+impl Pair {
+    /// Gives one side's packets to the other at once, which does not run.
+    fn pass_on(&mut self, from: usize) {
+        for bytes in std::mem::take(&mut self.sides[from].host.packets) {
+            let Side { qp, host, route } = &mut self.sides[1 - from];
+            qp.handle_packet(self.now, route, &DataPacket::parse(&bytes).unwrap(), host);
+        }
+    }
+
+    fn run_once(&mut self, index: usize) {
+        let Side { qp, host, .. } = &mut self.sides[index];
+        qp.run(self.now, host);
+    }
+}
+
+#[test]
+fn a_message_is_acknowledged_even_if_its_recipient_then_ends_the_qp_at_once() {
+    let mut pair = Pair::new(Service::Rc, |_| {});
+    pair.expect_message(0..8);
+    pair.post(SEND, 0..8);
+    pair.run_once(0);
+    pair.pass_on(0);
+    let Side { qp, host, .. } = &mut pair.sides[1];
+    qp.set_state(State::Error, host);
+    assert_eq!(pair.statuses(), [[Status::Success], [Status::Success]]);
+}
+
+#[test]
+fn a_refusal_does_not_send_all_of_an_earlier_read_at_once() {
+    let mut pair = Pair::new(Service::Rc, |_| {});
+    pair.post(Operation::Read { address: 0, key: KEY }, 0..MEMORY);
+    pair.run_once(0);
+    pair.pass_on(0);
+    // This requester has no window, and so it already sends what follows the READ.
+    let mut eager = Pair::new(Service::Rc, |attributes| attributes.sq_psn = Psn::masked(0x3f0));
+    eager.post(write(MEMORY as u64), 0..8);
+    eager.run_once(0);
+    pair.sides[0].host.packets = std::mem::take(&mut eager.sides[0].host.packets);
+    pair.pass_on(0);
+    assert!(pair.sides[1].host.packets.len() < 1024 / 4);
+    assert_eq!(pair.statuses()[0], [Status::Success]);
+    assert_eq!(pair.sides[1].qp.state(), State::Error);
+}

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -127,6 +128,26 @@ def a_region_stays_with_its_process_and_a_broken_bound_is_named():
 
 
 @as_nobody
+def a_process_whose_first_thread_has_ended_can_register():
+    soft("verbs_uses orphan")
+
+
+def a_child_that_changes_its_user_keeps_the_device_and_a_stranger_cannot_find_it():
+    nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups"
+    shutil.copy(os.environ["CEPCTL"], ".")
+    soft(f"PATH=$PWD:$PATH; {nobody} sh -c '{PING}'")
+    secret = "secret=$(dirname $CEPCTL_SOCKET)"
+    soft(f"{secret}; ! {nobody} ls $(dirname $secret) && ! grep $secret /proc/net/unix")
+
+
+@as_nobody
+def every_run_of_a_sweep_has_the_same_limits():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (500, 1000))
+    kit.cepctl("faults", "--budget", "2", "--", "sh", "-c", "ulimit -Sn >>limits; planted")
+    assert Path("limits").read_text().split() == ["500"] * 3
+
+
+@as_nobody
 def rubbish_in_the_rings_harms_no_other_program():
     soft(f"verbs_uses scribble && {{ {PING}; }}")
 
@@ -221,4 +242,5 @@ def an_interrupted_sweep_leaves_no_process():
     )
 
 
-kit.main([case for case in list(globals().values()) if hasattr(case, "__wrapped__")])
+CASES = [case for case in list(globals().values()) if hasattr(case, "__wrapped__")]
+kit.main([*CASES, a_child_that_changes_its_user_keeps_the_device_and_a_stranger_cannot_find_it])

@@ -1,5 +1,6 @@
 /* Uses of the software device that no stock program makes: verbs_uses thousand|gigabyte|forked|scribble. */
 #include <infiniband/verbs.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -117,11 +118,26 @@ static void scribble(void) {
   }
 }
 
+static void *write_and_exit(void *first) {
+  CHECK(!pthread_join(*(pthread_t *)first, NULL));
+  struct ibv_mr *mr = region(4096);
+  post(looped(), IBV_WR_RDMA_WRITE, mr, mr, 8, 8);
+  exit(next_status());
+}
+
+/* A process lives on without its first thread. */
+static void orphan(void) {
+  static pthread_t first, second;
+  first = pthread_self();
+  CHECK(!pthread_create(&second, NULL, write_and_exit, &first));
+  pthread_exit(NULL);
+}
+
 int main(int count, char **words) {
-  static const struct { const char *name; void (*run)(void); } cases[] = {{"thousand", thousand}, {"gigabyte", gigabyte}, {"forked", forked}, {"scribble", scribble}};
+  static const struct { const char *name; void (*run)(void); } cases[] = {{"thousand", thousand}, {"gigabyte", gigabyte}, {"forked", forked}, {"scribble", scribble}, {"orphan", orphan}};
   struct ibv_context *context = ibv_open_device(*ibv_get_device_list(NULL));
   pd = ibv_alloc_pd(context), cq = ibv_create_cq(context, 4000, NULL, NULL, 0);
-  for (int at = 0; count == 2 && at < 4; at++)
+  for (int at = 0; count == 2 && at < 5; at++)
     if (!strcmp(words[1], cases[at].name)) return cases[at].run(), 0;
   return 2;
 }

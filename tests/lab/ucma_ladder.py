@@ -1,8 +1,15 @@
 """One end of one connection, which prints its events: ucma_ladder.py server|refuser|client ADDRESS PORT."""
 
+import os
 import sys
 
 from ucma import Channel, Id, attempt, offer, sockaddr
+
+
+def say(*words):
+    """Both ends may share their output, so each line is one write."""
+    os.write(1, " ".join(words).encode() + b"\n")
+
 
 role, host, port = sys.argv[1], sys.argv[2], int(sys.argv[3])
 channel, seen = Channel(), []
@@ -12,7 +19,7 @@ if role == "client":
 else:
     id.bind(sockaddr("0.0.0.0", port))
     id.listen()
-    print("listening", flush=True)
+    say("listening")
 
 while event := channel.event():
     seen.append(f"{event.kind}({event.status})")
@@ -29,13 +36,13 @@ while event := channel.event():
     elif event.kind == "response":
         id.accept()
     elif event.kind == "established":
-        print("established", flush=True)
+        say("established")
         if "hold" not in sys.argv:
             attempt(id.disconnect)
     else:
         attempt(id.disconnect)
         break
-print(role, *seen, flush=True)
+say(role, *seen)
 # A client that stays can answer a message that is repeated.
 if "stay" in sys.argv:
     sys.stdin.readline()

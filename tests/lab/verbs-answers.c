@@ -174,6 +174,7 @@ static void traffic(void) {
   CASE("receive that is read-only", RC, 1, expect(8, closed->lkey), post(IBV_WR_SEND, 8, l, 0, 0, 0));
   CASE("wrong local key", RC, 1, expect(8, l), post(IBV_WR_SEND, 8, l ^ 1, 0, 0, 0));
   CASE("local key of another domain", RC, 1, expect(8, l), post(IBV_WR_SEND, 8, foreign->lkey, 0, 0, 0));
+  CASE("send past the end", RC, 1, expect(8, l), post(IBV_WR_SEND, 8, ibv_reg_mr(pd, memory, 7, 0)->lkey, 0, 0, 0));
   CASE("read into what is read-only", RC, 1, post(IBV_WR_RDMA_READ, 8, closed->lkey, 0, r, 0));
   CASE("wrong remote key", RC, 1, expect(8, l), post(IBV_WR_RDMA_WRITE, 8, l, 0, r ^ 1, 0));
   CASE("remote key of another domain", RC, 1, post(IBV_WR_RDMA_WRITE, 8, l, 0, foreign->rkey, 0));
@@ -181,6 +182,11 @@ static void traffic(void) {
   CASE("read that is not allowed", RC, 1, post(IBV_WR_RDMA_READ, 8, l, 0, closed->rkey, 0));
   CASE("atomic", RC, 1, post(IBV_WR_ATOMIC_FETCH_AND_ADD, 8, l, 64, r, 0));
   CASE("atomic that is not allowed", RC, 1, post(IBV_WR_ATOMIC_FETCH_AND_ADD, 8, l, 64, closed->rkey, 0));
+  struct ibv_mr *bound = ibv_reg_mr(pd, memory, SIZE, ALL | IBV_ACCESS_MW_BIND);
+  struct ibv_mw *window = ibv_alloc_mw(pd, IBV_MW_TYPE_1);
+  CASE("bind", RC, 1, ibv_bind_mw(qps[0], window, &(struct ibv_mw_bind){1, IBV_SEND_SIGNALED, {bound, (uintptr_t)memory, 8, IBV_ACCESS_REMOTE_READ}}));
+  gave("region under a window", ibv_dereg_mr(bound));
+  gave("region free", ibv_dealloc_mw(window) || ibv_dereg_mr(bound));
   CASE("invalidate nothing", RC, 1, post(IBV_WR_LOCAL_INV, 0, l, 0, r ^ 0x100, 0));
   CASE("flush", RC, 1, expect(8, l), move(qps[1], IBV_QPS_ERR, 0), move(qps[0], IBV_QPS_ERR, 0), post(IBV_WR_SEND, 8, l, 0, 0, 0));
   CASE("unsolicited", RC, 1, ibv_req_notify_cq(cqs[1], 1), expect(8, l), post(IBV_WR_SEND, 8, l, 0, 0, 0));
@@ -191,6 +197,11 @@ static void traffic(void) {
   CASE("UC read", UC, 1, post(IBV_WR_RDMA_READ, 8, l, 0, r, 0));
   CASE("datagram", UD, 1, expect(48, l), post(IBV_WR_SEND_WITH_IMM, 8, l, 0, 7, 0));
   CASE("datagram with a wrong key", UD, 1, expect(48, l), post(IBV_WR_SEND, 8, l, 0, 8, 0));
+  struct ibv_ah *right = ah;
+  struct ibv_ah_attr elsewhere = own;
+  elsewhere.grh.dgid.raw[15] ^= 1 | 4;
+  if ((ah = ibv_create_ah(pd, &elsewhere))) CASE("datagram for another host", UD, 1, expect(48, l), post(IBV_WR_SEND, 8, l, 0, 7, 0));
+  ah = right;
   CASE("datagram that is too long", UD, 1, expect(9000, l), post(IBV_WR_SEND, 5000, l, 0, 7, 0));
   CASE("datagram with no room for its header", UD, 1, expect(47, l), post(IBV_WR_SEND, 8, l, 0, 7, 0));
 

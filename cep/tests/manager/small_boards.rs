@@ -80,7 +80,10 @@ proptest! {
                     2 => p.notify_established(NOW, cids[which]),
                     3 => p.disconnect(NOW, cids[which], &[]),
                     4 => p.destroy(NOW, cids[which]),
-                    _ => Ok(sent.extend(p.poll_transmit().map(|it| *Mad::parse(it.mad()).unwrap()))),
+                    _ => {
+                        sent.extend(p.poll_transmit().map(|it| *Mad::parse(it.mad()).unwrap()));
+                        continue;
+                    }
                 };
             }
             sent.extend(p.sent());

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::descendants::Descendants;
 use super::{Faults, Rule, Subject, plan};
@@ -82,6 +83,8 @@ pub struct Sweep {
     time_scale: f64,
     signals: Signals,
     descendants: Descendants,
+    /// Each run's server raises this limit, which the next run's command must not inherit.
+    open_files: Rlimit,
 }
 
 impl Sweep {
@@ -92,6 +95,7 @@ impl Sweep {
             time_scale,
             signals: Signals::catch()?,
             descendants: Descendants::adopt()?,
+            open_files: getrlimit(Resource::Nofile),
         })
     }
 
@@ -140,6 +144,7 @@ impl Sweep {
             time_scale: self.time_scale,
             ..Settings::of(Ports::Private)
         };
+        setrlimit(Resource::Nofile, self.open_files)?;
         let private = Private::start(&self.command, settings, |command| {
             command
                 .env(CRASH_VARIABLE, &crash_log)

@@ -11,13 +11,13 @@ use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
-use tempfile::TempDir;
 
+use super::secret_folder::SecretFolder;
 use super::{NotRun, prepare, show_device};
 use crate::machine::{Machine, Settings};
 use crate::report::LogEntry;
 use crate::server::Server;
-use crate::server::socket::{Access, Socket};
+use crate::server::socket::Socket;
 
 /// Both ends of every connection are here, so their last messages take no time unless a fault loses them.
 const CLOSING_TIME: Duration = Duration::from_millis(100);
@@ -40,14 +40,14 @@ pub struct Private {
     child: Child,
     machine: Machine,
     socket: Socket,
-    folder: TempDir,
+    folder: SecretFolder,
 }
 
 /// The device of a command. It goes when this is dropped.
 pub struct Device {
     server: Server,
     child: Child,
-    _folder: TempDir,
+    _folder: SecretFolder,
 }
 
 impl Private {
@@ -57,19 +57,11 @@ impl Private {
         settings: Settings,
         adjust: impl FnOnce(&mut Command),
     ) -> anyhow::Result<Self> {
-        // A socket's path has at most 107 bytes.
-        let temporary = Some(std::env::temp_dir())
-            .filter(|path| path.is_absolute() && path.as_os_str().len() < 80)
-            .unwrap_or("/tmp".into());
-        let folder = tempfile::Builder::new()
-            .prefix("cepctl-")
-            .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
-            .tempdir_in(temporary);
-        let folder =
-            folder.context("cannot make a folder for the device: set TMPDIR to one of yours")?;
-        let mut command = prepare(command_line, &folder.path().join("cm.sock"))?;
+        let folder = SecretFolder::new()
+            .context("cannot make a folder for the device: set TMPDIR to one of yours")?;
+        let mut command = prepare(command_line, &folder.socket())?;
         let machine = Machine::open(settings, folder.path())?;
-        let socket = Socket::listen(&folder.path().join("cm.sock"), &Access::like(&[]))?;
+        let socket = folder.listen()?;
         show_device(&mut command, machine.soft_port.as_ref().map(|port| port.sysfs.path()));
         adjust(&mut command);
         let child = command.spawn().map_err(|error| NotRun::of(&command, &error))?;

@@ -76,8 +76,8 @@ fn ask(library: &Library, port: &Port, facts: &mut Facts) -> Option<()> {
             call!(ibv_close_device(context => Handle) -> c_int);
         }
         if !list.is_null() {
-call!(ibv_free_device_list(list => *mut Handle) -> ());
-}
-Some(())
+            call!(ibv_free_device_list(list => *mut Handle) -> ());
+        }
+        Some(())
     }
 }

@@ -211,8 +211,8 @@ impl Area {
     pub fn answer(&self, channel: ChannelKey, id: u32, question: Question) -> Option<Response> {
         let place = self.answers_of(id);
         let version = place.version.load(Acquire);
-        let is_ours =
-            version.is_multiple_of(2) && (place.channel.get(), place.id.load(Relaxed)) == (channel, id);
+        let is_ours = version.is_multiple_of(2)
+            && (place.channel.get(), place.id.load(Relaxed)) == (channel, id);
         let mut each = place.each.iter().take(place.count.load(Relaxed) as usize);
         let found = each
             .find(|(asked, _)| is_ours && asked.each_ref().map(|it| it.load(Relaxed)) == question);

@@ -227,7 +227,11 @@ impl Context {
                 let key = region.key;
                 respond![[self.regions.insert(region) as u32, key, key]]
             }
-            DEREG_MR => remove(&mut self.regions, read(body)?)?,
+            DEREG_MR => {
+                let region = self.regions.get(read::<u32>(body)? as usize).ok_or(Errno::NOENT)?;
+                require(!region.is_under_any(self.windows.iter().map(|(_, window)| window)))?;
+                remove(&mut self.regions, read(body)?)?
+            }
             ALLOC_MW => {
                 let window = self.domain(read(body)?)?.add_window(read::<[u8; 5]>(body)?[4])?;
                 let key = window.key;

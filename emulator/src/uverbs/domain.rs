@@ -54,6 +54,16 @@ pub(super) struct Member {
     _charge: Charge,
 }
 
+impl Member {
+    /// Whether some window is bound to this region. A program has few windows, and most have none.
+    pub(super) fn is_under_any<'a>(&self, windows: impl IntoIterator<Item = &'a Member>) -> bool {
+        let objects = self.domain.objects.borrow();
+        windows.into_iter().filter(|window| Rc::ptr_eq(&window.domain, &self.domain)).any(|window| {
+            matches!(&objects[&(window.key >> 8)].1, Object::Window { binding: Some(it), .. } if it.region == self.key)
+        })
+    }
+}
+
 impl Drop for Member {
     fn drop(&mut self) {
         self.domain.objects.borrow_mut().remove(&(self.key >> 8));
@@ -161,6 +171,10 @@ impl Domain {
             (own, Object::Address(path)) if *own == key => Some(*path),
             _ => None,
         }
+    }
+
+    pub(super) fn has_region(&self, key: u32) -> bool {
+        matches!(self.objects.borrow().get(&(key >> 8)), Some((own, Object::Region(..))) if *own == key)
     }
 
     /// The memory of `span`, and its address there, if the QP `qpn` may use it so.

@@ -18,7 +18,8 @@ const SOLICITED: u32 = 4;
 const INLINE: u32 = 8;
 
 fn split<T: FromBytes>(bytes: &[u8]) -> (T, &[u8]) {
-    T::read_from_prefix(bytes).map_err(drop)
+    T::read_from_prefix(bytes)
+        .map_err(drop)
         .expect("a slot has room for an entry, and an entry for its operands")
 }
 

@@ -135,7 +135,11 @@ fn begin(work: &Work, host: &mut impl Host) -> Result<(), Failure> {
         _ => Usage::LocalWrite,
     };
     let mut spans = work.request.data.spans().iter().filter(|span| span.len > 0);
-    spans.try_for_each(|span| host.check(*span, usage)).map_err(Status::LocalProtection.denied())
+    spans.try_for_each(|span| {
+        let is_unknown = usage == Usage::LocalRead && !host.has_region(span.key);
+        let status = if is_unknown { Status::LocalOperation } else { Status::LocalProtection };
+        host.check(*span, usage).map_err(status.denied())
+    })
 }
 
 fn bytes_of<'a>(

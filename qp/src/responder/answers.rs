@@ -53,6 +53,10 @@ impl Answers {
         self.queue.iter().filter(|it| !it.is_repeat && !matches!(it.answer, Answer::Ack(_))).count()
     }
 
+    pub(super) fn are_only_acks(&self) -> bool {
+        self.queue.iter().all(|it| matches!(it.answer, Answer::Ack(_)))
+    }
+
     pub(super) fn push(&mut self, sequence: Sequence, answer: Answer) {
         // An answer says all that an ACK of an earlier packet would.
         if self.queue.back().is_some_and(|last| {

@@ -11,6 +11,11 @@ const SLOW_REQS: &str = "--fault delay=500ms:req";
 
 /// Each of `names` in `stock-programs` runs in both roles. With none, all do.
 pub(crate) fn meet_with_stock_programs(linux: &Host, ours: &Host, names: &str) {
+    meet(linux, ours, names, "false");
+}
+
+/// `excuse` is a command that may accept the output of a program that has failed.
+fn meet(linux: &Host, ours: &Host, names: &str, excuse: &str) {
     let all = "rping rping-own-qp ucmatose ucmatose-moved rdma_client cmtime rstream udaddy ib_write_bw qperf dtestcm \
                ib_read_bw libfabric ibv_rc ibv_uc ibv_ud ibv_srq ib_atomic_bw";
     for name in if names.is_empty() { all } else { names }.split_whitespace() {
@@ -24,7 +29,7 @@ pub(crate) fn meet_with_stock_programs(linux: &Host, ours: &Host, names: &str) {
                 };
                 host.spawn(&format!(
                     "cd $(mktemp -d); echo folder=$PWD; [ {role} = server ] || touch {name}.ready; \
-                     PAUSE=0 {wrap} stock-programs {role} {} {name} || {{ cat {name}.{role}; false; }}",
+                     PAUSE=0 {wrap} stock-programs {role} {} {name} || {{ cat {name}.{role}; {excuse} {name}.{role}; }}",
                     passive.ipv4
                 ))
             };
@@ -89,7 +94,9 @@ pub(crate) fn stock_programs_reach_linux(Scene { host, kernel, .. }: Scene) {
 pub(crate) fn stock_programs_survive_loss(Scene { host, kernel, .. }: Scene) {
     // A lost ACK delays perftest's server by a whole timeout.
     let mut server = serve(host, "--fault drop:data@2% --seed 3 --fault delay=3s:req");
-    meet_with_stock_programs(kernel, host, "rping ib_write_bw ib_read_bw");
+    // perftest ends its QP as soon as the peer's farewell has come. If that message's ACK is lost, no
+    // adapter could repeat it, and the peer complains after its results.
+    meet(kernel, host, "rping ib_write_bw ib_read_bw", "grep -q 'Failed to close connection'");
     server.until("fault drop:data@");
 }
 
