@@ -1,10 +1,250 @@
 //! Testing another CM, in either role, against Linux's behaviour.
+//!
+//! A [`Check`] does no I/O and reads no clock, so it runs as well on simulated time. Each case is an
+//! `async fn`, only so that it reads as a conversation: the check itself polls it.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `cases`, `client_cases` | The cases for a listener, and for a client |
+//! | `probe`, `attempt` | The steps that cases are made of |
+//! | `mailbox` | What passes between a waiting case and the check's owner |
 
 mod attempt;
 mod cases;
 mod client_cases;
+mod mailbox;
 mod probe;
 
-pub use self::cases::{CASES as LISTENER_CASES, Case};
-pub use self::client_cases::CASES as CLIENT_CASES;
-pub use self::probe::{Failure, Probe, Settings, random_qpn};
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::fmt;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use rdma_cep::mad::roce::{FrameError, Packet};
+use rdma_cep::mad::{IpCmHeader, Kind, MAD_LEN, Qpn, Route, TooLong};
+
+use self::mailbox::Mailbox;
+pub use self::mailbox::{Transmit, Unreadable};
+use self::probe::{Halt, Probe};
+
+type Task<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
+
+/// A QPN for a connection that has no QP. A fixed one would be taken for stale after a crash.
+pub fn random_qpn() -> Qpn {
+    qpn_from(&mut fastrand::Rng::new())
+}
+
+fn qpn_from(random: &mut fastrand::Rng) -> Qpn {
+    Qpn::masked(random.u32(0x100..0x80_0000))
+}
+
+/// One test of another CM.
+#[derive(Debug)]
+pub struct Case {
+    /// What `--case` takes.
+    pub name: &'static str,
+    /// What is expected, in words.
+    pub rule: &'static str,
+    run: fn(&mut Probe) -> Task<'_, Result<(), Halt>>,
+}
+
+/// How a case went wrong.
+#[derive(Debug, Clone)]
+pub struct Failure {
+    /// What the case had sent.
+    pub sent: String,
+    /// What Linux would have done.
+    pub expected: String,
+    /// What came instead.
+    pub got: String,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sent {}; expected {}; got {}", self.sent, self.expected, self.got)
+    }
+}
+
+/// How a case ended.
+#[derive(Debug, Clone)]
+pub enum Verdict {
+    /// The peer did as Linux does.
+    Pass,
+    /// It did not.
+    Fail(Failure),
+    /// The case could prove nothing, for this reason.
+    Skip(&'static str),
+}
+
+impl Verdict {
+    /// `pass`, `fail` or `skip`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Pass => "pass",
+            Self::Fail(_) => "fail",
+            Self::Skip(_) => "skip",
+        }
+    }
+}
+
+/// What to check.
+#[derive(Debug, Clone)]
+pub struct Settings {
+    /// The listener's address, which is ours if there is no `route`.
+    pub address: SocketAddr,
+    /// The way to the listener under test. With none we listen, and so test a client.
+    pub route: Option<Route>,
+    /// The cases to run. With none, all are run.
+    pub cases: Vec<String>,
+    /// How long each answer may take.
+    pub timeout: Duration,
+    /// The peer's timers take this many times as long as the protocol says.
+    pub time_scale: f64,
+    /// The private data of our REQs or REPs.
+    pub pdata: Vec<u8>,
+    /// With the same seed and answers, the same packets are sent.
+    pub seed: u64,
+}
+
+/// Why [`Settings`] make no sense.
+#[derive(Debug, thiserror::Error)]
+pub enum SettingsError {
+    /// A name is no case's. The second field lists those that there are.
+    #[error("there is no case {0:?}: choose from {1}")]
+    UnknownCase(String, String),
+    /// The time scale is out of range.
+    #[error("the time scale must be from 0.000000001 to 1000000")]
+    TimeScale,
+    /// The private data does not fit.
+    #[error(transparent)]
+    TooLong(#[from] TooLong),
+}
+
+/// The cases for a listener or for a client, in the order in which they run.
+pub fn cases(of_client: bool) -> &'static [Case] {
+    if of_client { client_cases::CASES } else { cases::CASES }
+}
+
+/// A run of cases. Times are given as the time since any fixed moment.
+///
+/// While there is a [`next_case`](Self::next_case), reset the design if you can, and
+/// [`begin`](Self::begin) it. Then carry packets both ways, and serve the
+/// [`deadline`](Self::deadline), for as long as there is one.
+pub struct Check {
+    mailbox: Rc<RefCell<Mailbox>>,
+    upcoming: VecDeque<&'static Case>,
+    /// The running case has it meanwhile.
+    probe: Option<Probe>,
+    running: Option<(&'static Case, Task<'static, (Probe, Verdict)>)>,
+    verdicts: VecDeque<(&'static Case, Verdict)>,
+}
+
+impl Check {
+    /// It sends nothing yet.
+    pub fn new(settings: Settings) -> Result<Self, SettingsError> {
+        let (all, wanted) = (cases(settings.route.is_none()), &settings.cases);
+        if let Some(name) = wanted.iter().find(|name| all.iter().all(|case| case.name != *name)) {
+            let names: Vec<_> = all.iter().map(|case| case.name).collect();
+            return Err(SettingsError::UnknownCase(name.clone(), names.join(", ")));
+        }
+        if !(1e-9..=1e6).contains(&settings.time_scale) {
+            return Err(SettingsError::TimeScale);
+        }
+        let (kind, header) =
+            settings.route.map_or((Kind::Rep, 0), |_| (Kind::Req, IpCmHeader::LEN));
+        TooLong::check_pdata(kind, &settings.pdata, kind.pdata_len() - header)?;
+        let is_wanted =
+            |case: &&Case| wanted.is_empty() || wanted.iter().any(|name| name == case.name);
+        let (upcoming, mailbox) = (all.iter().filter(is_wanted).collect(), Rc::default());
+        let probe = Some(Probe::new(settings, Rc::clone(&mailbox)));
+        Ok(Self { mailbox, upcoming, probe, running: None, verdicts: VecDeque::new() })
+    }
+
+    /// The case that would begin now. It is `None` while one runs, and once all have.
+    pub fn next_case(&self) -> Option<&'static Case> {
+        self.probe.as_ref().and(self.upcoming.front().copied())
+    }
+
+    /// Begins the next case. If the design `was_reset`, what it sent before is forgotten.
+    pub fn begin(&mut self, now: Duration, was_reset: bool) {
+        let Some((case, mut probe)) =
+            self.next_case().and_then(|it| Some((it, self.probe.take()?)))
+        else {
+            return;
+        };
+        self.upcoming.pop_front();
+        if was_reset {
+            probe.forget_requests();
+        }
+        let task = async move {
+            let verdict = probe.run(case).await;
+            (probe, verdict)
+        };
+        self.running = Some((case, Box::pin(task)));
+        self.handle_timeout(now);
+    }
+
+    /// Takes a MAD whose packet has been checked.
+    pub fn handle_mad(&mut self, now: Duration, route: &Route, mad: &[u8; MAD_LEN]) {
+        self.mailbox.borrow_mut().deliver(route, mad);
+        self.handle_timeout(now);
+    }
+
+    /// Takes an IP packet.
+    pub fn handle_packet(&mut self, now: Duration, packet: &[u8]) {
+        match Packet::receive(packet) {
+            Ok(packet) => self.handle_mad(now, &packet.route(), packet.frame().mad()),
+            Err(FrameError::Icrc { .. }) => self.note_unreadable(Unreadable::BadIcrc),
+            Err(_) => self.note_unreadable(Unreadable::NoMad),
+        }
+    }
+
+    /// Notes a packet that was dropped, which may explain a missing answer.
+    pub fn note_unreadable(&mut self, why: Unreadable) {
+        self.mailbox.borrow_mut().unreadable = Some(why);
+    }
+
+    /// Lets the running case go on.
+    pub fn handle_timeout(&mut self, now: Duration) {
+        self.mailbox.borrow_mut().now = now;
+        let Some((case, task)) = &mut self.running else { return };
+        let Poll::Ready((probe, verdict)) =
+            task.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+        else {
+            return;
+        };
+        // Every other case begins with a handshake, and would only fail in the same way.
+        let is_hopeless = case.name.ends_with("handshake") && matches!(verdict, Verdict::Fail(_));
+        self.verdicts.push_back((case, verdict));
+        if is_hopeless {
+            let skip = |case| (case, Verdict::Skip("it needs a handshake"));
+            self.verdicts.extend(self.upcoming.drain(..).map(skip));
+        }
+        (self.probe, self.running) = (Some(probe), None);
+    }
+
+    /// When to call [`handle_timeout`](Self::handle_timeout). There is one exactly while a case runs.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.running.as_ref().map(|_| self.mailbox.borrow().deadline)
+    }
+
+    /// The next MAD to send.
+    pub fn poll_transmit(&mut self) -> Option<Transmit> {
+        self.mailbox.borrow_mut().outgoing.pop_front()
+    }
+
+    /// The next case that has ended.
+    pub fn poll_verdict(&mut self) -> Option<(&'static Case, Verdict)> {
+        self.verdicts.pop_front()
+    }
+}
+
+impl fmt::Debug for Check {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Check").field("upcoming", &self.upcoming).finish_non_exhaustive()
+    }
+}

@@ -93,6 +93,26 @@ impl FlowLabel {
     pub fn of_ports(source: u16, destination: u16) -> Self {
         Self::masked(31 * u32::from(source) + u32::from(destination))
     }
+
+    /// The label that Linux gives a QP whose path has none. Both ends find the same one.
+    pub fn of_qps(local: Qpn, remote: Qpn) -> Self {
+        let product = u64::from(local.get()) * u64::from(remote.get());
+        let folded = product ^ product >> 20;
+        Self::masked((folded ^ folded >> 40) as u32)
+    }
+
+    /// The UDP source port of a RoCEv2 packet that has this label.
+    pub fn udp_port(self) -> u16 {
+        0xc000 | (self.get() & 0x3fff ^ self.get() >> 14) as u16
+    }
+}
+
+impl ServiceLevel {
+    /// The priority that Linux gives a packet, by the "low delay" and "throughput" bits of its
+    /// traffic class. A VLAN's egress map turns that into the tag's priority.
+    pub fn of_traffic_class(traffic_class: u8) -> Self {
+        Self::masked([0, 2, 6, 4][usize::from(traffic_class >> 3 & 3)])
+    }
 }
 
 impl TimeExponent {

@@ -32,7 +32,7 @@ pub use crate::code::Opcode;
 pub use data::{Aeth, Bth, DataPacket, Reth};
 pub use flow::Flow;
 pub use frame::{FRAME_LEN, Frame, FrameError};
-pub use ip::{Packet, PacketBuf, seal_icrc, verify_icrc};
+pub use ip::{Packet, PacketBuf, receive_data, seal_icrc, verify_icrc};
 
 /// The UDP destination port of RoCEv2, in both directions.
 pub const PORT: u16 = 4791;

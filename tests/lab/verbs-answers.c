@@ -199,8 +199,9 @@ static void traffic(void) {
   CASE("datagram with a wrong key", UD, 1, expect(48, l), post(IBV_WR_SEND, 8, l, 0, 8, 0));
   struct ibv_ah *right = ah;
   struct ibv_ah_attr elsewhere = own;
-  elsewhere.grh.dgid.raw[15] ^= 1 | 4;
-  if ((ah = ibv_create_ah(pd, &elsewhere))) CASE("datagram for another host", UD, 1, expect(48, l), post(IBV_WR_SEND, 8, l, 0, 7, 0));
+  elsewhere.grh.dgid.raw[15] = 1; /* The lab's own machine, which has no QPs. */
+  ah = ibv_create_ah(pd, &elsewhere);
+  CASE("datagram for another host", UD, 1, expect(48, l), post(IBV_WR_SEND, 8, l, 0, 7, 0));
   ah = right;
   CASE("datagram that is too long", UD, 1, expect(9000, l), post(IBV_WR_SEND, 5000, l, 0, 7, 0));
   CASE("datagram with no room for its header", UD, 1, expect(47, l), post(IBV_WR_SEND, 8, l, 0, 7, 0));

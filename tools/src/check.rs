@@ -1,32 +1,29 @@
 //! `cepctl check`.
 
+mod link;
+
 use std::io::{self, Write};
 use std::path::{self, Path};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus};
-
-use crate::cli::{CheckArgs, Misuse};
-use crate::live::link::{self, Side};
 use rdma_cep::mad::{IpCmHeader, Kind};
-use rdma_cep::transport::OutputFile;
-use rdma_cep_diagnose::check::{CLIENT_CASES, Case, Failure, LISTENER_CASES, Probe, Settings};
+use rdma_cep::transport::{OutputFile, Recorder, Transport};
+use rdma_cep_diagnose::check::{Case, Check, Failure, Settings, Verdict};
 use rdma_cep_diagnose::output::json::Object;
 use rdma_cep_diagnose::output::text;
 
+use self::link::Link;
+use crate::cli::{CheckArgs, Misuse};
+use crate::live::link::{Side, open_udp, udp_options};
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+
 pub(crate) fn run(args: &CheckArgs) -> anyhow::Result<()> {
-    let cases = if args.listen { CLIENT_CASES } else { LISTENER_CASES };
-    if let Some(unknown) = args.case.iter().find(|name| cases.iter().all(|case| case.name != *name))
-    {
-        let names: Vec<_> = cases.iter().map(|case| case.name).collect();
-        return Err(Misuse(format!(
-            "there is no case {unknown:?}: choose from {}",
-            names.join(", ")
-        ))
-        .into());
-    }
     let junit = args.junit.as_deref().map(OutputFile::create).transpose()?;
-    let mut probe = open(args)?;
+    let (mut check, mut link) = open(args)?;
     if !args.json {
         writeln!(
             io::stdout(),
@@ -35,58 +32,33 @@ pub(crate) fn run(args: &CheckArgs) -> anyhow::Result<()> {
             args.address
         )?;
     }
-    let (mut passed, mut failed, mut skipped) = (0u32, 0u32, 0u32);
-    let (mut unreachable, mut suite) = (false, quick_junit::TestSuite::new("cepctl check"));
-    for case in cases
-        .iter()
-        .filter(|case| args.case.is_empty() || args.case.iter().any(|name| name == case.name))
-    {
-        // Every other case begins with a handshake, and would only fail in the same way.
-        let result = (!unreachable).then(|| case.run(&mut probe)).transpose()?.flatten();
-        unreachable |= case.name.ends_with("handshake") && matches!(result, Some(Err(_)));
-        let (verdict, tally) = match &result {
-            Some(Ok(())) => ("pass", &mut passed),
-            Some(Err(_)) => ("fail", &mut failed),
-            None => ("skip", &mut skipped),
-        };
-        *tally += 1;
-        suite.add_test_case(for_junit(case, &result));
-        show(args.json, case, verdict, result.and_then(Result::err).as_ref())?;
+    let mut verdicts = Vec::new();
+    while let Some(case) = check.next_case() {
+        if let Some(command) = &args.reset {
+            // What came before the reset is taken first, so that it can be forgotten.
+            link.receive(&mut check, Duration::ZERO)?;
+            reset(command, case)?;
+        }
+        link.run_case(&mut check, args.reset.is_some())?;
+        while let Some((case, verdict)) = check.poll_verdict() {
+            show(args.json, case, &verdict)?;
+            verdicts.push((case, verdict));
+        }
     }
     if let Some((file, mut writer)) = junit {
+        let mut suite = quick_junit::TestSuite::new("cepctl check");
+        suite.add_test_cases(verdicts.iter().map(|(case, verdict)| for_junit(case, verdict)));
         let mut report = quick_junit::Report::new("cepctl check");
-        report.add_test_suite(suite);
-        report.serialize(&mut writer).context("cannot write the JUnit file")?;
+        report
+            .add_test_suite(suite)
+            .serialize(&mut writer)
+            .context("cannot write the JUnit file")?;
         writer.flush().and_then(|()| file.keep())?;
     }
-    if args.json {
-        let mut object = Object::new();
-        object
-            .value("passed", passed)
-            .value("failed", failed)
-            .value("skipped", skipped)
-            .value("expectation", "Linux")
-            .print()?;
-    } else {
-        writeln!(io::stdout(), "{passed} passed, {failed} failed, {skipped} skipped")?;
-    }
-    if failed > 0 {
-        let evidence = args.pcap.as_ref().map_or("--pcap would keep the packets".into(), |path| {
-            format!("see {}", path.display())
-        });
-        let skips = match (unreachable && skipped > 0, args.listen) {
-            (false, _) => "",
-            (true, true) => ", and the rest need a handshake",
-            (true, false) => {
-                ", and the rest need a handshake: try `cepctl connect`, or `--pdata` for a service"
-            }
-        };
-        bail!("{} failed{skips}; {evidence}", text::count(failed, "case"));
-    }
-    Ok(())
+    sum_up(args, &verdicts)
 }
 
-fn open(args: &CheckArgs) -> anyhow::Result<Probe> {
+fn open(args: &CheckArgs) -> anyhow::Result<(Check, Link)> {
     let resolved = |path: &Path| path.canonicalize().or_else(|_| path::absolute(path)).ok();
     if args
         .junit
@@ -105,46 +77,96 @@ fn open(args: &CheckArgs) -> anyhow::Result<Probe> {
             args.pdata.bytes(Kind::Req, Kind::Req.pdata_len() - IpCmHeader::LEN)?,
         ),
     };
-    let udp = link::open_udp(link::udp_options(args.udp_port), side)?;
+    // A faster clock does not make a real network or process answer sooner.
+    let timeout = Duration::try_from_secs_f64(TIMEOUT.as_secs_f64() * args.time_scale.max(1.0));
+    let mut udp = open_udp(udp_options(args.udp_port), side)?;
+    let settings = Settings {
+        address: args.address,
+        route: (!args.listen).then(|| udp.route(args.address.ip())).transpose()?,
+        cases: args.case.clone(),
+        timeout: args.timeout.or(timeout.ok()).unwrap_or(TIMEOUT),
+        time_scale: args.time_scale,
+        pdata,
+        seed: fastrand::u64(..),
+    };
+    let check = Check::new(settings).map_err(|error| Misuse(error.to_string()))?;
     let (file, writer) = args.pcap.as_deref().map(OutputFile::create).transpose()?.unzip();
-    let (address, is_listening, timeout) = (args.address, args.listen, args.timeout);
-    let recording = writer.map(|writer| Box::new(writer) as _);
-    let probe = Probe::new(udp, Settings { address, is_listening, timeout, pdata, recording })?;
+    let recorder = writer.map(Recorder::new).transpose()?;
     file.map(OutputFile::keep).transpose()?;
-    Ok(probe)
+    Ok((check, Link { udp, listener: args.address, recorder, began: Instant::now() }))
 }
 
-fn for_junit(case: &Case, result: &Option<Result<(), Failure>>) -> TestCase {
-    let mut status = match result {
-        Some(Ok(())) => TestCaseStatus::success(),
-        Some(Err(_)) => TestCaseStatus::non_success(NonSuccessKind::Failure),
-        None => TestCaseStatus::skipped(),
-    };
-    if let Some(Err(Failure { sent, expected, got })) = result {
-        status
-            .set_message(format!("sent {sent}; expected {expected}; got {got}"))
-            .set_description(case.rule);
+/// Its output goes with our errors, so that the results stay readable.
+fn reset(command: &str, case: &Case) -> anyhow::Result<()> {
+    let mut shell = Command::new("sh");
+    shell
+        .args(["-c", command])
+        .env("CEPCTL_CASE", case.name)
+        .stdin(Stdio::null())
+        .stdout(io::stderr());
+    let status = shell.status().context("cannot run sh for --reset")?;
+    ensure!(
+        status.success(),
+        "the command of --reset failed before the case {}, with {status}",
+        case.name
+    );
+    Ok(())
+}
+
+fn sum_up(args: &CheckArgs, verdicts: &[(&Case, Verdict)]) -> anyhow::Result<()> {
+    let [passed, failed, skipped] = ["pass", "fail", "skip"]
+        .map(|name| verdicts.iter().filter(|it| it.1.name() == name).count() as u32);
+    if args.json {
+        let mut object = Object::new();
+        object.value("passed", passed).value("failed", failed).value("skipped", skipped);
+        object.value("expectation", "Linux").print()?;
+    } else {
+        writeln!(io::stdout(), "{passed} passed, {failed} failed, {skipped} skipped")?;
     }
+    let evidence = (args.pcap.as_ref())
+        .map_or("--pcap would keep the packets".into(), |path| format!("see {}", path.display()));
+    let lacks_handshake =
+        matches!(verdicts, [(first, Verdict::Fail(_)), _, ..] if first.name.ends_with("handshake"));
+    let advice = match (lacks_handshake, args.listen) {
+        (true, true) => ", and the rest need a handshake",
+        (true, false) => {
+            ", and the rest need a handshake: try `cepctl connect`, or `--pdata` for a service"
+        }
+        _ if failed > passed && args.reset.is_none() => "; a design that has few QPs needs --reset",
+        _ => "",
+    };
+    ensure!(failed == 0, "{} failed{advice}; {evidence}", text::count(failed, "case"));
+    Ok(())
+}
+
+fn for_junit(case: &Case, verdict: &Verdict) -> TestCase {
+    let (mut status, message) = match verdict {
+        Verdict::Pass => return TestCase::new(case.name, TestCaseStatus::success()),
+        Verdict::Fail(failure) => {
+            (TestCaseStatus::non_success(NonSuccessKind::Failure), failure.to_string())
+        }
+        Verdict::Skip(why) => (TestCaseStatus::skipped(), why.to_string()),
+    };
+    status.set_message(message).set_description(case.rule);
     TestCase::new(case.name, status)
 }
 
-fn show(json: bool, case: &Case, verdict: &str, failure: Option<&Failure>) -> io::Result<()> {
+fn show(json: bool, case: &Case, verdict: &Verdict) -> io::Result<()> {
     if json {
         let mut object = Object::new();
-        object.value("case", case.name).value("result", verdict).value("rule", case.rule);
-        if let Some(Failure { sent, expected, got }) = failure {
-            object.text("sent", sent).text("expected", expected).text("got", got);
+        object.value("case", case.name).value("result", verdict.name()).value("rule", case.rule);
+        return match verdict {
+            Verdict::Pass => &mut object,
+            Verdict::Fail(Failure { sent, expected, got }) => {
+                object.text("sent", sent).text("expected", expected).text("got", got)
+            }
+            Verdict::Skip(why) => object.text("why", why),
         }
-        return object.print();
+        .print();
     }
-    match failure {
-        Some(Failure { sent, expected, got }) => {
-            writeln!(
-                io::stdout(),
-                "FAIL  {:<19} sent {sent}; expected {expected}; got {got}",
-                case.name
-            )
-        }
-        None => writeln!(io::stdout(), "{verdict}  {:<19} {}", case.name, case.rule),
+    match verdict {
+        Verdict::Pass => writeln!(io::stdout(), "pass  {:<19} {}", case.name, case.rule),
+        Verdict::Fail(failure) => writeln!(io::stdout(), "FAIL  {:<19} {failure}", case.name),
+        Verdict::Skip(why) => writeln!(io::stdout(), "skip  {:<19} {why}", case.name),
     }
 }

@@ -9,11 +9,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
-use rdma_cep::mad::{Kind, PKey, RetryCount};
+use rdma_cep::mad::{Kind, PKey, RetryCount, ServiceLevel};
+use rdma_cep::transport::Mac;
 use rdma_cep::{Qpn, SocketCm};
 use rdma_cep_diagnose::check::random_qpn;
 
-pub(crate) use self::offer::{PdataArgs, QpArgs};
+use crate::live::program::Program;
+
+pub(crate) use self::offer::{PdataArgs, QpArgs, parse_hex, parse_number};
 pub(crate) use self::reading::{DecodeArgs, EncodeArgs, ExplainArgs, FilterArgs};
 pub(crate) use self::serve::{RunArgs, ServeArgs, StatusArgs, SweepArgs};
 
@@ -44,7 +47,7 @@ pub(crate) enum Command {
     Ports(PortsArgs),
     /// Accept or reject requests
     Listen(ListenArgs),
-    /// Connect once, then disconnect
+    /// Connect, then disconnect
     Connect(ConnectArgs),
     /// Own the RDMA ports, and be the CM of the programs that `run` starts
     Serve(ServeArgs),
@@ -82,6 +85,8 @@ pub(crate) enum Via {
     Udp,
     /// QP 1 of an RDMA port, which ib_cm must not have taken
     Umad,
+    /// Whole frames on --interface, for a card's own address and --mac
+    Ethernet,
     /// TCP, as uDAPL's scm provider; PORT is the connection qualifier
     Socket,
 }
@@ -113,6 +118,24 @@ pub(crate) struct LinkArgs {
     pub(crate) pcap: Option<PathBuf>,
 }
 
+/// The card that `--via ethernet` speaks for.
+#[derive(Debug, Clone, Default, Args)]
+#[command(next_help_heading = "With --via ethernet")]
+pub(crate) struct CardArgs {
+    /// The interface or TAP that carries the card's frames
+    #[arg(long, value_name = "NAME", required_if_eq("via", "ethernet"))]
+    pub(crate) interface: Option<String>,
+    /// The card's Ethernet address
+    #[arg(long, required_if_eq("via", "ethernet"))]
+    pub(crate) mac: Option<Mac>,
+    /// Tag every frame for this VLAN
+    #[arg(long, value_name = "ID")]
+    pub(crate) vlan: Option<u16>,
+    /// The router through which to reach peers [default: they are on the link]
+    #[arg(long, value_name = "IP", value_parser = parse_ip)]
+    pub(crate) gateway: Option<IpAddr>,
+}
+
 /// What `listen` and `connect` share.
 #[derive(Debug, Args)]
 pub(crate) struct OfferArgs {
@@ -131,9 +154,14 @@ pub(crate) struct OfferArgs {
     /// Probe each connected peer this often, as in 1s, and disconnect if it stops answering
     #[arg(long, value_name = "TIME", value_parser = parse_keepalive)]
     pub(crate) keepalive: Option<Duration>,
+    /// Run this with JSON on its input before each REP or RTU, and after each connection's end
+    #[arg(long, value_name = "PROGRAM", value_parser = Program::find)]
+    pub(crate) exec: Option<Program>,
     /// Print one JSON object a line
     #[arg(long)]
     pub(crate) json: bool,
+    #[command(flatten)]
+    pub(crate) card: CardArgs,
 }
 
 impl OfferArgs {
@@ -183,17 +211,23 @@ pub(crate) struct ConnectArgs {
     #[arg(value_name = "ADDR:PORT", value_parser = parse_address)]
     pub(crate) address: SocketAddr,
     /// The local address [default: the one that routes to the listener]
-    #[arg(long, value_name = "ADDR", value_parser = parse_ip)]
+    #[arg(long, value_name = "ADDR", value_parser = parse_ip, required_if_eq("via", "ethernet"))]
     pub(crate) from: Option<IpAddr>,
-    /// Stay connected this long, as in 500ms or 2s
-    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
-    pub(crate) hold: Duration,
+    /// Stay connected this long, as in 500ms or 2s [default: 0s, or with --reconnect until it ends]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub(crate) hold: Option<Duration>,
+    /// Connect again after each end or failure, until a signal comes
+    #[arg(long)]
+    pub(crate) reconnect: bool,
     /// Give up after this long [default: when the retries run out, after 77s]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     pub(crate) timeout: Option<Duration>,
     /// The connection's traffic class, which is the TOS byte: DSCP 26 is 104 [default: 0]
     #[arg(long, value_name = "N")]
     pub(crate) traffic_class: Option<u8>,
+    /// The service level, which is a VLAN tag's priority [default: 0, or with --vlan by the traffic class]
+    #[arg(long, value_name = "N", value_parser = |text: &str| offer::fitting(text, ServiceLevel::new))]
+    pub(crate) service_level: Option<ServiceLevel>,
     /// The retry count of both QPs
     #[arg(long, value_name = "N", default_value = "7", value_parser = offer::parse_retries)]
     pub(crate) retry_count: RetryCount,
@@ -238,9 +272,15 @@ pub(crate) struct CheckArgs {
     pub(crate) listen: bool,
     #[command(flatten)]
     pub(crate) pdata: PdataArgs,
-    /// How long each answer may take, up to a day
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_timeout)]
-    pub(crate) timeout: Duration,
+    /// How long each answer may take, up to a day [default: 5s, times a --time-scale above 1]
+    #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
+    pub(crate) timeout: Option<Duration>,
+    /// The design's timers take this many times as long as the protocol says
+    #[arg(long, value_name = "F", default_value_t = 1.0)]
+    pub(crate) time_scale: f64,
+    /// Run this with `sh -c` before each case, to reset the design
+    #[arg(long, value_name = "COMMAND")]
+    pub(crate) reset: Option<String>,
     /// Write the results as JUnit XML too
     #[arg(long, value_name = "FILE")]
     pub(crate) junit: Option<PathBuf>,

@@ -3,10 +3,12 @@
 pub(crate) mod bench;
 pub(crate) mod connect;
 pub(crate) mod demo;
+mod exec;
 pub(crate) mod link;
 pub(crate) mod listen;
 pub(crate) mod log;
 pub(crate) mod metrics;
 pub(crate) mod ports;
+pub(crate) mod program;
 pub(crate) mod report;
 pub(crate) mod runtime;

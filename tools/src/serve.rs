@@ -102,7 +102,7 @@ fn ports(ServeArgs { link, addresses, soft, faults, .. }: &ServeArgs) -> anyhow:
         Via::Umad => link::refuse_udp_flags(link).map(|()| Ports::Umad(addresses.clone()))?,
         Via::Udp if addresses.is_empty() => Ports::Udp(vec![any], udp),
         Via::Udp => Ports::Udp(addresses.clone(), udp),
-        Via::Socket => bail!(Misuse("this command sends MADs: use --via udp or --via umad".into())),
+        Via::Socket | Via::Ethernet => bail!(link::only_udp_or_umad()),
     })
 }
 

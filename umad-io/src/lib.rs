@@ -1,7 +1,8 @@
 //! MADs in and out of a Linux process. This crate knows nothing of connections.
 //!
 //! [`Udp`] speaks RoCEv2 from an ordinary socket, and needs no RDMA device and no privilege.
-//! [`Umad`] uses QP 1 of a real port. [`Tap`] records either to a pcap file.
+//! [`Umad`] uses QP 1 of a real port. [`Ethernet`] speaks for an address that the host does not have.
+//! [`Tap`] records any of them to a pcap file.
 //!
 //! ```
 //! use rdma_mad::{Datagram, Mad, Rtu};
@@ -19,6 +20,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod ethernet;
 mod mtu;
 mod open;
 mod output_file;
@@ -28,6 +30,7 @@ mod transport;
 mod udp;
 mod umad;
 
+pub use ethernet::{Card, Ethernet, Mac, Neighbours, Station};
 pub use open::Via;
 pub use output_file::OutputFile;
 pub use tap::{Recorder, Tap};

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use pcap_file::DataLink;
-use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
+use pcap_file::pcap::{PcapHeader, PcapPacket, PcapTsResolution, PcapWriter};
 use rdma_mad::roce::{self, Flow};
 use rdma_mad::sa::Subnet;
 use rdma_mad::{Datagram, Gid, Guid, Lid, MAD_LEN, Route, Unreachable};
@@ -37,10 +37,21 @@ impl<W: Write> Recorder<W> {
         Self::start(output, DataLink::ERF)
     }
 
+    /// Starts a file with times in nanoseconds, as a simulation has them, for whole
+    /// [`packet`](Self::packet)s: Ethernet frames, or else IP packets.
+    pub fn simulated(output: W, is_ethernet: bool) -> io::Result<Self> {
+        let datalink = if is_ethernet { DataLink::ETHERNET } else { DataLink::RAW };
+        let ts_resolution = PcapTsResolution::NanoSecond;
+        Self::with_header(output, PcapHeader { datalink, ts_resolution, ..PcapHeader::default() })
+    }
+
     fn start(output: W, datalink: DataLink) -> io::Result<Self> {
-        let header = PcapHeader { datalink, ..PcapHeader::default() };
+        Self::with_header(output, PcapHeader { datalink, ..PcapHeader::default() })
+    }
+
+    fn with_header(output: W, header: PcapHeader) -> io::Result<Self> {
         let file = PcapWriter::with_header(output, header).map_err(unwritable)?;
-        let mut recorder = Self { file, is_native: datalink == DataLink::ERF };
+        let mut recorder = Self { file, is_native: header.datalink == DataLink::ERF };
         recorder.flush()?;
         Ok(recorder)
     }

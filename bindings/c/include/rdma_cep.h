@@ -12,9 +12,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// What rcep_manager_size gives, for a static buffer. It may grow in a later release.
+// What rcep_manager_size gives, for a static buffer. A buffer of this size works with every later release.
 #define RCEP_MEMORY(connections, listeners) \
     (2960 + 136 * sizeof(void *) + (1112 + 16 * sizeof(void *)) * (connections) + 128 * (listeners))
+// What a manager with a keepalive needs besides. It is as lasting.
+#define RCEP_KEEPALIVE_MEMORY(connections) (512 + 128 * (connections))
 
 // RoCEv2 from a plain UDP socket.
 #define RCEP_VIA_UDP 1
@@ -58,15 +60,6 @@
 // A fault in this library. The manager can only be closed.
 #define RCEP_ERR_INTERNAL -12
 
-// The size of a MAD.
-#define RCEP_MAD_LEN 256
-
-// The size of the longest packet, which is one over IPv6.
-#define RCEP_MAX_PACKET 328
-
-// The longest private data that `rcep_get_pdata` gives.
-#define RCEP_MAX_PDATA 224
-
 // A request reached a listener. Call `rcep_accept` or `rcep_reject`.
 #define RCEP_EVENT_REQUEST 1
 
@@ -81,6 +74,9 @@
 
 // After the end, if the cid is still held: no packet is left, so the QP may be used again.
 #define RCEP_EVENT_TIMEWAIT_EXIT 5
+
+// A look-up reached a listener. Call `rcep_answer` or `rcep_refuse_lookup`.
+#define RCEP_EVENT_LOOKUP 6
 
 // One side disconnected.
 #define RCEP_OUTCOME_DISCONNECTED 1
@@ -103,6 +99,46 @@
 // The subnet administrator gave no path.
 #define RCEP_OUTCOME_NO_PATH 7
 
+// The look-up has found its service. Call `rcep_get_answer`.
+#define RCEP_OUTCOME_RESOLVED 8
+
+// The look-up was refused.
+#define RCEP_OUTCOME_UNRESOLVED 9
+
+// The peer disconnected.
+#define RCEP_WHY_PEER 1
+
+// We disconnected, and the peer answered.
+#define RCEP_WHY_US 2
+
+// We disconnected, and the peer never answered.
+#define RCEP_WHY_NO_ANSWER 3
+
+// The peer offered its QP again, as after a reboot, so it has forgotten the connection.
+#define RCEP_WHY_STALE 4
+
+// The peer stopped answering the keepalive.
+#define RCEP_WHY_KEEPALIVE 5
+
+// The Q_Key of librdmacm's datagram QPs.
+#define RCEP_RDMA_CM_QKEY 19088743
+
+// The size of a MAD.
+#define RCEP_MAD_LEN 256
+
+// The size of the longest packet, which is one over IPv6.
+#define RCEP_MAX_PACKET 328
+
+// The longest private data that `rcep_get_pdata` gives.
+#define RCEP_MAX_PDATA 224
+
+// The room that any counter's name needs, with its final zero.
+#define RCEP_MAX_COUNTER_NAME 48
+
+// The release that this header belongs to, as 10,000 times its first number, 100 times its second, and
+// its third.
+#define RCEP_VERSION 100
+
 // In `rcep_params.psn`: draw one.
 #define RCEP_RANDOM_PSN 4294967295
 
@@ -114,6 +150,12 @@
 
 // Extended reliable connected.
 #define RCEP_QP_XRC 2
+
+// The UDP port of RoCEv2.
+#define RCEP_UDP_PORT 4791
+
+// The size of the UDP payload that carries a MAD.
+#define RCEP_UDP_LEN 280
 
 // A connection manager: a bare one, or on Linux an endpoint.
 typedef struct rcep_manager rcep_manager;
@@ -129,7 +171,7 @@ typedef struct rcep_address {
 // Names a connection or a listener. It is never 0, and a stale one is an error.
 typedef uint64_t rcep_cid;
 
-// The parameters of a connect or an accept. Begin with `rcep_params_init`.
+// The parameters of a connect, an accept, a look-up or its answer. Begin with `rcep_params_init`.
 typedef struct rcep_params {
   // The size of this structure.
   uint32_t size;
@@ -137,7 +179,7 @@ typedef struct rcep_params {
   uint32_t qpn;
   // The first PSN that our QP expects. Default `RCEP_RANDOM_PSN`.
   uint32_t psn;
-  // Connect: how long to wait for the reply. By default 0: until the retries run out.
+  // Connect and look-up: how long to wait for the reply. By default 0: until the retries run out.
   uint32_t timeout_ms;
   // Private data: up to 56 bytes in a connect to an IP address, 92 in another, and 196 in an accept.
   const void *pdata;
@@ -176,7 +218,31 @@ typedef struct rcep_config {
   uint8_t response_timeout;
   // How often a message is repeated, up to 15. Default 15.
   uint8_t max_cm_retries;
+  // How often to probe each connected peer. If one stops answering, its connections end. A bare
+  // manager then needs `RCEP_KEEPALIVE_MEMORY` too. By default 0: never.
+  uint32_t keepalive_ms;
+  // The largest path MTU that our QPs can take, in bytes. We offer no more, and refuse a request for
+  // more. By default 0: any, or for an endpoint what its interface carries.
+  uint32_t max_mtu;
 } rcep_config;
+
+// Something happened to a connection. Later releases may add kinds and outcomes.
+typedef struct rcep_event {
+  // The connection. For a request, it is a new one.
+  rcep_cid cid;
+  // The listener that took its request, or 0 if we connected.
+  rcep_cid listener;
+  // One of `RCEP_EVENT_`.
+  uint32_t kind;
+  // If it ended, one of `RCEP_OUTCOME_`.
+  uint16_t outcome;
+  // If the peer's REJ ended it, the reason. For a look-up that was refused, the status.
+  uint16_t reject_reason;
+  // If it ended as disconnected, one of `RCEP_WHY_`.
+  uint32_t why;
+  // Always 0.
+  uint32_t reserved;
+} rcep_event;
 
 // The addresses of the packet round a MAD, from our end whichever way it goes. Begin with zeros, and
 // set `size`.
@@ -202,20 +268,6 @@ typedef struct rcep_route {
   // The hop limit of a global route header.
   uint32_t hop_limit;
 } rcep_route;
-
-// Something happened to a connection. Later releases may add kinds and outcomes.
-typedef struct rcep_event {
-  // The connection. For a request, it is a new one.
-  rcep_cid cid;
-  // The listener that took its request, or 0 if we connected.
-  rcep_cid listener;
-  // One of `RCEP_EVENT_`.
-  uint32_t kind;
-  // If it ended, one of `RCEP_OUTCOME_`.
-  uint16_t outcome;
-  // If the peer's REJ ended it, the reason.
-  uint16_t reject_reason;
-} rcep_event;
 
 // What the handshake settles about our QP, named as in `ibv_qp_attr`. What does not apply to its type is 0.
 typedef struct rcep_qp_attrs {
@@ -255,6 +307,10 @@ typedef struct rcep_qp_attrs {
   uint8_t retry_cnt;
   // How often to repeat after an RNR NAK. 7 is for ever.
   uint8_t rnr_retry;
+  // One of `RCEP_QP_`.
+  uint16_t qp_type;
+  // The UDP source port that Linux would give the data on RoCEv2, if there is a flow label.
+  uint16_t udp_sport;
 } rcep_qp_attrs;
 
 #ifdef __cplusplus
@@ -269,8 +325,8 @@ int rcep_listen(struct rcep_manager *manager, struct rcep_address address, rcep_
 int rcep_listen_service(struct rcep_manager *manager, uint64_t service_id, rcep_cid *cid);
 
 // Sends a REQ from `local`, whose port may be any, or 0 for an ephemeral one, to `peer`.
-// `RCEP_EVENT_REPLY` or
-// `RCEP_EVENT_ENDED` follows. An endpoint finds its own address, and uses only the port of `local`.
+// `RCEP_EVENT_REPLY` or `RCEP_EVENT_ENDED` follows. An endpoint finds its own address, and uses only
+// the port of `local`.
 int rcep_connect(struct rcep_manager *manager,
                  uint64_t now,
                  struct rcep_address local,
@@ -303,8 +359,19 @@ int rcep_reject(struct rcep_manager *manager,
                 const void *pdata,
                 size_t pdata_len);
 
+// The same, with another `reason` than 28, such as 1 when no QP is free.
+int rcep_reject_with(struct rcep_manager *manager,
+                     uint64_t now,
+                     rcep_cid cid,
+                     uint16_t reason,
+                     const void *pdata,
+                     size_t pdata_len);
+
 // Sends a DREQ, or answers the peer's. `RCEP_EVENT_ENDED` follows, unless it has come.
 int rcep_disconnect(struct rcep_manager *manager, uint64_t now, rcep_cid cid);
+
+// Keeps a pointer of yours with a cid, for `rcep_get_user`. The library never follows it.
+int rcep_set_user(struct rcep_manager *manager, rcep_cid cid, void *user);
 
 // Gives up a cid, in any state, and rejects or disconnects whatever is under way. Every cid needs
 // this once, and it never fails for lack of room.
@@ -335,16 +402,50 @@ int rcep_close(struct rcep_manager *manager);
 // The text of an error code. It is never null, and never freed.
 const char *rcep_strerror(int code);
 
+// Gives 1 and the next event, or 0 if there is none. `size` is `sizeof *event`.
+int rcep_poll_event(struct rcep_manager *manager, struct rcep_event *event, size_t size);
+
 // The memory that a bare manager with `config` needs, or 0 if `config` is wrong.
 size_t rcep_manager_size(const struct rcep_config *config);
 
 // Makes a bare manager inside `memory`, which is all that it ever uses. There is nothing to free.
 // `seed` is 16 bytes, which must be secret and new at each start: comm IDs are drawn from it.
+// docs/c.md says how to make one on a board that has no random source.
 int rcep_manager_init(struct rcep_manager **manager,
                       const struct rcep_config *config,
                       const uint8_t *seed,
                       void *memory,
                       size_t size);
+
+// As `rcep_listen`, for look-ups. Each brings an `RCEP_EVENT_LOOKUP`.
+int rcep_listen_for_lookups(struct rcep_manager *manager, struct rcep_address address, rcep_cid *cid);
+
+// Asks which QP serves the port of `peer`. Of `params` it uses the timeout, and up to 180 bytes of
+// private data. `RCEP_EVENT_ENDED` follows.
+int rcep_resolve(struct rcep_manager *manager,
+                 uint64_t now,
+                 struct rcep_address local,
+                 struct rcep_address peer,
+                 const struct rcep_params *params,
+                 rcep_cid *cid);
+
+// Answers a look-up with the QP of `params`, its `qkey`, and up to 136 bytes of private data.
+// `RCEP_EVENT_ENDED` follows.
+int rcep_answer(struct rcep_manager *manager,
+                uint64_t now,
+                rcep_cid cid,
+                const struct rcep_params *params,
+                uint32_t qkey);
+
+// Refuses a look-up, with up to 136 bytes of private data. `RCEP_EVENT_ENDED` follows.
+int rcep_refuse_lookup(struct rcep_manager *manager,
+                       uint64_t now,
+                       rcep_cid cid,
+                       const void *pdata,
+                       size_t pdata_len);
+
+// Gives the QP and its key, for a look-up of ours that has ended with `RCEP_OUTCOME_RESOLVED`.
+int rcep_get_answer(struct rcep_manager *manager, rcep_cid cid, uint32_t *qpn, uint32_t *qkey);
 
 // Takes an IPv4 or IPv6 packet that is addressed to us, from its IP header on, and checks its ICRC.
 // One that is not for the CM gives `RCEP_ERR_NOT_CM`.
@@ -375,9 +476,6 @@ int rcep_handle_timeout(struct rcep_manager *manager, uint64_t now);
 // When to call `rcep_handle_timeout`, or UINT64_MAX if no timer runs.
 uint64_t rcep_next_deadline(struct rcep_manager *manager);
 
-// Gives 1 and the next event, or 0 if there is none. `size` is `sizeof *event`.
-int rcep_poll_event(struct rcep_manager *manager, struct rcep_event *event, size_t size);
-
 // Copies the private data of the peer's newest REQ, REP, REJ or DREQ, and gives its length, or 0 if
 // there is none. It ends in zeros, since the wire does not say how much the peer filled.
 // `RCEP_MAX_PDATA` bytes are always enough.
@@ -395,6 +493,16 @@ int rcep_get_addresses(struct rcep_manager *manager,
 // Gives the QP's attributes, from the request or the reply on. `size` is `sizeof *attrs`.
 int rcep_get_qp_attrs(struct rcep_manager *manager, rcep_cid cid, struct rcep_qp_attrs *attrs, size_t size);
 
+// Gives what `rcep_set_user` has kept with a cid. It is null if nothing was, or if the cid is wrong.
+void *rcep_get_user(struct rcep_manager *manager, rcep_cid cid);
+
+// Gives 1, and the name and the value of a counter, or 0 if `index` is past the last. Count up from 0,
+// and go by the names, which docs/counters.md explains. `size` is at least `RCEP_MAX_COUNTER_NAME`.
+int rcep_get_counter(struct rcep_manager *manager, size_t index, char *name, size_t size, uint64_t *value);
+
+// The `RCEP_VERSION` of the library that is in use.
+uint32_t rcep_version(void);
+
 // Writes the cause and the remedy of the manager's last failure into `text`, and gives `text`. With a
 // null manager, that is this thread's last `RCEP_ERR_IO`, as from `rcep_open`.
 const char *rcep_last_error(const struct rcep_manager *manager, char *text, size_t size);
@@ -407,6 +515,30 @@ int rcep_config_init(struct rcep_config *config, size_t size);
 
 // Fills `params` with the defaults, for the QP `qpn`. `size` is `sizeof *params`.
 int rcep_params_init(struct rcep_params *params, size_t size, uint32_t qpn);
+
+// Takes the payload of a UDP datagram, and checks its ICRC. The two addresses have the datagram's
+// UDP ports. One that is not for the CM gives `RCEP_ERR_NOT_CM`.
+int rcep_handle_udp(struct rcep_manager *manager,
+                    uint64_t now,
+                    struct rcep_address source,
+                    struct rcep_address destination,
+                    const void *payload,
+                    size_t len);
+
+// Gives the next UDP payload to send and `RCEP_UDP_LEN`, or 0 if there is none. Send it between the
+// GIDs of `route`, in its traffic class, with `RCEP_UDP_PORT` at both ends.
+//
+// The ICRC also covers two fields of an IPv4 header, and is right for the identification 0 and
+// "don't fragment". Most stacks choose others, so pass what yours sends through `rcep_seal`.
+int rcep_poll_udp(struct rcep_manager *manager,
+                  struct rcep_route *route,
+                  size_t route_size,
+                  void *payload,
+                  size_t size);
+
+// Mends an IP packet that your stack has built round a payload of `rcep_poll_udp`, so that its header,
+// its checksums and its ICRC agree. Any other packet is left alone, and gives `RCEP_ERR_NOT_CM`.
+int rcep_seal(void *packet, size_t len);
 
 #ifdef __cplusplus
 }  // extern "C"

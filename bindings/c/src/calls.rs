@@ -3,8 +3,8 @@
 use core::ffi::{c_int, c_void};
 use core::net::SocketAddr;
 
-use rdma_cep::mad::ServiceId;
 use rdma_cep::mad::sa::PathRecord;
+use rdma_cep::mad::{RejectReason, ServiceId};
 use rdma_cep::{CallError, Cid, Instant, ListenParams, Manager, RejectParams, State, Target};
 
 use crate::error::{Error, RCEP_ERR_NO_ROOM, Result};
@@ -13,7 +13,7 @@ use crate::pointers::{self, NULL};
 use crate::types::{Params, rcep_address, rcep_cid, rcep_params};
 
 impl rcep_manager {
-    fn listen(
+    pub(crate) fn listen(
         &mut self,
         cid: Option<&mut rcep_cid>,
         listen: impl FnOnce(&mut Manager) -> core::result::Result<Cid, CallError>,
@@ -22,6 +22,26 @@ impl rcep_manager {
         let cid = self.check_room().and(cid.ok_or(NULL))?;
         (*cid, self.spare_listeners) = (listen(self.manager())?.to_bits(), spare);
         Ok(0)
+    }
+
+    /// Fails if an endpoint's transport lacks the address.
+    pub(crate) fn local(&self, address: rcep_address) -> Result<SocketAddr> {
+        let address = SocketAddr::from(address);
+        #[cfg(feature = "linux")]
+        if let Inner::Endpoint(driver) = &self.inner {
+            driver.check_local(address.ip())?;
+        }
+        Ok(address)
+    }
+
+    pub(crate) fn target(&mut self, local: rcep_address, peer: rcep_address) -> Result<Target> {
+        match &mut self.inner {
+            Inner::Bare(manager) => {
+                Ok(manager.target(local.into(), peer.into())?.max_mtu(self.max_mtu))
+            }
+            #[cfg(feature = "linux")]
+            Inner::Endpoint(driver) => Ok(driver.target(local.port, peer.into())?),
+        }
     }
 
     fn connect(
@@ -36,7 +56,7 @@ impl rcep_manager {
         Ok(0)
     }
 
-    fn call(
+    pub(crate) fn call(
         &mut self,
         now: u64,
         cid: rcep_cid,
@@ -56,12 +76,8 @@ pub unsafe extern "C" fn rcep_listen(
     address: rcep_address,
     cid: *mut rcep_cid,
 ) -> c_int {
-    let address = SocketAddr::from(address);
     let listen = |it: &mut rcep_manager, cid| {
-        #[cfg(feature = "linux")]
-        if let Inner::Endpoint(driver) = &it.inner {
-            driver.check_local(address.ip())?;
-        }
+        let address = it.local(address)?;
         it.listen(cid, |manager| manager.listen_at(address))
     };
     // SAFETY: as the header demands.
@@ -81,8 +97,8 @@ pub unsafe extern "C" fn rcep_listen_service(
 }
 
 /// Sends a REQ from `local`, whose port may be any, or 0 for an ephemeral one, to `peer`.
-/// `RCEP_EVENT_REPLY` or
-/// `RCEP_EVENT_ENDED` follows. An endpoint finds its own address, and uses only the port of `local`.
+/// `RCEP_EVENT_REPLY` or `RCEP_EVENT_ENDED` follows. An endpoint finds its own address, and uses only
+/// the port of `local`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rcep_connect(
     manager: *mut rcep_manager,
@@ -92,15 +108,10 @@ pub unsafe extern "C" fn rcep_connect(
     params: *const rcep_params,
     cid: *mut rcep_cid,
 ) -> c_int {
-    let target = |it: &mut rcep_manager| match &mut it.inner {
-        Inner::Bare(manager) => Ok::<_, Error>(manager.target(local.into(), peer.into())?),
-        #[cfg(feature = "linux")]
-        Inner::Endpoint(driver) => Ok(driver.target(local.port, peer.into())?),
-    };
     // SAFETY: as the header demands.
     unsafe {
         enter(manager, |it| {
-            let target = target(it)?;
+            let target = it.target(local, peer)?;
             it.connect(now, &target, &Params::read(params)?, cid.as_mut())
         })
     }
@@ -122,7 +133,8 @@ pub unsafe extern "C" fn rcep_connect_path(
         enter(manager, |it| {
             let record =
                 PathRecord::from_bytes(path_record.cast::<[u8; 64]>().as_ref().ok_or(NULL)?);
-            let target = Target::path(record, ServiceId::new(service_id));
+            let mtu = it.max_mtu.into_iter().fold(record.mtu(), Ord::min);
+            let target = Target::path(record, ServiceId::new(service_id)).max_mtu(Some(mtu));
             it.connect(now, &target, &Params::read(params)?, cid.as_mut())
         })
     }
@@ -180,9 +192,24 @@ pub unsafe extern "C" fn rcep_reject(
     pdata_len: usize,
 ) -> c_int {
     // SAFETY: as the header demands.
+    unsafe { rcep_reject_with(manager, now, cid, RejectReason::CONSUMER.get(), pdata, pdata_len) }
+}
+
+/// The same, with another `reason` than 28, such as 1 when no QP is free.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_reject_with(
+    manager: *mut rcep_manager,
+    now: u64,
+    cid: rcep_cid,
+    reason: u16,
+    pdata: *const c_void,
+    pdata_len: usize,
+) -> c_int {
+    // SAFETY: as the header demands.
     unsafe {
         enter(manager, |it| {
-            let params = RejectParams::new().pdata(pointers::input(pdata.cast(), pdata_len)?);
+            let params = RejectParams::new().reason(RejectReason::new(reason));
+            let params = params.pdata(pointers::input(pdata.cast(), pdata_len)?);
             it.call(now, cid, |manager, now, cid| manager.reject(now, cid, &params))
         })
     }
@@ -201,6 +228,21 @@ pub unsafe extern "C" fn rcep_disconnect(
             it.call(now, cid, |manager, now, cid| manager.disconnect(now, cid, &[]))
         })
     }
+}
+
+/// Keeps a pointer of yours with a cid, for `rcep_get_user`. The library never follows it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_set_user(
+    manager: *mut rcep_manager,
+    cid: rcep_cid,
+    user: *mut c_void,
+) -> c_int {
+    let keep = |it: &mut rcep_manager| {
+        let cid = it.cid(cid)?;
+        Ok(it.manager().set_user_data(cid, user.expose_provenance()).map(|()| 0)?)
+    };
+    // SAFETY: as the header demands.
+    unsafe { enter(manager, keep) }
 }
 
 /// Gives up a cid, in any state, and rejects or disconnects whatever is under way. Every cid needs

@@ -69,10 +69,16 @@ pub unsafe extern "C" fn rcep_open(
             RCEP_VIA_UMAD => Via::Umad,
             _ => return Err(invalid("via must be one of RCEP_VIA_")),
         };
-        let (udp, config) = (UdpOptions::new().port(config.udp_port), config.to_config()?);
+        let (max_mtu, udp) = (config.max_mtu()?, UdpOptions::new().port(config.udp_port));
+        if via == Via::Umad && max_mtu.is_some() {
+            return Err(invalid("an RDMA port has an MTU of its own: leave max_mtu at 0"));
+        }
+        let (udp, config) =
+            (max_mtu.into_iter().fold(udp, UdpOptions::max_mtu), config.to_config()?);
         let transport = via.open(SocketAddr::from(local).ip(), &udp, None)?;
         let inner = Inner::Endpoint(Driver::new(transport, config)?);
-        *manager = Box::into_raw(Box::new(rcep_manager::new(inner, ptr::null_mut(), u32::MAX)));
+        *manager =
+            Box::into_raw(Box::new(rcep_manager::new(inner, ptr::null_mut(), u32::MAX, max_mtu)));
         Ok(0)
     };
     guarded(open).unwrap_or_else(Error::code)

@@ -5,7 +5,8 @@ use core::ptr;
 use core::time::Duration;
 
 use linked_list_allocator::Heap;
-use rdma_cep::{Cid, Instant, Manager};
+use rdma_cep::mad::Mtu;
+use rdma_cep::{Cid, Counters, Instant, Manager};
 
 use crate::arena::{self, InUse};
 use crate::error::{
@@ -15,10 +16,15 @@ use crate::pointers::{self, NULL, SHORT};
 use crate::types::{rcep_cid, rcep_config};
 
 /// The header's `RCEP_MEMORY`, which `cbindgen.toml` spells out. `tests/api.c` compares the two, and
-/// fills managers of many sizes.
+/// fills managers of many sizes. Neither this nor the next may ever grow: users have sized buffers by them.
 const fn memory_for(connections: usize, listeners: usize) -> usize {
     let word = size_of::<usize>();
     2960 + 136 * word + (1112 + 16 * word) * connections + 128 * listeners
+}
+
+/// The header's `RCEP_KEEPALIVE_MEMORY`.
+const fn keepalive_memory_for(connections: usize) -> usize {
+    512 + 128 * connections
 }
 
 const DEFAULT_CONNECTIONS: usize = 8;
@@ -41,12 +47,18 @@ pub struct rcep_manager {
     /// Null for an endpoint.
     heap: *mut Heap,
     pub(crate) spare_listeners: u32,
+    pub(crate) max_mtu: Option<Mtu>,
     pub(crate) last_error: Error,
 }
 
 impl rcep_manager {
-    pub(crate) fn new(inner: Inner, heap: *mut Heap, spare_listeners: u32) -> Self {
-        Self { inner, heap, spare_listeners, last_error: Error::Code(0) }
+    pub(crate) fn new(
+        inner: Inner,
+        heap: *mut Heap,
+        spare_listeners: u32,
+        max_mtu: Option<Mtu>,
+    ) -> Self {
+        Self { inner, heap, spare_listeners, max_mtu, last_error: Error::Code(0) }
     }
 
     pub(crate) fn manager(&mut self) -> &mut Manager {
@@ -54,6 +66,15 @@ impl rcep_manager {
             Inner::Bare(manager) => manager,
             #[cfg(feature = "linux")]
             Inner::Endpoint(driver) => driver.manager_mut(),
+        }
+    }
+
+    /// An endpoint's include its transport's.
+    pub(crate) fn counters(&self) -> Counters {
+        match &self.inner {
+            Inner::Bare(manager) => manager.counters().clone(),
+            #[cfg(feature = "linux")]
+            Inner::Endpoint(driver) => driver.counters(),
         }
     }
 
@@ -116,7 +137,8 @@ fn needs(config: &rcep_config) -> Result<(usize, usize)> {
     }
     let connections = Some(config.max_connections as usize).filter(|count| *count != 0);
     let connections = connections.unwrap_or(DEFAULT_CONNECTIONS);
-    Ok((connections, memory_for(connections, config.max_listeners as usize)))
+    let more = if config.keepalive_ms == 0 { 0 } else { keepalive_memory_for(connections) };
+    Ok((connections, memory_for(connections, config.max_listeners as usize) + more))
 }
 
 /// The memory that a bare manager with `config` needs, or 0 if `config` is wrong.
@@ -128,6 +150,7 @@ pub unsafe extern "C" fn rcep_manager_size(config: *const rcep_config) -> usize 
 
 /// Makes a bare manager inside `memory`, which is all that it ever uses. There is nothing to free.
 /// `seed` is 16 bytes, which must be secret and new at each start: comm IDs are drawn from it.
+/// docs/c.md says how to make one on a board that has no random source.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rcep_manager_init(
     manager: *mut *mut rcep_manager,
@@ -142,6 +165,7 @@ pub unsafe extern "C" fn rcep_manager_init(
             (manager.as_mut().ok_or(NULL)?, pointers::read(config)?, pointers::input(seed, 16)?)
         };
         let ((connections, needed), mut config) = (needs(&settings)?, settings.to_config()?);
+        let max_mtu = settings.max_mtu()?;
         (!memory.is_null()).then_some(()).ok_or(NULL)?;
         (size >= needed).then_some(()).ok_or(SHORT)?;
         config.max_connections = connections;
@@ -158,7 +182,7 @@ pub unsafe extern "C" fn rcep_manager_init(
             heap.write(Heap::new(bottom, size - bottom.byte_offset_from_unsigned(memory)));
             let _in_use = InUse::new(heap);
             let inner = Inner::Bare(Manager::new(config, seed));
-            ptr::write(handle, rcep_manager::new(inner, heap, settings.max_listeners));
+            ptr::write(handle, rcep_manager::new(inner, heap, settings.max_listeners, max_mtu));
             // Two messages for each connection that is up, and one more for half of them as they end.
             (*handle).manager().reserve(5 * connections / 2 + 2, settings.max_listeners as usize);
             *manager = handle;

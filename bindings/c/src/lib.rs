@@ -15,11 +15,14 @@ mod calls;
 #[cfg(feature = "linux")]
 mod endpoint;
 mod error;
+mod events;
 mod handle;
+mod lookups;
 mod packets;
 mod pointers;
 mod queries;
 mod types;
+mod udp;
 
 #[cfg(not(feature = "linux"))]
 #[panic_handler]

@@ -17,8 +17,9 @@ pub const RCEP_MAD_LEN: usize = 256;
 pub const RCEP_MAX_PACKET: usize = 328;
 
 impl rcep_manager {
-    fn take(&mut self, now: u64, route: &Route, mad: &[u8]) -> Result<c_int> {
+    pub(crate) fn take(&mut self, now: u64, route: &mut Route, mad: &[u8]) -> Result<c_int> {
         let now = self.check_room().and(Ok(self.time(now)))?;
+        route.max_mtu = self.max_mtu;
         self.manager().handle_mad(now, route, mad);
         Ok(0)
     }
@@ -35,7 +36,7 @@ pub unsafe extern "C" fn rcep_handle_packet(
 ) -> c_int {
     let take = |it: &mut rcep_manager, bytes| {
         let packet = Packet::receive(bytes)?;
-        it.take(now, &packet.route(), packet.frame().mad())
+        it.take(now, &mut packet.route(), packet.frame().mad())
     };
     // SAFETY: as the header demands.
     unsafe { enter(manager, |it| take(it, pointers::input(packet.cast(), len)?)) }
@@ -53,7 +54,7 @@ pub unsafe extern "C" fn rcep_handle_mad(
     // SAFETY: as the header demands.
     unsafe {
         enter(manager, |it| {
-            it.take(now, &pointers::read(route)?.to_route()?, pointers::input(mad.cast(), len)?)
+            it.take(now, &mut pointers::read(route)?.to_route()?, pointers::input(mad.cast(), len)?)
         })
     }
 }

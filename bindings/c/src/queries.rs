@@ -1,108 +1,18 @@
-//! Events, and what is read back by cid.
+//! What is read back from a manager.
 
 use core::ffi::{c_char, c_int, c_void};
 use core::fmt::Write;
 
-use rdma_cep::{Cid, EventKind, Outcome};
+use rdma_cep::mad::{FlowLabel, QpType};
 
 use crate::error::{self, Error, RCEP_ERR_IO};
 use crate::handle::{enter, rcep_manager};
 use crate::pointers::{Growable, NULL, Output, Text};
-use crate::types::{rcep_address, rcep_cid, rcep_route};
+use crate::types::{RCEP_QP_RC, RCEP_QP_UC, RCEP_QP_XRC, rcep_address, rcep_cid, rcep_route};
 
 /// The longest private data that `rcep_get_pdata` gives.
 pub const RCEP_MAX_PDATA: usize = 224;
 const _: () = assert!(RCEP_MAX_PDATA == rdma_cep::mad::Kind::Rtu.pdata_len());
-
-/// A request reached a listener. Call `rcep_accept` or `rcep_reject`.
-pub const RCEP_EVENT_REQUEST: u32 = 1;
-/// The peer accepted. Ready the QP and call `rcep_confirm`, or call `rcep_reject`.
-pub const RCEP_EVENT_REPLY: u32 = 2;
-/// The connection is up.
-pub const RCEP_EVENT_ESTABLISHED: u32 = 3;
-/// The final event, of which each connection has exactly one. Call `rcep_destroy`.
-pub const RCEP_EVENT_ENDED: u32 = 4;
-/// After the end, if the cid is still held: no packet is left, so the QP may be used again.
-pub const RCEP_EVENT_TIMEWAIT_EXIT: u32 = 5;
-
-/// One side disconnected.
-pub const RCEP_OUTCOME_DISCONNECTED: u32 = 1;
-/// The peer's application refused. Its private data can be read.
-pub const RCEP_OUTCOME_REJECTED: u32 = 2;
-/// The peer's CM refused, as with reason 8 when nothing listens.
-pub const RCEP_OUTCOME_REFUSED: u32 = 3;
-/// The peer answered none of the retries.
-pub const RCEP_OUTCOME_UNREACHABLE: u32 = 4;
-/// `timeout_ms` passed.
-pub const RCEP_OUTCOME_TIMED_OUT: u32 = 5;
-/// We rejected or withdrew.
-pub const RCEP_OUTCOME_CANCELLED: u32 = 6;
-/// The subnet administrator gave no path.
-pub const RCEP_OUTCOME_NO_PATH: u32 = 7;
-
-/// Something happened to a connection. Later releases may add kinds and outcomes.
-#[repr(C)]
-#[derive(Debug, Clone, Copy, Default)]
-pub struct rcep_event {
-    /// The connection. For a request, it is a new one.
-    pub cid: rcep_cid,
-    /// The listener that took its request, or 0 if we connected.
-    pub listener: rcep_cid,
-    /// One of `RCEP_EVENT_`.
-    pub kind: u32,
-    /// If it ended, one of `RCEP_OUTCOME_`.
-    pub outcome: u16,
-    /// If the peer's REJ ended it, the reason.
-    pub reject_reason: u16,
-}
-
-impl Growable for rcep_event {
-    const LEAST: usize = 24;
-}
-
-fn number_of(outcome: Outcome) -> u32 {
-    match outcome {
-        Outcome::Disconnected => RCEP_OUTCOME_DISCONNECTED,
-        Outcome::Rejected => RCEP_OUTCOME_REJECTED,
-        Outcome::Refused(_) => RCEP_OUTCOME_REFUSED,
-        Outcome::TimedOut => RCEP_OUTCOME_TIMED_OUT,
-        Outcome::Cancelled => RCEP_OUTCOME_CANCELLED,
-        Outcome::NoPath(_) => RCEP_OUTCOME_NO_PATH,
-        _ => RCEP_OUTCOME_UNREACHABLE,
-    }
-}
-
-/// Gives 1 and the next event, or 0 if there is none. `size` is `sizeof *event`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rcep_poll_event(
-    manager: *mut rcep_manager,
-    event: *mut rcep_event,
-    size: usize,
-) -> c_int {
-    let give = |it: &mut rcep_manager, output: Output| {
-        while let Some(event) = it.manager().poll_event() {
-            let (kind, outcome) = match event.kind {
-                EventKind::Request => (RCEP_EVENT_REQUEST, None),
-                EventKind::Reply => (RCEP_EVENT_REPLY, None),
-                EventKind::Established => (RCEP_EVENT_ESTABLISHED, None),
-                EventKind::Ended(outcome) => (RCEP_EVENT_ENDED, Some(outcome)),
-                EventKind::TimewaitExit => (RCEP_EVENT_TIMEWAIT_EXIT, None),
-                _ => continue,
-            };
-            output.put(&rcep_event {
-                cid: event.cid.to_bits(),
-                listener: event.listener.map_or(0, Cid::to_bits),
-                kind,
-                outcome: outcome.map_or(0, number_of) as u16,
-                reject_reason: outcome.and_then(Outcome::reject_reason).map_or(0, |it| it.get()),
-            });
-            return Ok(1);
-        }
-        Ok(0)
-    };
-    // SAFETY: as the header demands.
-    unsafe { enter(manager, |it| give(it, Output::new(event, size, rcep_event::LEAST)?)) }
-}
 
 /// Copies the private data of the peer's newest REQ, REP, REJ or DREQ, and gives its length, or 0 if
 /// there is none. It ends in zeros, since the wire does not say how much the peer filled.
@@ -195,6 +105,10 @@ pub struct rcep_qp_attrs {
     pub retry_cnt: u8,
     /// How often to repeat after an RNR NAK. 7 is for ever.
     pub rnr_retry: u8,
+    /// One of `RCEP_QP_`.
+    pub qp_type: u16,
+    /// The UDP source port that Linux would give the data on RoCEv2, if there is a flow label.
+    pub udp_sport: u16,
 }
 
 impl Growable for rcep_qp_attrs {
@@ -212,8 +126,14 @@ pub unsafe extern "C" fn rcep_get_qp_attrs(
     let give = |it: &mut rcep_manager, output: Output| {
         let cid = it.cid(cid)?;
         let flat = it.manager().flat_qp_attrs(cid)?;
+        let qp_type = match flat.qp_type {
+            QpType::Rc => RCEP_QP_RC,
+            QpType::Uc => RCEP_QP_UC,
+            QpType::Xrc => RCEP_QP_XRC,
+        };
+        let (qp_type, udp_sport) = (qp_type.into(), FlowLabel::masked(flat.flow_label).udp_port());
         macro_rules! with {
-            ($($field:ident)*) => { rcep_qp_attrs { dgid: flat.dgid.octets(), $($field: flat.$field,)* } };
+            ($($field:ident)*) => { rcep_qp_attrs { dgid: flat.dgid.octets(), qp_type, udp_sport, $($field: flat.$field,)* } };
         }
         output.put(&with!(
             dest_qp_num rq_psn sq_psn flow_label dlid pkey path_mtu traffic_class sl hop_limit
@@ -223,6 +143,55 @@ pub unsafe extern "C" fn rcep_get_qp_attrs(
     };
     // SAFETY: as the header demands.
     unsafe { enter(manager, |it| give(it, Output::new(attrs, size, rcep_qp_attrs::LEAST)?)) }
+}
+
+/// Gives what `rcep_set_user` has kept with a cid. It is null if nothing was, or if the cid is wrong.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_get_user(manager: *mut rcep_manager, cid: rcep_cid) -> *mut c_void {
+    let get = |it: &mut rcep_manager| {
+        let cid = it.cid(cid).ok()?;
+        it.manager().user_data(cid).ok()
+    };
+    // SAFETY: as the header demands.
+    core::ptr::with_exposed_provenance_mut(unsafe { manager.as_mut() }.and_then(get).unwrap_or(0))
+}
+
+/// The room that any counter's name needs, with its final zero.
+pub const RCEP_MAX_COUNTER_NAME: usize = 48;
+
+/// Gives 1, and the name and the value of a counter, or 0 if `index` is past the last. Count up from 0,
+/// and go by the names, which docs/counters.md explains. `size` is at least `RCEP_MAX_COUNTER_NAME`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_get_counter(
+    manager: *mut rcep_manager,
+    index: usize,
+    name: *mut c_char,
+    size: usize,
+    value: *mut u64,
+) -> c_int {
+    let give = |it: &mut rcep_manager, name: Output, value: Output| {
+        let counters = it.counters();
+        let Some((counter, count)) = counters.iter().nth(index) else { return Ok(0) };
+        let mut text = [0; RCEP_MAX_COUNTER_NAME];
+        let _ = write!(Text::over(&mut text), "{counter}");
+        name.put_bytes(&text).and(value.put_bytes(&count.to_ne_bytes())).and(Ok(1))
+    };
+    // SAFETY: as the header demands.
+    unsafe {
+        enter(manager, |it| {
+            give(it, Output::new(name, size, RCEP_MAX_COUNTER_NAME)?, Output::new(value, 8, 8)?)
+        })
+    }
+}
+
+/// The release that this header belongs to, as 10,000 times its first number, 100 times its second, and
+/// its third.
+pub const RCEP_VERSION: u32 = 100;
+
+/// The `RCEP_VERSION` of the library that is in use.
+#[unsafe(no_mangle)]
+pub extern "C" fn rcep_version() -> u32 {
+    RCEP_VERSION
 }
 
 /// Writes the cause and the remedy of the manager's last failure into `text`, and gives `text`. With a

@@ -8,7 +8,7 @@ use rdma_cep::mad::{
     CmRetries, FlowLabel, Gid, Guid, Lid, Mtu, PKey, Psn, QpType, RetryCount, Route, ServiceLevel,
     TimeExponent,
 };
-use rdma_cep::{AcceptParams, Config, ConnectParams, Qpn};
+use rdma_cep::{AcceptParams, AnswerParams, Config, ConnectParams, Qpn, ResolveParams};
 
 use crate::error::{Result, invalid};
 use crate::pointers::{self, Growable, Output};
@@ -72,6 +72,12 @@ pub struct rcep_config {
     pub response_timeout: u8,
     /// How often a message is repeated, up to 15. Default 15.
     pub max_cm_retries: u8,
+    /// How often to probe each connected peer. If one stops answering, its connections end. A bare
+    /// manager then needs `RCEP_KEEPALIVE_MEMORY` too. By default 0: never.
+    pub keepalive_ms: u32,
+    /// The largest path MTU that our QPs can take, in bytes. We offer no more, and refuse a request for
+    /// more. By default 0: any, or for an endpoint what its interface carries.
+    pub max_mtu: u32,
 }
 
 impl Default for rcep_config {
@@ -85,6 +91,8 @@ impl Default for rcep_config {
             udp_port: rdma_cep::mad::roce::PORT,
             response_timeout: response_timeout.get(),
             max_cm_retries: max_cm_retries.get(),
+            keepalive_ms: 0,
+            max_mtu: 0,
         }
     }
 }
@@ -99,11 +107,23 @@ impl rcep_config {
         config.ca_guid = (self.ca_guid != 0).then_some(Guid::new(self.ca_guid));
         config.response_timeout = TimeExponent::new(self.response_timeout)?;
         config.max_cm_retries = CmRetries::new(self.max_cm_retries)?;
+        config.keepalive =
+            (self.keepalive_ms != 0).then(|| Duration::from_millis(self.keepalive_ms.into()));
         if self.max_connections != 0 {
             config.max_connections = self.max_connections as usize;
         }
         Ok(config)
     }
+
+    pub(crate) fn max_mtu(self) -> Result<Option<Mtu>> {
+        mtu_of(self.max_mtu as usize)
+    }
+}
+
+/// 0 gives none.
+fn mtu_of(bytes: usize) -> Result<Option<Mtu>> {
+    let mtu = || Mtu::of_bytes(bytes).ok_or(invalid("an MTU must be 256, 512, 1024, 2048 or 4096"));
+    (bytes != 0).then(mtu).transpose()
 }
 
 /// Fills `config` with the defaults. `size` is `sizeof *config`.
@@ -115,7 +135,7 @@ pub unsafe extern "C" fn rcep_config_init(config: *mut rcep_config, size: usize)
     output.map(|output| output.put(&defaults)).map_or_else(|error| error.code(), |()| 0)
 }
 
-/// The parameters of a connect or an accept. Begin with `rcep_params_init`.
+/// The parameters of a connect, an accept, a look-up or its answer. Begin with `rcep_params_init`.
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
 pub struct rcep_params {
@@ -125,7 +145,7 @@ pub struct rcep_params {
     pub qpn: u32,
     /// The first PSN that our QP expects. Default `RCEP_RANDOM_PSN`.
     pub psn: u32,
-    /// Connect: how long to wait for the reply. By default 0: until the retries run out.
+    /// Connect and look-up: how long to wait for the reply. By default 0: until the retries run out.
     pub timeout_ms: u32,
     /// Private data: up to 56 bytes in a connect to an IP address, 92 in another, and 196 in an accept.
     pub pdata: *const core::ffi::c_void,
@@ -218,9 +238,8 @@ impl Params<'_> {
             .initiator_depth(given.initiator_depth)
             .retry_count(RetryCount::new(given.retry_count)?)
             .rnr_retry_count(RetryCount::new(given.rnr_retry_count)?);
-        if given.mtu != 0 {
-            let mtu = Mtu::of_bytes(given.mtu.into());
-            params = params.mtu(mtu.ok_or(invalid("mtu must be 256, 512, 1024, 2048 or 4096"))?);
+        if let Some(mtu) = mtu_of(given.mtu.into())? {
+            params = params.mtu(mtu);
         }
         if given.timeout_ms != 0 {
             params = params.timeout(Duration::from_millis(given.timeout_ms.into()));
@@ -229,6 +248,18 @@ impl Params<'_> {
             params = params.traffic_class(given.traffic_class);
         }
         Ok(self.psn()?.map_or(params, |psn| params.psn(psn)))
+    }
+
+    pub(crate) fn resolve(&self) -> ResolveParams<'_> {
+        let params = ResolveParams::new().pdata(self.1);
+        match self.0.timeout_ms {
+            0 => params,
+            time => params.timeout(Duration::from_millis(time.into())),
+        }
+    }
+
+    pub(crate) fn answer(&self) -> Result<AnswerParams<'_>> {
+        Ok(AnswerParams::resolved(Qpn::new(self.0.qpn)?).pdata(self.1))
     }
 
     pub(crate) fn accept(&self) -> Result<AcceptParams<'_>> {

@@ -14,19 +14,22 @@ typedef struct {
     char *memory;
 } side;
 
-static side bare(uint8_t name, uint32_t connections, uint32_t listeners) {
+static side bare_with(uint8_t name, uint32_t connections, uint32_t listeners, uint32_t keepalive_ms, uint32_t max_mtu) {
     uint8_t seed[16] = {name};
     rcep_config config;
     CHECK(rcep_config_init(&config, sizeof config) == 0);
     config.max_connections = connections;
     config.max_listeners = listeners;
+    config.keepalive_ms = keepalive_ms, config.max_mtu = max_mtu;
     size_t size = rcep_manager_size(&config);
-    CHECK(size == RCEP_MEMORY((size_t)connections, listeners));
+    CHECK(size == RCEP_MEMORY((size_t)connections, listeners) + (keepalive_ms ? RCEP_KEEPALIVE_MEMORY(connections) : 0));
     side made = {NULL, (char *)malloc(size + 1)};
     CHECK(rcep_manager_init(&made.cm, &config, seed, made.memory + 1, size - 1) == RCEP_ERR_SHORT_BUFFER);
     CHECK(rcep_manager_init(&made.cm, &config, seed, made.memory + 1, size) == 0);
     return made;
 }
+
+static side bare(uint8_t name, uint32_t connections, uint32_t listeners) { return bare_with(name, connections, listeners, 0, 0); }
 
 static int carry(side from, side to, uint64_t now) {
     uint8_t packet[RCEP_MAX_PACKET];
@@ -137,8 +140,8 @@ static void each_mistake_has_its_code_and_its_words(void) {
 }
 
 // The server takes as many as it has room for, from peers that never stop asking, and keeps working.
-static void a_full_manager_refuses_and_recovers(uint32_t room, uint32_t listeners) {
-    side a = bare(1, 2 * room + 8, 0), p = bare(2, room, listeners);
+static void a_full_manager_refuses_and_recovers(uint32_t room, uint32_t listeners, uint32_t keepalive_ms) {
+    side a = bare(1, 2 * room + 8, 0), p = bare_with(2, room, listeners, keepalive_ms, 0);
     rcep_cid cid, listener, *held = (rcep_cid *)calloc(room, sizeof *held);
     rcep_event event;
     uint32_t up = 0;
@@ -179,6 +182,92 @@ static void a_full_manager_refuses_and_recovers(uint32_t room, uint32_t listener
     free(a.memory), free(p.memory), free(held);
 }
 
+static uint64_t counter(rcep_manager *cm, const char *wanted) {
+    char name[RCEP_MAX_COUNTER_NAME];
+    uint64_t value, found = UINT64_MAX;
+    for (size_t index = 0; rcep_get_counter(cm, index, name, sizeof name, &value) == 1; index++) {
+        CHECK(strlen(name) < sizeof name - 1);
+        if (strcmp(name, wanted) == 0) found = value;
+    }
+    return found;
+}
+
+static void a_silent_peer_is_noticed_and_counted(void) {
+    side a = bare_with(1, 1, 0, 1000, 0), p = bare(2, 1, 1);
+    rcep_params params = offer(0x11, "");
+    rcep_cid listener, cid;
+    rcep_event event;
+    rcep_qp_attrs attrs;
+    params.qp_type = RCEP_QP_UC;
+    CHECK(rcep_listen_service(p.cm, 0x013f0000 + 7471, &listener) == 0 && rcep_set_user(p.cm, listener, &p) == 0);
+    CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &params, &cid) == 0 && rcep_set_user(a.cm, cid, &a) == 0 && carry(a, p, 0) == 1);
+    event = next(p.cm, RCEP_EVENT_REQUEST);
+    CHECK(rcep_get_user(p.cm, event.listener) == &p && !rcep_get_user(p.cm, event.cid));
+    CHECK(rcep_get_qp_attrs(p.cm, event.cid, &attrs, sizeof attrs) == 0 && attrs.qp_type == RCEP_QP_UC && attrs.udp_sport == 0xc3c0);
+    CHECK(rcep_accept(p.cm, 0, event.cid, &params) == 0 && carry(p, a, 0) == 1);
+    CHECK(rcep_confirm(a.cm, 0, next(a.cm, RCEP_EVENT_REPLY).cid) == 0 && next(a.cm, RCEP_EVENT_ESTABLISHED).why == 0);
+    for (uint8_t lost[RCEP_MAX_PACKET]; rcep_poll_event(a.cm, &event, sizeof event) == 0; rcep_poll_packet(a.cm, lost, sizeof lost))
+        CHECK(rcep_next_deadline(a.cm) < 60 * SECOND && rcep_handle_timeout(a.cm, rcep_next_deadline(a.cm)) == 0);
+    CHECK(event.outcome == RCEP_OUTCOME_DISCONNECTED && event.why == RCEP_WHY_KEEPALIVE && rcep_get_user(a.cm, event.cid) == &a);
+    CHECK(counter(a.cm, "rx.rep") == 1 && counter(a.cm, "rx.req") == 0);
+    CHECK(rcep_destroy(a.cm, 0, cid) == 0 && !rcep_get_user(a.cm, cid) && rcep_set_user(a.cm, cid, &a) == RCEP_ERR_UNKNOWN_CID);
+    free(a.memory), free(p.memory);
+}
+
+static void a_request_is_refused_for_its_mtu_or_with_a_reason_of_ours(void) {
+    side large = bare(1, 2, 1), small = bare_with(2, 2, 1, 0, 512);
+    rcep_params params = offer(0x11, "");
+    rcep_qp_attrs attrs;
+    rcep_cid cid;
+    CHECK(rcep_listen(small.cm, SERVER, &cid) == 0 && rcep_connect(large.cm, 0, CLIENT, SERVER, &params, &cid) == 0);
+    CHECK(carry(large, small, 0) == 1 && carry(small, large, 0) == 1 && next(large.cm, RCEP_EVENT_ENDED).reject_reason == 26);
+    CHECK(rcep_listen(large.cm, CLIENT, &cid) == 0 && rcep_connect(small.cm, 0, SERVER, CLIENT, &params, &cid) == 0);
+    CHECK(carry(small, large, 0) == 1 && rcep_get_qp_attrs(large.cm, cid = next(large.cm, RCEP_EVENT_REQUEST).cid, &attrs, sizeof attrs) == 0);
+    CHECK(attrs.path_mtu == 512 && rcep_reject_with(large.cm, 0, cid, 1, NULL, 0) == 0 && carry(large, small, 0) == 1);
+    CHECK(next(small.cm, RCEP_EVENT_ENDED).reject_reason == 1);
+    free(large.memory), free(small.memory);
+}
+
+static void a_lookup_is_answered_or_refused(void) {
+    side a = bare(1, 2, 0), p = bare(2, 2, 1);
+    rcep_params question = offer(0, "who"), answer = offer(0x33, "me");
+    rcep_cid cid;
+    uint32_t qpn, qkey;
+    CHECK(rcep_listen_for_lookups(p.cm, SERVER, &cid) == 0);
+    CHECK(rcep_resolve(a.cm, 0, CLIENT, SERVER, &question, &cid) == 0 && carry(a, p, 0) == 1);
+    rcep_cid asked = next(p.cm, RCEP_EVENT_LOOKUP).cid;
+    CHECK(has_pdata(p.cm, asked, 180, "who") && rcep_answer(p.cm, 0, asked, &answer, 77) == 0 && carry(p, a, 0) == 1);
+    CHECK(next(a.cm, RCEP_EVENT_ENDED).outcome == RCEP_OUTCOME_RESOLVED && has_pdata(a.cm, cid, 136, "me"));
+    CHECK(rcep_get_answer(a.cm, cid, &qpn, &qkey) == 0 && qpn == 0x33 && qkey == 77);
+    CHECK(rcep_destroy(p.cm, 0, next(p.cm, RCEP_EVENT_ENDED).cid) == 0);
+
+    CHECK(rcep_resolve(a.cm, 0, CLIENT, SERVER, &question, &cid) == 0 && carry(a, p, 0) == 1);
+    CHECK(rcep_refuse_lookup(p.cm, 0, next(p.cm, RCEP_EVENT_LOOKUP).cid, NULL, 0) == 0 && carry(p, a, 0) == 1);
+    rcep_event ended = next(a.cm, RCEP_EVENT_ENDED);
+    CHECK(ended.outcome == RCEP_OUTCOME_UNRESOLVED && ended.reject_reason == 2);
+    CHECK(rcep_get_answer(a.cm, cid, &qpn, &qkey) == RCEP_ERR_WRONG_STATE);
+    free(a.memory), free(p.memory);
+}
+
+static void udp_payloads_are_carried_and_a_stacks_packet_is_sealed(void) {
+    side a = bare(1, 1, 0), p = bare(2, 1, 1);
+    rcep_address from = rcep_ipv4(192, 0, 2, 1, RCEP_UDP_PORT), to = rcep_ipv4(192, 0, 2, 2, RCEP_UDP_PORT);
+    // These headers have an identification and a UDP checksum, and allow fragments.
+    uint8_t packet[28 + RCEP_UDP_LEN] = {0x45, 0, 1, 52, 0, 7, 0, 0, 255, 17, 0, 0, 192, 0, 2, 1, 192, 0, 2, 2, 18, 183, 18, 183, 1, 32, 9, 9};
+    rcep_params params = offer(0x11, "");
+    rcep_route route;
+    rcep_cid cid;
+    CHECK(rcep_listen(p.cm, SERVER, &cid) == 0 && rcep_connect(a.cm, 0, CLIENT, SERVER, &params, &cid) == 0);
+    CHECK(rcep_poll_udp(a.cm, &route, sizeof route, packet + 28, RCEP_UDP_LEN) == RCEP_UDP_LEN && route.remote_gid[15] == 2);
+    CHECK(rcep_handle_udp(p.cm, 0, CLIENT, to, packet + 28, RCEP_UDP_LEN) == RCEP_ERR_BAD_ICRC);
+    CHECK(rcep_handle_udp(p.cm, 0, from, to, packet + 28, RCEP_UDP_LEN) == 0 && next(p.cm, RCEP_EVENT_REQUEST).listener);
+    CHECK(rcep_handle_packet(p.cm, 0, packet, sizeof packet) == RCEP_ERR_BAD_ICRC);
+    CHECK(rcep_seal(packet, sizeof packet) == 0 && rcep_handle_packet(p.cm, 0, packet, sizeof packet) == 0);
+    packet[23] = 53;
+    CHECK(rcep_seal(packet, sizeof packet) == RCEP_ERR_NOT_CM && rcep_seal(NULL, 9) == RCEP_ERR_NULL);
+    free(a.memory), free(p.memory);
+}
+
 static rcep_event polled(rcep_manager *cm, uint32_t kind) {
     rcep_event event;
     while (rcep_poll_event(cm, &event, sizeof event) == 0) {
@@ -214,7 +303,15 @@ int main(void) {
     a_lost_request_is_repeated_and_the_connection_comes_up_and_ends();
     each_mistake_has_its_code_and_its_words();
     const uint32_t sizes[][2] = {{1, 1}, {3, 5}, {8, 1}, {9, 2}, {17, 33}, {129, 1}, {1025, 1}};
-    for (size_t n = 0; n < sizeof sizes / sizeof *sizes; n++) a_full_manager_refuses_and_recovers(sizes[n][0], sizes[n][1]);
+    for (size_t n = 0; n < sizeof sizes / sizeof *sizes; n++)
+        for (uint32_t keepalive_ms = 0; keepalive_ms <= 9000; keepalive_ms += 9000)
+            a_full_manager_refuses_and_recovers(sizes[n][0], sizes[n][1], keepalive_ms);
+    a_silent_peer_is_noticed_and_counted();
+    a_request_is_refused_for_its_mtu_or_with_a_reason_of_ours();
+    a_lookup_is_answered_or_refused();
+    udp_payloads_are_carried_and_a_stacks_packet_is_sealed();
+    // These sizes are promised to last.
+    CHECK(RCEP_MEMORY(8, 1) == 11984 + 264 * sizeof(void *) && RCEP_KEEPALIVE_MEMORY(8) == 1536 && rcep_version() == RCEP_VERSION);
     an_endpoint_is_polled_and_passes_on_a_refusal();
     puts("passed");
 }

@@ -5,14 +5,11 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from . import _native
-from ._handles import BaseEndpoint, BaseListener, Peer
-from ._values import AcceptOptions, Address, Closed, ConnectOptions, host_and_port
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from ._handles import BaseConnection, BaseEndpoint, BaseListener, Lookup, Peer
+from ._values import Address, Answer, Closed, Data, QpType, host_and_port, keywords, to_bytes
 
 T = TypeVar("T")
 # Python handles a signal only between two of these.
@@ -32,7 +29,7 @@ def _wait(wait: _native.Wait[T], timeout: float | None = None) -> T:
         wait.cancel()
 
 
-class Connection(Peer[_native.Connection]):
+class Connection(BaseConnection):
     """A connection that came up."""
 
     def disconnect(self, timeout: float | None = None) -> None:
@@ -47,12 +44,24 @@ class Connection(Peer[_native.Connection]):
 class Request(Peer[_native.Request]):
     """A peer's request to connect."""
 
-    def accept(self, qpn: int, pdata: bytes = b"", **options: Unpack[AcceptOptions]) -> Connection:
+    def accept(
+        self,
+        qpn: int,
+        pdata: Data = b"",
+        *,
+        psn: int | None = None,
+        responder_resources: int | None = None,
+        initiator_depth: int | None = None,
+        rnr_retry_count: int | None = None,
+        flow_control: bool | None = None,
+        srq: bool | None = None,
+    ) -> Connection:
         """Accepts, and waits for the peer to confirm. Ready the QP first."""
-        return Connection(_wait(self._native.accept(qpn, pdata, dict(options))))
+        options = keywords(Request.accept, locals())
+        return Connection(_wait(self._native.accept(qpn, to_bytes(pdata), options)))
 
-    def reject(self, pdata: bytes = b"") -> None:
-        self._native.reject(pdata)
+    def reject(self, pdata: Data = b"") -> None:
+        self._native.reject(to_bytes(pdata))
 
 
 class Reply(Peer[_native.Reply]):
@@ -61,16 +70,24 @@ class Reply(Peer[_native.Reply]):
     def confirm(self) -> Connection:
         return Connection(self._native.confirm())
 
-    def reject(self, pdata: bytes = b"") -> None:
-        self._native.reject(pdata)
+    def reject(self, pdata: Data = b"") -> None:
+        self._native.reject(to_bytes(pdata))
 
 
-class Listener(BaseListener):
+class Listener(BaseListener[_native.Listener]):
     """Takes requests on `address`."""
 
     def request(self, timeout: float | None = None) -> Request:
         """Waits for the next, or raises `TimeoutError`."""
         return Request(_wait(self._native.request(), timeout))
+
+
+class LookupListener(BaseListener[_native.LookupListener]):
+    """Takes look-ups on `address`."""
+
+    def lookup(self, timeout: float | None = None) -> Lookup:
+        """Waits for the next, or raises `TimeoutError`."""
+        return Lookup(_wait(self._native.lookup(), timeout))
 
 
 class Endpoint(BaseEndpoint):
@@ -81,18 +98,64 @@ class Endpoint(BaseEndpoint):
         return Listener(self._native.listen(host_and_port(address)))
 
     def connect(
-        self, address: Address, qpn: int, pdata: bytes = b"", **options: Unpack[ConnectOptions]
+        self,
+        address: Address,
+        qpn: int,
+        pdata: Data = b"",
+        *,
+        psn: int | None = None,
+        responder_resources: int | None = None,
+        initiator_depth: int | None = None,
+        rnr_retry_count: int | None = None,
+        flow_control: bool | None = None,
+        srq: bool | None = None,
+        timeout: float | None = None,
+        retry_count: int | None = None,
+        traffic_class: int | None = None,
+        service_level: int | None = None,
+        mtu: int | None = None,
+        qp_type: QpType | None = None,
+        packet_life: int | None = None,
+        ack_timeout: int | None = None,
     ) -> Connection:
         """Connects, or raises a `ConnectError`."""
-        wait = self._native.connect(host_and_port(address), qpn, pdata, dict(options))
+        options = keywords(Endpoint.connect, locals())
+        wait = self._native.connect(host_and_port(address), qpn, to_bytes(pdata), options)
         return Connection(_wait(wait))
 
     def start_connect(
-        self, address: Address, qpn: int, pdata: bytes = b"", **options: Unpack[ConnectOptions]
+        self,
+        address: Address,
+        qpn: int,
+        pdata: Data = b"",
+        *,
+        psn: int | None = None,
+        responder_resources: int | None = None,
+        initiator_depth: int | None = None,
+        rnr_retry_count: int | None = None,
+        flow_control: bool | None = None,
+        srq: bool | None = None,
+        timeout: float | None = None,
+        retry_count: int | None = None,
+        traffic_class: int | None = None,
+        service_level: int | None = None,
+        mtu: int | None = None,
+        qp_type: QpType | None = None,
+        packet_life: int | None = None,
+        ack_timeout: int | None = None,
     ) -> Reply:
         """Connects as far as the peer's reply, so that a QP can be readied before the confirm."""
-        wait = self._native.start_connect(host_and_port(address), qpn, pdata, dict(options))
+        options = keywords(Endpoint.start_connect, locals())
+        wait = self._native.start_connect(host_and_port(address), qpn, to_bytes(pdata), options)
         return Reply(_wait(wait))
+
+    def listen_for_lookups(self, address: Address) -> LookupListener:
+        """As `listen`, for a datagram service."""
+        return LookupListener(self._native.listen_for_lookups(host_and_port(address)))
+
+    def resolve(self, address: Address, pdata: Data = b"", *, timeout: float | None = None) -> Answer:
+        """Finds the QP of a datagram service, or raises a `ConnectError`."""
+        return Answer(*_wait(self._native.resolve(host_and_port(address), to_bytes(pdata), timeout)))
 
     def close(self) -> None:
         """Rejects or disconnects everything, and frees the port. It waits briefly for the peers."""

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 from . import _native
-from ._values import QpAttrs, Settings
+from ._values import RDMA_CM_QKEY, Data, QpAttrs, Why, keywords, to_bytes
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Self
 
 Native = TypeVar("Native", _native.Request, _native.Reply, _native.Connection)
+Listening = TypeVar("Listening", _native.Listener, _native.LookupListener)
 
 
 class BaseEndpoint:
@@ -24,20 +25,44 @@ class BaseEndpoint:
         udp_port: int = 4791,
         pkey: int | None = None,
         pcap: str | os.PathLike[str] | None = None,
-        **settings: Unpack[Settings],
+        ca_guid: int | None = None,
+        response_timeout: int | None = None,
+        max_cm_retries: int | None = None,
+        ca_ack_delay: int | None = None,
+        backlog: int | None = None,
+        max_connections: int | None = None,
+        keepalive: float | None = None,
     ) -> None:
         """Opens UDP port `udp_port` of the local address `host`, or the RDMA port that has it."""
-        self._native = _native.Endpoint(host, via, udp_port, pkey, pcap, dict(settings))
+        settings = keywords(BaseEndpoint.__init__, locals())
+        for name in "via", "udp_port", "pkey", "pcap":
+            del settings[name]
+        self._native = _native.Endpoint(host, via, udp_port, pkey, pcap, settings)
 
     def counters(self) -> dict[str, int]:
         """What has been sent, received and refused so far."""
         return dict(self._native.counters())
 
 
-class BaseListener:
-    def __init__(self, native: _native.Listener) -> None:
+class Lookup:
+    """A peer asks which QP serves our datagram service. Dropping it refuses."""
+
+    def __init__(self, native: _native.Lookup) -> None:
         self._native = native
-        self.address = native.address
+        self.peer = native.peer
+        self.pdata = native.pdata
+
+    def answer(self, qpn: int | None, pdata: Data = b"", *, qkey: int = RDMA_CM_QKEY) -> None:
+        """Answers with a QP, or with `None` refuses."""
+        self._native.answer(None if qpn is None else (qpn, qkey), to_bytes(pdata))
+
+
+class BaseListener(Generic[Listening]):
+    _native: Listening
+
+    def __init__(self, native: Listening) -> None:
+        self._native = native
+        self.address: tuple[str, int] = native.address
 
     def close(self) -> None:
         """Rejects the requests that nobody has taken."""
@@ -80,3 +105,10 @@ class Peer(Generic[Native]):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} between {self.local} and {self.peer}>"
+
+
+class BaseConnection(Peer[_native.Connection]):
+    @property
+    def why(self) -> Why | None:
+        """What disconnected it, once it has ended."""
+        return self._native.why()

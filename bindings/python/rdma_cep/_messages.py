@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 from . import _native
-from ._values import Address, host_and_port
+from ._values import Address, Data, host_and_port, to_bytes
 
 _MAD_LEN = 256
 
@@ -24,15 +24,17 @@ class Message:
     kind: str
     _mad: bytes
 
-    def __init__(self, kind: str, **fields: int | str | bytes) -> None:
+    def __init__(self, kind: str, **fields: int | str | Data) -> None:
         self.kind, self._mad = kind, _native.blank(kind)
         for name, value in fields.items():
             setattr(self, name, value)
 
     @classmethod
-    def parse(cls, data: bytes, *, check_icrc: bool = True) -> Message:
+    def parse(cls, data: Data, *, check_icrc: bool = True) -> Message:
         """Reads a MAD, or a RoCEv2 packet from its IP header on."""
-        mad = bytes(data) if len(data) == _MAD_LEN else _native.unframe(bytes(data), check_icrc)
+        mad = to_bytes(data)
+        if len(mad) != _MAD_LEN:
+            mad = _native.unframe(mad, check_icrc)
         message = cls(_native.kind_of(mad))
         message._mad = mad
         return message
@@ -49,8 +51,9 @@ class Message:
             return fields[name]
         raise AttributeError(f"this message has no field {name!r}: see its fields()")
 
-    def __setattr__(self, name: str, value: int | str | bytes) -> None:
+    def __setattr__(self, name: str, value: int | str | Data) -> None:
         if name not in self.__slots__:
+            value = value if isinstance(value, int | str) else to_bytes(value)
             name, value = "_mad", _native.with_field(self.kind, self._mad, name, value)
         super().__setattr__(name, value)
 

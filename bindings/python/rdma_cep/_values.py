@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+# Any bytes-like object, such as a `bytearray`, a `memoryview` or a NumPy array.
+Data: TypeAlias = "ReadableBuffer"
 Address = str | tuple[str, int]
+QpType = Literal["RC", "UC", "XRC"]
+Why = Literal["peer", "us", "no_answer", "stale", "keepalive"]
+RDMA_CM_QKEY = 0x01234567
 
 
 def host_and_port(address: Address) -> tuple[str, int]:
@@ -17,34 +26,14 @@ def host_and_port(address: Address) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-class Settings(TypedDict, total=False):
-    """Those of the Rust `Config`. `response_timeout` is an exponent, and `keepalive` in seconds."""
-
-    ca_guid: int
-    response_timeout: int
-    max_cm_retries: int
-    backlog: int
-    max_connections: int
-    keepalive: float
+def to_bytes(data: Data) -> bytes:
+    """Unlike `bytes`, this does not take a number for so many zeros."""
+    return bytes(memoryview(data))
 
 
-class AcceptOptions(TypedDict, total=False):
-    psn: int
-    responder_resources: int
-    initiator_depth: int
-    rnr_retry_count: int
-    flow_control: bool
-    srq: bool
-
-
-class ConnectOptions(AcceptOptions, total=False):
-    """`timeout` is in seconds, and `mtu` in bytes."""
-
-    timeout: float
-    retry_count: int
-    traffic_class: int
-    mtu: int
-    qp_type: Literal["RC", "UC", "XRC"]
+def keywords(function: Callable[..., object], arguments: Mapping[str, object]) -> dict[str, object]:
+    """Picks the keyword-only arguments of `function` out of its `locals()`."""
+    return {name: arguments[name] for name in function.__kwdefaults__ or ()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +58,34 @@ class QpAttrs:
     min_rnr_timer: int
     hop_limit: int
     static_rate: int
+    qp_type: QpType = "RC"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The QP that a look-up has found."""
+
+    qpn: int
+    qkey: int
+    pdata: bytes
+
+
+class PacketError(ValueError):
+    """Some bytes are not a MAD in a RoCEv2 packet."""
+
+
+class DataPacket(PacketError):
+    """The packet is sound, but is for the QP `qpn` and not for the CM."""
+
+    qpn: int
+
+
+class BadIcrc(PacketError):
+    """The packet's ICRC is wrong."""
+
+
+class Garbage(PacketError):
+    """The bytes are cut short, malformed, or no RoCEv2 packet at all."""
 
 
 class Error(Exception):
@@ -110,6 +127,14 @@ class NoPath(ConnectError):
     """The subnet administrator gave no path."""
 
 
+class Unresolved(ConnectError):
+    """The peer refused a look-up. `reason` is its status."""
+
+
+class WorkError(Error):
+    """A SEND, a WRITE, a READ or a receive has failed, and so has its QP."""
+
+
 def exception(name: str, words: str, reason: int | None, pdata: bytes) -> Error:
     if name in ("call", "closed"):
         return (CallError if name == "call" else Closed)(words)
@@ -119,6 +144,7 @@ def exception(name: str, words: str, reason: int | None, pdata: bytes) -> Error:
         "unreachable": Unreachable,
         "timed_out": TimedOut,
         "no_path": NoPath,
+        "unresolved": Unresolved,
     }
     error = kinds.get(name, ConnectError)(words)
     error.reason, error.pdata = reason, pdata

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from . import _native
-from ._handles import BaseEndpoint, BaseListener, Peer
-from ._values import AcceptOptions, Address, Closed, ConnectOptions, host_and_port
+from ._handles import BaseConnection, BaseEndpoint, BaseListener, Lookup, Peer
+from ._values import Address, Answer, Closed, Data, QpType, host_and_port, keywords, to_bytes
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-__all__ = ["Connection", "Endpoint", "Listener", "Reply", "Request"]
+__all__ = ["Connection", "Endpoint", "Listener", "LookupListener", "Reply", "Request"]
 T = TypeVar("T")
 
 
@@ -55,7 +52,7 @@ async def _wait(wait: _native.Wait[T], timeout: float | None = None) -> T:
             timer.cancel()
 
 
-class Connection(Peer[_native.Connection]):
+class Connection(BaseConnection):
     """A connection that came up."""
 
     async def disconnect(self, timeout: float | None = None) -> None:
@@ -70,12 +67,24 @@ class Connection(Peer[_native.Connection]):
 class Request(Peer[_native.Request]):
     """A peer's request to connect."""
 
-    async def accept(self, qpn: int, pdata: bytes = b"", **options: Unpack[AcceptOptions]) -> Connection:
+    async def accept(
+        self,
+        qpn: int,
+        pdata: Data = b"",
+        *,
+        psn: int | None = None,
+        responder_resources: int | None = None,
+        initiator_depth: int | None = None,
+        rnr_retry_count: int | None = None,
+        flow_control: bool | None = None,
+        srq: bool | None = None,
+    ) -> Connection:
         """Accepts, and waits for the peer to confirm. Ready the QP first."""
-        return Connection(await _wait(self._native.accept(qpn, pdata, dict(options))))
+        options = keywords(Request.accept, locals())
+        return Connection(await _wait(self._native.accept(qpn, to_bytes(pdata), options)))
 
-    def reject(self, pdata: bytes = b"") -> None:
-        self._native.reject(pdata)
+    def reject(self, pdata: Data = b"") -> None:
+        self._native.reject(to_bytes(pdata))
 
 
 class Reply(Peer[_native.Reply]):
@@ -84,16 +93,24 @@ class Reply(Peer[_native.Reply]):
     def confirm(self) -> Connection:
         return Connection(self._native.confirm())
 
-    def reject(self, pdata: bytes = b"") -> None:
-        self._native.reject(pdata)
+    def reject(self, pdata: Data = b"") -> None:
+        self._native.reject(to_bytes(pdata))
 
 
-class Listener(BaseListener):
+class Listener(BaseListener[_native.Listener]):
     """Takes requests on `address`."""
 
     async def request(self, timeout: float | None = None) -> Request:
         """Waits for the next, or raises `TimeoutError`."""
         return Request(await _wait(self._native.request(), timeout))
+
+
+class LookupListener(BaseListener[_native.LookupListener]):
+    """Takes look-ups on `address`."""
+
+    async def lookup(self, timeout: float | None = None) -> Lookup:
+        """Waits for the next, or raises `TimeoutError`."""
+        return Lookup(await _wait(self._native.lookup(), timeout))
 
 
 class Endpoint(BaseEndpoint):
@@ -104,18 +121,64 @@ class Endpoint(BaseEndpoint):
         return Listener(self._native.listen(host_and_port(address)))
 
     async def connect(
-        self, address: Address, qpn: int, pdata: bytes = b"", **options: Unpack[ConnectOptions]
+        self,
+        address: Address,
+        qpn: int,
+        pdata: Data = b"",
+        *,
+        psn: int | None = None,
+        responder_resources: int | None = None,
+        initiator_depth: int | None = None,
+        rnr_retry_count: int | None = None,
+        flow_control: bool | None = None,
+        srq: bool | None = None,
+        timeout: float | None = None,
+        retry_count: int | None = None,
+        traffic_class: int | None = None,
+        service_level: int | None = None,
+        mtu: int | None = None,
+        qp_type: QpType | None = None,
+        packet_life: int | None = None,
+        ack_timeout: int | None = None,
     ) -> Connection:
         """Connects, or raises a `ConnectError`."""
-        wait = self._native.connect(host_and_port(address), qpn, pdata, dict(options))
+        options = keywords(Endpoint.connect, locals())
+        wait = self._native.connect(host_and_port(address), qpn, to_bytes(pdata), options)
         return Connection(await _wait(wait))
 
     async def start_connect(
-        self, address: Address, qpn: int, pdata: bytes = b"", **options: Unpack[ConnectOptions]
+        self,
+        address: Address,
+        qpn: int,
+        pdata: Data = b"",
+        *,
+        psn: int | None = None,
+        responder_resources: int | None = None,
+        initiator_depth: int | None = None,
+        rnr_retry_count: int | None = None,
+        flow_control: bool | None = None,
+        srq: bool | None = None,
+        timeout: float | None = None,
+        retry_count: int | None = None,
+        traffic_class: int | None = None,
+        service_level: int | None = None,
+        mtu: int | None = None,
+        qp_type: QpType | None = None,
+        packet_life: int | None = None,
+        ack_timeout: int | None = None,
     ) -> Reply:
         """Connects as far as the peer's reply, so that a QP can be readied before the confirm."""
-        wait = self._native.start_connect(host_and_port(address), qpn, pdata, dict(options))
+        options = keywords(Endpoint.start_connect, locals())
+        wait = self._native.start_connect(host_and_port(address), qpn, to_bytes(pdata), options)
         return Reply(await _wait(wait))
+
+    def listen_for_lookups(self, address: Address) -> LookupListener:
+        """As `listen`, for a datagram service."""
+        return LookupListener(self._native.listen_for_lookups(host_and_port(address)))
+
+    async def resolve(self, address: Address, pdata: Data = b"", *, timeout: float | None = None) -> Answer:
+        """Finds the QP of a datagram service, or raises a `ConnectError`."""
+        return Answer(*await _wait(self._native.resolve(host_and_port(address), to_bytes(pdata), timeout)))
 
     async def close(self) -> None:
         """Rejects or disconnects everything, and frees the port. It waits briefly for the peers."""

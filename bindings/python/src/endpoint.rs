@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use pyo3::prelude::*;
 use rdma_cep::mad::PKey;
 use rdma_cep::transport::{OutputFile, Tap, UdpOptions, Via};
-use rdma_cep::{CLOSE_LIMIT, CallError, Error, RejectParams};
+use rdma_cep::{CLOSE_LIMIT, CallError, DatagramPeer, Error, RejectParams};
 
 use crate::values::{self, Address, Options, invalid, outcome_name, pair, raise};
 use crate::wait::{Wait, lock};
@@ -106,6 +106,19 @@ impl Endpoint {
         Ok(Wait::new(self.0.start_connect(peer, &params), Reply::new))
     }
 
+    fn listen_for_lookups(&self, address: Address) -> PyResult<LookupListener> {
+        let listener =
+            self.0.listen_for_lookups(values::socket_address(&address)?).map_err(raise)?;
+        Ok(LookupListener { address: pair(listener.local_addr()), held: Held::new(listener) })
+    }
+
+    fn resolve(&self, address: Address, pdata: &[u8], timeout: Option<f64>) -> PyResult<Wait> {
+        let (peer, params) =
+            (values::socket_address(&address)?, values::resolve_params(pdata, timeout)?);
+        let answer = |it: DatagramPeer| (it.qpn.get(), it.qkey.get(), it.pdata.data().to_vec());
+        Ok(Wait::new(self.0.resolve(peer, &params), answer))
+    }
+
     fn counters(&self) -> Vec<(String, u64)> {
         values::counters(&self.0.counters())
     }
@@ -130,6 +143,46 @@ impl Listener {
 
     fn close(&self, py: Python<'_>) {
         self.held.close(py);
+    }
+}
+
+#[pyclass(frozen)]
+pub(crate) struct LookupListener {
+    #[pyo3(get)]
+    address: Address,
+    held: Held<rdma_cep::LookupListener>,
+}
+
+#[pymethods]
+impl LookupListener {
+    fn lookup(&self, py: Python<'_>) -> PyResult<Wait> {
+        let wrap = |it: rdma_cep::Lookup| Lookup {
+            peer: pair(it.peer_addr()),
+            pdata: it.pdata().data().to_vec(),
+            held: Held::new(it),
+        };
+        self.held.with(py, |listener| Ok(Wait::new(listener.lookup(), wrap)))
+    }
+
+    fn close(&self, py: Python<'_>) {
+        self.held.close(py);
+    }
+}
+
+#[pyclass(frozen)]
+pub(crate) struct Lookup {
+    #[pyo3(get)]
+    peer: Address,
+    #[pyo3(get)]
+    pdata: Vec<u8>,
+    held: Held<rdma_cep::Lookup>,
+}
+
+#[pymethods]
+impl Lookup {
+    fn answer(&self, py: Python<'_>, qp: Option<(u32, u32)>, pdata: &[u8]) -> PyResult<()> {
+        let params = values::answer_params(qp, pdata)?;
+        self.held.with(py, |it| it.answer(&params)).map(|()| self.held.close(py))
     }
 }
 
@@ -207,6 +260,10 @@ peer_handle!(Reply {
 peer_handle!(Connection {
     fn disconnect(&self, py: Python<'_>) -> PyResult<Wait> {
         self.held.with(py, |it| Ok(Wait::new(it.disconnect(), outcome_name)))
+    }
+
+    fn why(&self, py: Python<'_>) -> PyResult<Option<&'static str>> {
+        self.held.with(py, |it| Ok(it.disconnect_reason().map(|why| why.name())))
     }
 
     fn disconnected(&self, py: Python<'_>) -> PyResult<Wait> {

@@ -1,21 +1,30 @@
 //! The native half of the Python package. It turns values, and `rdma_cep/*.py` makes them pleasant.
 
+mod check;
 mod endpoint;
+mod ethernet;
 mod manager;
 mod messages;
+mod qp;
 mod values;
 mod wait;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::endpoint::{Connection, Endpoint, Listener, Reply, Request};
+    use crate::check::{Check, cases};
+    #[pymodule_export]
+    use crate::endpoint::{Connection, Endpoint, Listener, Lookup, LookupListener, Reply, Request};
+    #[pymodule_export]
+    use crate::ethernet::{Recorder, Station};
     #[pymodule_export]
     use crate::manager::Manager;
     #[pymodule_export]
     use crate::messages::{
         blank, explain, fields, frame, ip_cm_header, kind_of, unframe, with_field,
     };
+    #[pymodule_export]
+    use crate::qp::Qp;
     #[pymodule_export]
     use crate::wait::{Notifier, Wait};
 }

@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rdma_cep::mad::Route;
 use rdma_cep::mad::roce::Packet;
-use rdma_cep::{Cid, EventKind, Instant, RejectParams};
+use rdma_cep::mad::{Kind, Mad, Route, SidrRep, SidrStatus};
+use rdma_cep::{Cid, EventKind, Instant, Outcome, RejectParams, Target};
 
 use crate::values::{self, Address, Options, invalid, outcome_name, pair, raise};
 
-/// The cid, the kind, the listener, the outcome and the reject reason.
-type Event = (u64, &'static str, Option<u64>, Option<&'static str>, Option<u16>);
+type Name = &'static str;
+/// The fields of an `rdma_cep.Event`.
+type Event = (u64, Name, Option<u64>, Option<Name>, Option<u16>, Option<Name>, Address);
 
 #[pyclass]
 pub(crate) struct Manager(rdma_cep::Manager);
@@ -25,6 +26,10 @@ impl Manager {
             .cid(bits)
             .ok_or_else(|| invalid(format_args!("cid {bits} is unknown or was destroyed")))
     }
+
+    fn target(&mut self, [local, peer]: &[Address; 2]) -> PyResult<Target> {
+        self.0.target(values::socket_address(local)?, values::socket_address(peer)?).map_err(raise)
+    }
 }
 
 #[pymethods]
@@ -34,8 +39,37 @@ impl Manager {
         Ok(Self(rdma_cep::Manager::new(values::config(&options)?, seed)))
     }
 
-    fn listen(&mut self, address: Address) -> PyResult<u64> {
-        self.0.listen_at(values::socket_address(&address)?).map(Cid::to_bits).map_err(raise)
+    fn listen(&mut self, address: Address, lookups: bool) -> PyResult<u64> {
+        let address = values::socket_address(&address)?;
+        let cid =
+            if lookups { self.0.listen_for_lookups_at(address) } else { self.0.listen_at(address) };
+        cid.map(Cid::to_bits).map_err(raise)
+    }
+
+    fn resolve(
+        &mut self,
+        now: u64,
+        ends: [Address; 2],
+        pdata: &[u8],
+        timeout: Option<f64>,
+    ) -> PyResult<u64> {
+        let (params, target) = (values::resolve_params(pdata, timeout)?, self.target(&ends)?);
+        self.0.resolve(at(now), &target, &params).map(Cid::to_bits).map_err(raise)
+    }
+
+    fn answer(&mut self, now: u64, cid: u64, qp: Option<(u32, u32)>, pdata: &[u8]) -> PyResult<()> {
+        self.0.answer(at(now), self.cid(cid)?, &values::answer_params(qp, pdata)?).map_err(raise)
+    }
+
+    fn get_answer(&self, cid: u64) -> PyResult<Option<(u32, u32)>> {
+        let answer = self.0.received(self.cid(cid)?, Kind::SidrRep).map_err(raise)?;
+        let answer =
+            answer.and_then(Mad::get::<SidrRep>).filter(|it| it.status() == SidrStatus::SUCCESS);
+        Ok(answer.map(|answer| (answer.qpn().get(), answer.qkey().get())))
+    }
+
+    fn notify_established(&mut self, now: u64, cid: u64) -> PyResult<()> {
+        self.0.notify_established(at(now), self.cid(cid)?).map_err(raise)
     }
 
     fn addresses(&self, cid: u64) -> PyResult<(Address, Address)> {
@@ -50,9 +84,7 @@ impl Manager {
         pdata: &[u8],
         options: Options<'_>,
     ) -> PyResult<u64> {
-        let (local, peer) = (values::socket_address(&ends[0])?, values::socket_address(&ends[1])?);
-        let params = values::connect_params(qpn, pdata, &options)?;
-        let target = self.0.target(local, peer).map_err(raise)?;
+        let (params, target) = (values::connect_params(qpn, pdata, &options)?, self.target(&ends)?);
         self.0.connect(at(now), &target, &params).map(Cid::to_bits).map_err(raise)
     }
 
@@ -86,7 +118,8 @@ impl Manager {
     }
 
     fn handle_packet(&mut self, now: u64, packet: &[u8]) -> PyResult<()> {
-        let packet = Packet::receive(packet).map_err(invalid)?;
+        let packet =
+            Packet::receive(packet).map_err(|error| values::refuse_packet(packet, error))?;
         self.0.handle_mad(at(now), &packet.route(), packet.frame().mad());
         Ok(())
     }
@@ -124,6 +157,7 @@ impl Manager {
             let event = self.0.poll_event()?;
             let (kind, outcome) = match event.kind {
                 EventKind::Request => ("request", None),
+                EventKind::Lookup => ("lookup", None),
                 EventKind::Reply => ("reply", None),
                 EventKind::Delayed => ("delayed", None),
                 EventKind::Established => ("established", None),
@@ -131,9 +165,21 @@ impl Manager {
                 EventKind::TimewaitExit => ("timewait_exit", None),
                 _ => continue,
             };
-            let reason = outcome.and_then(|outcome| outcome.reject_reason()).map(|it| it.get());
-            let listener = event.listener.map(Cid::to_bits);
-            return Some((event.cid.to_bits(), kind, listener, outcome.map(outcome_name), reason));
+            let why = self
+                .0
+                .disconnect_reason(event.cid)
+                .ok()?
+                .filter(|_| outcome == Some(Outcome::Disconnected));
+            let [_, peer] = self.0.addresses(event.cid).ok()?.map(pair);
+            return Some((
+                event.cid.to_bits(),
+                kind,
+                event.listener.map(Cid::to_bits),
+                outcome.map(outcome_name),
+                outcome.and_then(values::reason_of),
+                why.map(|why| why.name()),
+                peer,
+            ));
         }
     }
 

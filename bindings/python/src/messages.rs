@@ -90,9 +90,10 @@ pub(crate) fn frame(mad: &[u8], source: &str, destination: &str, class: u8) -> P
 
 #[pyfunction]
 pub(crate) fn unframe(packet: &[u8], check_icrc: bool) -> PyResult<Vec<u8>> {
-    let packet = Packet::parse(packet).map_err(invalid)?;
+    let refuse = |error| values::refuse_packet(packet, error);
+    let packet = Packet::parse(packet).map_err(refuse)?;
     if check_icrc {
-        packet.verify().map_err(invalid)?;
+        packet.verify().map_err(refuse)?;
     }
     Ok(packet.frame().mad().to_vec())
 }

@@ -7,9 +7,13 @@ use std::time::Duration;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
-use rdma_cep::mad::{CmRetries, Guid, Mtu, Psn, QpType, RetryCount, TimeExponent};
+use rdma_cep::mad::roce::{self, FrameError};
+use rdma_cep::mad::{
+    CmRetries, Guid, Mtu, Psn, QKey, QpType, RetryCount, ServiceLevel, SidrStatus, TimeExponent,
+};
 use rdma_cep::{
-    AcceptParams, CallError, Config, ConnectParams, Counters, Error, FlatQpAttrs, Outcome, Qpn,
+    AcceptParams, AnswerParams, CallError, Config, ConnectParams, Counters, Error, FlatQpAttrs,
+    Outcome, Qpn, ResolveParams,
 };
 
 pub(crate) type Options<'py> = Bound<'py, PyDict>;
@@ -53,12 +57,11 @@ pub(crate) fn config(options: &Options<'_>) -> PyResult<Config> {
     fold(Config::default(), options, |mut config, name, value| {
         match name {
             "ca_guid" => config.ca_guid = Some(Guid::new(value.extract()?)),
-            "response_timeout" => {
-                config.response_timeout = TimeExponent::new(value.extract()?).map_err(invalid)?
-            }
+            "response_timeout" => config.response_timeout = exponent(&value)?,
             "max_cm_retries" => {
                 config.max_cm_retries = CmRetries::new(value.extract()?).map_err(invalid)?
             }
+            "ca_ack_delay" => config.ca_ack_delay = exponent(&value)?,
             "backlog" => config.backlog = value.extract()?,
             "max_connections" => config.max_connections = value.extract()?,
             "keepalive" => config.keepalive = Some(seconds(value.extract()?)?),
@@ -85,6 +88,10 @@ macro_rules! params {
             }))
         })
     }};
+}
+
+fn exponent(value: &Bound<'_, PyAny>) -> PyResult<TimeExponent> {
+    TimeExponent::new(value.extract()?).map_err(invalid)
 }
 
 fn retries(value: &Bound<'_, PyAny>) -> PyResult<RetryCount> {
@@ -116,15 +123,35 @@ pub(crate) fn connect_params<'a>(
         "timeout" => params.timeout(seconds(value.extract()?)?),
         "retry_count" => params.retry_count(retries(&value)?),
         "traffic_class" => params.traffic_class(value.extract()?),
+        "service_level" => params.service_level(ServiceLevel::new(value.extract()?).map_err(invalid)?),
+        "packet_life" => params.packet_life(exponent(&value)?),
+        "ack_timeout" => params.ack_timeout(exponent(&value)?),
         "mtu" => params.mtu(mtu(value.extract()?)?),
         "qp_type" => params.qp_type(qp_type(value.extract()?)?),
     )
+}
+
+pub(crate) fn resolve_params(pdata: &[u8], timeout: Option<f64>) -> PyResult<ResolveParams<'_>> {
+    let timeout = timeout.map(seconds).transpose()?;
+    Ok(timeout.into_iter().fold(ResolveParams::new().pdata(pdata), ResolveParams::timeout))
+}
+
+/// With no QP and key, it is a refusal.
+pub(crate) fn answer_params(qp: Option<(u32, u32)>, pdata: &[u8]) -> PyResult<AnswerParams<'_>> {
+    let params = match qp {
+        Some((qpn, qkey)) => {
+            AnswerParams::resolved(Qpn::new(qpn).map_err(invalid)?).qkey(QKey::new(qkey))
+        }
+        None => AnswerParams::unresolved(SidrStatus::REJECTED),
+    };
+    Ok(params.pdata(pdata))
 }
 
 /// An `rdma_cep.QpAttrs`.
 pub(crate) fn qp_attrs(py: Python<'_>, attrs: FlatQpAttrs) -> PyResult<Bound<'_, PyAny>> {
     let fields = attrs.numbers().into_py_dict(py)?;
     fields.set_item("dgid", attrs.dgid.ip().to_string())?;
+    fields.set_item("qp_type", attrs.qp_type.name())?;
     py.import("rdma_cep._values")?.call_method("QpAttrs", (), Some(&fields))
 }
 
@@ -141,8 +168,44 @@ pub(crate) fn outcome_name(outcome: Outcome) -> &'static str {
         Outcome::Disconnected => "disconnected",
         Outcome::Cancelled => "cancelled",
         Outcome::NoPath(_) => "no_path",
+        Outcome::Resolved => "resolved",
+        Outcome::Unresolved(_) => "unresolved",
         _ => "broken",
     }
+}
+
+/// The reason of the REJ that ended a connection, or the status that refused a look-up.
+pub(crate) fn reason_of(outcome: Outcome) -> Option<u16> {
+    match outcome {
+        Outcome::Unresolved(status) => Some(status.get().into()),
+        _ => outcome.reject_reason().map(|reason| reason.get()),
+    }
+}
+
+/// The exception for a `packet` that is no MAD, for the reason `error`.
+pub(crate) fn refuse_packet(packet: &[u8], error: FrameError) -> PyErr {
+    let (name, words, qpn) = match (error, roce::receive_data(packet)) {
+        (_, Ok((_, data))) if data.bth().dest_qpn().get() > 1 => {
+            let qpn = data.bth().dest_qpn();
+            ("DataPacket", format!("the packet is data for QP {qpn}, and no MAD"), Some(qpn.get()))
+        }
+        (error @ FrameError::Icrc { .. }, _) | (_, Err(error @ FrameError::Icrc { .. })) => {
+            ("BadIcrc", error.to_string(), None)
+        }
+        _ => ("Garbage", error.to_string(), None),
+    };
+    made_by(|values| {
+        values.call_method1(name, (words,)).and_then(|it| it.setattr("qpn", qpn).and(Ok(it)))
+    })
+}
+
+/// The exception that `make` gets from `rdma_cep._values`.
+fn made_by(make: impl FnOnce(Bound<'_, PyModule>) -> PyResult<Bound<'_, PyAny>>) -> PyErr {
+    Python::attach(|py| {
+        py.import("rdma_cep._values")
+            .and_then(make)
+            .map_or_else(|failure| failure, PyErr::from_value)
+    })
 }
 
 /// The exception for `error`, which `rdma_cep._values` picks by a name.
@@ -152,16 +215,12 @@ pub(crate) fn raise(error: impl Into<Error>) -> PyErr {
         Error::Io(_) => return std::io::Error::from(error).into(),
         Error::Call(CallError::TooLong(_) | CallError::Invalid(_)) => return invalid(error),
         Error::Ended(ending) => {
-            let reason = ending.outcome.reject_reason().map(|reason| reason.get());
+            let reason = reason_of(ending.outcome);
             (outcome_name(ending.outcome), reason, ending.pdata.map(|pdata| pdata.data().to_vec()))
         }
         Error::Closed | Error::Cancelled | Error::Forked => ("closed", None, None),
         _ => ("call", None, None),
     };
-    Python::attach(|py| {
-        let arguments = (name, error.to_string(), reason, pdata.unwrap_or_default());
-        let made =
-            py.import("rdma_cep._values").and_then(|it| it.call_method1("exception", arguments));
-        made.map_or_else(|failure| failure, PyErr::from_value)
-    })
+    let arguments = (name, error.to_string(), reason, pdata.unwrap_or_default());
+    made_by(|values| values.call_method1("exception", arguments))
 }

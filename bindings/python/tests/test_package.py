@@ -155,8 +155,11 @@ def test_a_capture_is_read_as_explain_reads_it(tmp_path):
         rdma_cep.explain(__file__)
 
 
-def test_the_manuals_code_runs(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    assert len(blocks) >= 3
-    for block in blocks:
-        subprocess.run([sys.executable, "-c", block], cwd=tmp_path, check=True, timeout=60)
+def test_the_manuals_code_runs_and_is_well_typed(tmp_path):
+    pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    blocks = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
+    assert len(blocks) >= 5
+    for number, block in enumerate(blocks):
+        (tmp_path / f"block{number}.py").write_text(block)
+        subprocess.run([sys.executable, f"block{number}.py"], cwd=tmp_path, check=True, timeout=60)
+    subprocess.run([sys.executable, "-m", "mypy", "--strict", "."], cwd=tmp_path, check=True)

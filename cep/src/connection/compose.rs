@@ -190,6 +190,12 @@ pub(crate) fn fill_req(
     if let Some(class) = params.traffic_class {
         req.set_primary_path(*req.primary_path().set_traffic_class(class));
     }
+    if let Some(level) = params.service_level {
+        req.set_primary_path(*req.primary_path().set_service_level(level));
+    }
+    if let Some(timeout) = params.ack_timeout {
+        req.set_primary_path(*req.primary_path().set_ack_timeout(timeout));
+    }
     let alternate = params.alternate_path.map(|path| offered(on_infiniband(path), life, config));
     req.set_service_id(target.service_id(rdma_cm::port_space(params.qp_type)))
         .set_qp_type(params.qp_type)

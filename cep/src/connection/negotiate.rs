@@ -63,11 +63,17 @@ impl Cep {
         (self.local_qpn, self.retry_count) = (params.qpn, params.retry_count);
         self.local_psn = params.psn.unwrap_or(self.local_psn);
         self.note_packet_life(params.packet_life.unwrap_or(target.packet_life));
+        if let Some(timeout) = params.ack_timeout {
+            (self.times.ack_timeout, self.times.ack_timeout_is_callers) = (timeout, true);
+        }
         self.load_path(params.alternate_path);
     }
 
     pub(crate) fn note_packet_life(&mut self, life: TimeExponent) {
-        (self.times.packet_life, self.times.ack_timeout) = (life, life.doubled());
+        self.times.packet_life = life;
+        if !self.times.ack_timeout_is_callers {
+            self.times.ack_timeout = life.doubled();
+        }
     }
 
     /// Notes what the peer offers in its REQ or SIDR_REQ.
@@ -112,7 +118,9 @@ impl Cep {
             self.depths = self.depths.within(offered_depths(req));
         }
         self.has_rep = true;
-        self.times.ack_timeout = self.times.ack_timeout.plus(rep.target_ack_delay());
+        if !self.times.ack_timeout_is_callers {
+            self.times.ack_timeout = self.times.ack_timeout.plus(rep.target_ack_delay());
+        }
         if rep.failover() != Failover::ACCEPTED {
             self.load_path(None);
         }

@@ -63,6 +63,7 @@ pub(crate) struct Times {
     pub(crate) packet_life: TimeExponent,
     /// That of our QP, which is also the length of timewait.
     pub(crate) ack_timeout: TimeExponent,
+    pub(crate) ack_timeout_is_callers: bool,
     /// When the wait for the current answer ends, whatever the retries and MRAs.
     pub(crate) deadline: Instant,
     pub(crate) deadline_is_callers: bool,
@@ -109,6 +110,7 @@ impl Cep {
                 peers_timeout: config.response_timeout,
                 packet_life: TimeExponent::default(),
                 ack_timeout: TimeExponent::default(),
+                ack_timeout_is_callers: false,
                 deadline: Instant::ORIGIN,
                 deadline_is_callers: false,
             },

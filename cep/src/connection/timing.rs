@@ -9,7 +9,7 @@ use super::machine::calls::Expiry;
 use super::record::Cep;
 use crate::{Config, Counter, Counters, Instant};
 
-/// The shortest wait, as in Linux. An exponent can name 4 µs.
+/// The shortest wait that a peer can ask for, as in Linux. An exponent can name 4 µs.
 const MIN_WAIT: Duration = Duration::from_millis(1);
 
 /// How often a shutdown tries to tell each peer. At 10% loss, one in a hundred million stays untold.
@@ -62,7 +62,7 @@ impl Cep {
             interval = (interval * (1 << self.machine.retries())).min(ceiling).max(interval);
             interval += interval / 1024 * random().into();
         }
-        (now + interval.max(MIN_WAIT)).min(self.times.deadline)
+        (now + interval).min(self.times.deadline)
     }
 
     /// When to repeat the message that is sent `now`, so that the rest of its [`SHUTDOWN_TRIES`] are

@@ -80,6 +80,10 @@ pub(super) trait Backend: Send {
     fn accept(&mut self, cid: Cid, params: &AcceptParams<'_>) -> Result<(), CallError>;
     fn confirm(&mut self, cid: Cid) -> Result<(), CallError>;
     fn reject(&mut self, cid: Cid, params: &RejectParams<'_>) -> Result<(), CallError>;
+    /// It does nothing where peers never repeat themselves.
+    fn delay(&mut self, _cid: Cid) -> Result<(), CallError> {
+        Ok(())
+    }
     fn answer(&mut self, cid: Cid, params: &AnswerParams<'_>) -> Result<(), CallError>;
     fn notify_established(&mut self, cid: Cid) -> Result<(), CallError>;
     fn disconnect(&mut self, cid: Cid) -> Result<(), CallError>;

@@ -59,6 +59,13 @@ macro_rules! qp_methods {
         pub fn on_end(&self, action: impl FnOnce() + Send + 'static) {
             self.0.core().on_end(self.cid(), action);
         }
+
+        /// From now on, a peer that disconnects gets its DREP only when we disconnect too, or drop
+        /// the connection. It is for a QP that is stopped by a task, in place of `on_end`.
+        pub fn hold_drep(&self) -> Result<(), Error> {
+            self.0.core().own()?.with(|state| state.hold_drep(self.cid()));
+            Ok(())
+        }
     };
 }
 
@@ -77,6 +84,11 @@ pub struct Request(pub(super) OwnedCid);
 impl Request {
     peer_queries!("request");
     qp_methods!();
+
+    /// Sends an MRA, which tells the peer at once that the answer will take long.
+    pub fn delay(&self) -> Result<(), Error> {
+        self.0.call(|backend, cid| backend.delay(cid))
+    }
 
     /// Accepts. The peer may send as soon as it has the reply, so bring the QP to RTS first.
     /// The wait completes when the peer confirms, or disconnects before its confirmation arrives.
@@ -119,6 +131,11 @@ pub struct Reply(OwnedCid);
 impl Reply {
     peer_queries!("reply");
     qp_methods!();
+
+    /// Sends an MRA, which tells the peer at once that the answer will take long.
+    pub fn delay(&self) -> Result<(), Error> {
+        self.0.call(|backend, cid| backend.delay(cid))
+    }
 
     pub(super) fn when_received(
         state: &mut EndpointState,

@@ -31,6 +31,7 @@ const WAKE_ALL_AFTER: Duration = Duration::from_millis(50);
 pub(super) struct Progress {
     cid: Cid,
     confirms_by_itself: bool,
+    holds_drep: bool,
     pub(super) replied: bool,
     pub(super) established: bool,
     pub(super) outcome: Option<Outcome>,
@@ -117,6 +118,7 @@ impl EndpointState {
         self.progress[cid.slot] = Some(Progress {
             cid,
             confirms_by_itself,
+            holds_drep: false,
             replied: false,
             established: false,
             outcome: None,
@@ -184,6 +186,12 @@ impl EndpointState {
         let _ = self.backend.disconnect(cid);
     }
 
+    pub(super) fn hold_drep(&mut self, cid: Cid) {
+        if self.progress(cid).is_some() {
+            self.note(cid, |progress| progress.holds_drep = true);
+        }
+    }
+
     pub(super) fn destroy(&mut self, cid: Cid) {
         self.waiters.wake(Some(cid));
         if self.progress(cid).is_some() {
@@ -246,9 +254,11 @@ impl EndpointState {
     /// Announces the end of a connection whose end action, if it had one, has run.
     pub(super) fn end(&mut self, cid: Cid, outcome: Outcome) {
         if self.progress(cid).is_some_and(|progress| progress.outcome.is_none()) {
-            self.note(cid, |progress| progress.outcome = Some(outcome));
-            // This releases the DREP, so that a peer never waits for our application.
-            self.disconnect(cid);
+            let progress = self.note(cid, |progress| progress.outcome = Some(outcome));
+            if !progress.holds_drep {
+                // This releases the DREP, so that a peer does not wait for our application.
+                self.disconnect(cid);
+            }
         }
     }
 

@@ -212,6 +212,18 @@ impl Manager {
         Ok(())
     }
 
+    /// Keeps a number of the application's with a cid, such as the index of its QP.
+    pub fn set_user_data(&mut self, cid: Cid, value: usize) -> Result<(), CallError> {
+        match self.listeners.get_mut(cid) {
+            Some(listener) => listener.user_data = value,
+            None => {
+                self.ceps.held(cid).ok_or(CallError::UnknownCid(cid))?;
+                self.ceps[cid.slot].user_data = value;
+            }
+        }
+        Ok(())
+    }
+
     /// Gives up a cid, in any state, and rejects or disconnects whatever is under way. The CEP
     /// lingers unseen to finish that. A listener takes with it the requests not yet polled.
     pub fn destroy(&mut self, now: Instant, cid: Cid) -> Result<(), CallError> {

@@ -42,6 +42,7 @@ impl Manager {
             serial,
             peer,
             listener,
+            user_data: 0,
             queued_events: 0,
             owed: Owed::default(),
             footprint: Footprint::empty(),

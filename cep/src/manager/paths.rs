@@ -181,6 +181,9 @@ impl Manager {
         if let Some(mut mad) = sent {
             let req = mad.get_mut::<Req>().expect("it was found by its kind");
             compose::address_req(req, &target, mtu, record.packet_life(), &self.settings.config);
+            if cep.times.ack_timeout_is_callers {
+                req.set_primary_path(*req.primary_path().set_ack_timeout(cep.times.ack_timeout));
+            }
             self.messages.forget(&mut cep.history, Direction::Sent, Kind::Req);
             self.messages.keep(&mut cep.history, Direction::Sent, &mad);
         }

@@ -51,6 +51,13 @@ impl Manager {
         Ok(self.cep_or_listener(cid)?.map_or(State::Listening, |cep| cep.machine.state()))
     }
 
+    /// What [`set_user_data`](Self::set_user_data) has kept, or else 0.
+    pub fn user_data(&self, cid: Cid) -> Result<usize, CallError> {
+        let of_listener = || Some(self.listeners.get(cid)?.user_data);
+        let value = self.ceps.held(cid).map(|entry| entry.user_data).or_else(of_listener);
+        value.ok_or(CallError::UnknownCid(cid))
+    }
+
     /// The addresses of a connection's or a look-up's messages.
     pub fn route(&self, cid: Cid) -> Result<Route, CallError> {
         let cep = self.cep_or_listener(cid)?;

@@ -25,6 +25,9 @@ impl Manager {
         self.peers.reserve(ceps);
         self.windows.reserve_all(ceps);
         self.timers.reserve_all(ceps);
+        if config.keepalive.is_some() {
+            self.watches.reserve(ceps);
+        }
         self.listeners.reserve(listeners);
         self.messages.reserve(messages);
         self.outbox.reserve(config.max_queued_datagrams);

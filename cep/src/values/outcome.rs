@@ -142,6 +142,19 @@ pub enum DisconnectReason {
     Keepalive,
 }
 
+impl DisconnectReason {
+    /// One word for it: `peer`, `us`, `no_answer`, `stale` or `keepalive`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ByPeer => "peer",
+            Self::ByUs => "us",
+            Self::NoAnswer => "no_answer",
+            Self::Stale => "stale",
+            Self::Keepalive => "keepalive",
+        }
+    }
+}
+
 impl fmt::Display for DisconnectReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

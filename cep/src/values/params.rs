@@ -5,7 +5,7 @@ use core::time::Duration;
 
 use rdma_mad::{
     Ece, Failover, Kind, Lid, Mtu, Path, Psn, QKey, QpType, Qpn, RejectReason, RetryCount,
-    ServiceId, SidrStatus, TimeExponent,
+    ServiceId, ServiceLevel, SidrStatus, TimeExponent,
 };
 
 use crate::{CallError, Target};
@@ -44,7 +44,9 @@ pub struct ConnectParams<'a> {
     pub(crate) srq: bool,
     pub(crate) mtu: Option<Mtu>,
     pub(crate) traffic_class: Option<u8>,
+    pub(crate) service_level: Option<ServiceLevel>,
     pub(crate) packet_life: Option<TimeExponent>,
+    pub(crate) ack_timeout: Option<TimeExponent>,
     pub(crate) alternate_path: Option<Path>,
     pub(crate) ece: Ece,
     pub(crate) timeout: Option<Duration>,
@@ -67,7 +69,9 @@ impl<'a> ConnectParams<'a> {
             srq: false,
             mtu: None,
             traffic_class: None,
+            service_level: None,
             packet_life: None,
+            ack_timeout: None,
             alternate_path: None,
             ece: Ece::default(),
             timeout: None,
@@ -116,6 +120,11 @@ impl<'a> ConnectParams<'a> {
         mtu: Mtu,
         /// The traffic class of the data, and of both sides' CM messages. Default the path's.
         traffic_class: u8,
+        /// The service level, which on a VLAN is the priority in the tag. Default the path's.
+        service_level: ServiceLevel,
+        /// How long both QPs wait for an ACK. By default it follows from the packet life and the two
+        /// adapters' ACK delays.
+        ack_timeout: TimeExponent,
         /// How long a packet can live on the path. Default 16, 268 ms, as Linux has on RoCE. A path
         /// that is found by GID brings its own.
         packet_life: TimeExponent,

@@ -1,77 +1,44 @@
 //! A hand-driven peer: it sends exactly what a case says, and waits for what comes.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::io::{self, Write};
-use std::net::{SocketAddr, UdpSocket};
-use std::time::{Duration, Instant, SystemTime};
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
 
-use rdma_cep::mad::roce::{self, Flow, Frame};
 use rdma_cep::mad::{
-    CmRetries, CommId, Datagram, Drep, Guid, Kind, MAD_LEN, Mad, Message, Qpn, Rep, Route,
+    CmRetries, CommId, Datagram, Drep, Field, Guid, Kind, MAD_LEN, Mad, Message, Qpn, Rep, Route,
     TimeExponent,
 };
-use rdma_cep::transport::{Recorder, Transport, Udp};
 use rdma_cep::{Config, ConnectParams, Manager, Target};
 
 use super::attempt::Attempt;
+use super::mailbox::{self, MAX_INBOX, Mailbox, Transmit, Unreadable};
+use super::{Case, Failure, Settings, Verdict, qpn_from};
 use crate::output::text;
 
 /// How many timeouts a client has to begin, since a person may have to start it.
 const CLIENT_TIMEOUTS: u32 = 12;
-const MAX_INBOX: usize = 1024;
-
-/// A QPN for a connection that has no QP. A fixed one would be taken for stale after a crash.
-pub fn random_qpn() -> Qpn {
-    Qpn::masked(fastrand::u32(0x100..0x80_0000))
-}
-
-/// How a case went wrong.
-#[derive(Debug)]
-pub struct Failure {
-    /// What the case had sent.
-    pub sent: String,
-    /// What Linux would have done.
-    pub expected: String,
-    /// What came instead.
-    pub got: String,
-}
-
-/// What to check.
-pub struct Settings {
-    /// The listener's address, which is ours if `is_listening`.
-    pub address: SocketAddr,
-    /// Whether to listen, and so test a client.
-    pub is_listening: bool,
-    /// How long each answer may take.
-    pub timeout: Duration,
-    /// The private data of our REQs or REPs.
-    pub pdata: Vec<u8>,
-    /// Where to write a pcap file.
-    pub recording: Option<Box<dyn Write>>,
-}
+/// The bytes of a MAD that give its versions, its class and its method.
+const CLASS_BYTES: std::ops::Range<usize> = 0..4;
 
 /// Why a case stopped.
 pub(super) enum Halt {
     Failed(Failure),
-    /// The peer did something that is right, but leaves nothing to test.
-    Skipped,
-    Io(io::Error),
-}
-
-impl From<io::Error> for Halt {
-    fn from(error: io::Error) -> Self {
-        Self::Io(error)
-    }
+    /// For this reason, nothing is left to test.
+    Skipped(&'static str),
 }
 
 /// Our side of a check.
-pub struct Probe {
-    udp: Udp,
+pub(super) struct Probe {
+    mailbox: Rc<RefCell<Mailbox>>,
+    pub(super) random: fastrand::Rng,
     pub(super) route: Route,
     /// The peer's address, or with `--listen` ours.
     listener: SocketAddr,
     /// How long an answer may take. It may need the peer's application.
     pub(super) timeout: Duration,
+    time_scale: f64,
     pub(super) pdata: Vec<u8>,
     pub(super) guid: Guid,
     /// What ends a client's connection after the case.
@@ -79,83 +46,97 @@ pub struct Probe {
     /// The requests that the cases have taken.
     taken: VecDeque<Mad>,
     is_listening: bool,
-    has_client: bool,
-    recorder: Option<Recorder<Box<dyn Write>>>,
+    has_peer: bool,
     inbox: VecDeque<Mad>,
+    /// The latest message that had a wrong class, version or method, with those mended, and what they were.
+    misheaded: Option<(Mad, Vec<u8>)>,
     /// What the running case has begun, and whether it sent the RTU.
     open: Vec<(Attempt, bool)>,
     /// What the running case has sent, in words.
     sent: Vec<String>,
 }
 
+fn guid_from(random: &mut fastrand::Rng) -> Guid {
+    Guid::new(2 << 56 | random.u64(..1 << 56))
+}
+
 impl Probe {
-    /// Prepares to run cases over `udp`. It sends nothing.
-    pub fn new(mut udp: Udp, settings: Settings) -> io::Result<Self> {
-        let Settings { address, is_listening, timeout, pdata, recording } = settings;
-        // A client's route is known from its REQ.
-        let route = if is_listening {
-            Route::ip(address.ip(), address.ip())
-        } else {
-            udp.route(address.ip())?
-        };
-        Ok(Self {
-            udp,
-            route,
+    pub(super) fn new(settings: Settings, mailbox: Rc<RefCell<Mailbox>>) -> Self {
+        let Settings { address, route, timeout, time_scale, pdata, seed, .. } = settings;
+        let mut random = fastrand::Rng::with_seed(seed);
+        Self {
+            mailbox,
+            guid: guid_from(&mut random),
+            random,
+            // A client's route is known from its REQ.
+            route: route.unwrap_or(Route::ip(address.ip(), address.ip())),
             listener: address,
             timeout,
+            time_scale,
             pdata,
-            guid: Guid::new(2 << 56 | fastrand::u64(..1 << 56)),
             goodbye: None,
             taken: VecDeque::new(),
-            is_listening,
-            has_client: false,
-            recorder: recording.map(Recorder::new).transpose()?,
+            is_listening: route.is_none(),
+            has_peer: route.is_some(),
             inbox: VecDeque::new(),
+            misheaded: None,
             open: Vec::new(),
             sent: Vec::new(),
-        })
+        }
     }
 
-    /// Runs a case, then closes whatever it left open. `None` means that it was skipped.
-    pub(super) fn run(
-        &mut self,
-        case: fn(&mut Self) -> Result<(), Halt>,
-    ) -> io::Result<Option<Result<(), Failure>>> {
-        let result = case(self);
+    /// Runs a case, then closes whatever it left open.
+    pub(super) async fn run(&mut self, case: &Case) -> Verdict {
+        (self.misheaded, self.mailbox.borrow_mut().unreadable) = (None, None);
+        let result = (case.run)(self).await;
         if let Some(goodbye) = self.goodbye.take() {
-            self.send("", goodbye.as_bytes())?;
+            self.send("", goodbye.as_bytes());
         }
         while let Some((attempt, confirmed)) = self.open.pop() {
             if confirmed {
-                self.send("a DREQ", attempt.dreq().as_bytes())?;
-                self.next(&attempt, self.timeout / 5)?;
+                self.send("a DREQ", attempt.dreq().as_bytes());
+                self.next(&attempt, self.timeout / 5).await;
             } else {
-                self.send("a REJ", attempt.withdrawal().as_bytes())?;
+                self.send("a REJ", attempt.withdrawal().as_bytes());
             }
         }
         self.sent.clear();
         // A client's next request may have come already.
         self.inbox.retain(|mad| self.is_listening && mad.kind() == Kind::Req);
-        self.recorder.as_mut().map(Recorder::flush).transpose()?;
         match result {
-            Ok(()) => Ok(Some(Ok(()))),
-            Err(Halt::Failed(failure)) => Ok(Some(Err(failure))),
-            Err(Halt::Skipped) => Ok(None),
-            Err(Halt::Io(error)) => Err(error),
+            Ok(()) => Verdict::Pass,
+            Err(Halt::Failed(failure)) => Verdict::Fail(failure),
+            Err(Halt::Skipped(why)) => Verdict::Skip(why),
         }
+    }
+
+    /// A client that is reset has forgotten its requests, and may make the same ones again.
+    pub(super) fn forget_requests(&mut self) {
+        self.taken.clear();
+        self.inbox.clear();
+        self.mailbox.borrow_mut().incoming.clear();
+    }
+
+    pub(super) fn now(&self) -> Duration {
+        self.mailbox.borrow().now
+    }
+
+    /// How long a time of the protocol takes on the peer's clock.
+    pub(super) fn scaled(&self, time: Duration) -> Duration {
+        time.mul_f64(self.time_scale)
     }
 
     /// A REQ as Linux sends it, from an adapter of its own. The listener is to repeat its REP
     /// every 4.096 µs × 2^`interval`, `retries` times.
-    pub(super) fn attempt(&self, interval: u8, retries: u8) -> Attempt {
+    pub(super) fn attempt(&mut self, interval: u8, retries: u8) -> Attempt {
         let mut config = Config::default();
-        config.ca_guid = Some(Guid::new(2 << 56 | fastrand::u64(..1 << 56)));
-        let mut manager = Manager::new(config, fastrand::u128(..));
+        config.ca_guid = Some(guid_from(&mut self.random));
+        let mut manager = Manager::new(config, self.random.u128(..));
         let target = Target::ip(
-            SocketAddr::new(self.route.local_gid.ip(), fastrand::u16(49152..)),
+            SocketAddr::new(self.route.local_gid.ip(), self.random.u16(49152..)),
             self.listener,
         );
-        let params = ConnectParams::new(random_qpn())
+        let params = ConnectParams::new(qpn_from(&mut self.random))
             .initiator_depth(1)
             .responder_resources(1)
             .pdata(&self.pdata);
@@ -182,45 +163,29 @@ impl Probe {
         self.open.retain(|(open, _)| open.id() != attempt.id());
     }
 
-    pub(super) fn send(&mut self, what: &str, mad: &[u8; MAD_LEN]) -> io::Result<()> {
+    pub(super) fn send(&mut self, what: &str, mad: &[u8; MAD_LEN]) {
         self.sent.push(what.into());
-        self.recorder
-            .as_mut()
-            .map(|recorder| recorder.sent(SystemTime::now(), &self.route, mad))
-            .transpose()?;
-        self.udp.send(&[Datagram::new(self.route, mad)])
+        self.transmit(mad, false);
     }
 
-    /// One flipped bit makes the ICRC wrong whatever the IP identification, so any socket will do.
-    pub(super) fn send_with_bad_icrc(&mut self, what: &str, mad: &Mad) -> io::Result<()> {
+    pub(super) fn send_with_bad_icrc(&mut self, what: &str, mad: &Mad) {
         self.sent.push(what.into());
-        let (mut from, mut to) = (self.udp.local_addr(), self.listener);
-        to.set_port(from.port());
-        from.set_port(0);
-        let socket = UdpSocket::bind(from)?;
-        let damaged = |from, to| {
-            let flow = Flow::new(from, to).map_err(io::Error::other)?;
-            let mut bytes = *flow.frame(mad.as_bytes(), 0).as_bytes();
-            bytes[roce::FRAME_LEN - 1] ^= 1;
-            Ok::<_, io::Error>((
-                bytes,
-                flow.wrap(Frame::parse(&bytes).map_err(io::Error::other)?, 0),
-            ))
-        };
-        if let Some(recorder) = &mut self.recorder {
-            let (_, packet) = damaged(socket.local_addr()?, SocketAddr::new(to.ip(), roce::PORT))?;
-            recorder.packet(SystemTime::now(), packet.as_bytes())?;
-        }
-        socket.send_to(&damaged(socket.local_addr()?, to)?.0, to).map(drop)
+        self.transmit(mad.as_bytes(), true);
+    }
+
+    fn transmit(&self, mad: &[u8; MAD_LEN], is_damaged: bool) {
+        let datagram = Datagram::new(self.route, mad);
+        self.mailbox.borrow_mut().outgoing.push_back(Transmit { datagram, is_damaged });
     }
 
     /// The next message for `attempt` within `limit`. MRAs only ask for more time, and are passed over.
-    pub(super) fn next(&mut self, attempt: &Attempt, limit: Duration) -> io::Result<Option<Mad>> {
-        self.next_that(|mad| mad.remote_comm_id() == attempt.id() && mad.kind() != Kind::Mra, limit)
+    pub(super) async fn next(&mut self, attempt: &Attempt, limit: Duration) -> Option<Mad> {
+        let is_wanted = |mad: &Mad| mad.remote_comm_id() == attempt.id() && mad.kind() != Kind::Mra;
+        self.next_that(is_wanted, limit).await
     }
 
     /// A client's next new request.
-    pub(super) fn await_request(&mut self) -> Result<Mad, Halt> {
+    pub(super) async fn await_request(&mut self) -> Result<Mad, Halt> {
         let (taken, port) = (std::mem::take(&mut self.taken), self.listener.port());
         let is_new = |mad: &Mad| {
             let is_for_us =
@@ -230,9 +195,9 @@ impl Probe {
                 && taken.iter().all(|old| old.message() != mad.message())
         };
         let limit = self.timeout * CLIENT_TIMEOUTS;
-        let request = self.next_that(is_new, limit);
+        let request = self.next_that(is_new, limit).await;
         self.taken = taken;
-        let Some(request) = request? else {
+        let Some(request) = request else {
             return self.fail(
                 "a new REQ, from a client that connects again and again",
                 format!("nothing in {}", text::time(limit)),
@@ -244,51 +209,54 @@ impl Probe {
         Ok(request)
     }
 
-    pub(super) fn next_that(
+    pub(super) async fn next_that(
         &mut self,
         wanted: impl Fn(&Mad) -> bool,
         limit: Duration,
-    ) -> io::Result<Option<Mad>> {
-        let deadline = Instant::now() + limit;
+    ) -> Option<Mad> {
+        let deadline = self.now() + limit;
         loop {
             if let Some(position) = self.inbox.iter().position(&wanted) {
-                return Ok(self.inbox.remove(position));
+                return self.inbox.remove(position);
             }
-            let Some(left) = deadline.checked_duration_since(Instant::now()) else {
-                return Ok(None);
-            };
-            self.udp.wait(Some(left))?;
-            let mut arrived = Vec::new();
-            self.udp.receive(&mut |route, mad| {
-                // The first host to send a REQ is the client.
-                if self.is_listening
-                    && !self.has_client
-                    && Mad::parse(mad).is_ok_and(|it| it.kind() == Kind::Req)
-                {
-                    (self.route, self.has_client) = (*route, true);
-                }
-                arrived.extend((route.remote_gid == self.route.remote_gid).then_some(*mad))
-            })?;
-            arrived.iter().try_for_each(|bytes| self.take(bytes))?;
+            let (route, bytes) = mailbox::receive(&self.mailbox, deadline).await?;
+            self.take(&route, bytes);
         }
     }
 
-    fn take(&mut self, bytes: &[u8; MAD_LEN]) -> io::Result<()> {
-        self.recorder
-            .as_mut()
-            .map(|recorder| recorder.received(SystemTime::now(), &self.route, bytes))
-            .transpose()?;
-        let Ok(mad) = Mad::parse(bytes) else { return Ok(()) };
+    fn take(&mut self, route: &Route, mut bytes: [u8; MAD_LEN]) {
+        // The first host to send a REQ is the client.
+        if !self.has_peer && Mad::parse(&bytes).is_ok_and(|mad| mad.kind() == Kind::Req) {
+            (self.route, self.has_peer) = (*route, true);
+        }
+        if route.remote_gid != self.route.remote_gid {
+            return;
+        }
+        let Ok(mad) = Mad::parse(&bytes) else {
+            let given = bytes[CLASS_BYTES].to_vec();
+            bytes[CLASS_BYTES].copy_from_slice(&Field::blank(Kind::Req)[CLASS_BYTES]);
+            self.misheaded = Mad::parse(&bytes).ok().map(|mad| (*mad, given));
+            return;
+        };
         if self.inbox.len() < MAX_INBOX {
             self.inbox.push_back(*mad);
         }
         if mad.kind() == Kind::Dreq {
             let mut drep = Drep::default();
             drep.set_local_comm_id(mad.remote_comm_id()).set_remote_comm_id(mad.local_comm_id());
-            self.send("", Mad::new(mad.tid(), &drep).as_bytes())?;
-            self.sent.pop();
+            self.transmit(Mad::new(mad.tid(), &drep).as_bytes(), false);
         }
-        Ok(())
+    }
+
+    /// An answer to `attempt` that no CM could read, in words.
+    fn misheaded_answer(&self, attempt: &Attempt) -> Option<String> {
+        let (mad, given) =
+            self.misheaded.as_ref().filter(|it| it.0.remote_comm_id() == attempt.id())?;
+        Some(format!(
+            "{} in a MAD that begins with {}, not 01070203",
+            describe(mad),
+            const_hex::encode(given)
+        ))
     }
 
     pub(super) fn fail<T>(&self, expected: &str, got: impl Into<String>) -> Result<T, Halt> {
@@ -300,84 +268,94 @@ impl Probe {
     }
 
     /// The next message must be one that `fits`.
-    pub(super) fn expect(
+    pub(super) async fn expect(
         &mut self,
         attempt: &Attempt,
         expected: &str,
         fits: impl Fn(&Mad) -> bool,
     ) -> Result<Mad, Halt> {
-        let before = self.udp.stats();
-        match self.next(attempt, self.timeout)? {
+        match self.next(attempt, self.timeout).await {
             Some(mad) if fits(&mad) => Ok(mad),
             Some(mad) => self.fail(expected, describe(&mad)),
-            None if self.udp.stats().bad_icrc > before.bad_icrc => {
-                self.fail(expected, "a packet with a wrong ICRC")
-            }
-            None if self.udp.stats().malformed > before.malformed => {
-                self.fail(expected, "a packet that is not a MAD for QP 1")
-            }
-            None => match self.inbox.back().filter(|mad| mad.kind() != Kind::Mra) {
-                Some(stray) => self.fail(
-                    expected,
-                    format!(
-                        "{} for comm ID {}, not {}",
-                        describe(stray),
-                        stray.remote_comm_id(),
-                        attempt.id()
-                    ),
-                ),
-                None => self.fail(expected, format!("nothing in {}", text::time(self.timeout))),
-            },
+            None => self.fail(expected, self.instead_of_answer(attempt)),
         }
     }
 
-    pub(super) fn expect_silence(
+    fn instead_of_answer(&self, attempt: &Attempt) -> String {
+        let stray = self.inbox.back().filter(|mad| mad.kind() != Kind::Mra);
+        match (self.misheaded_answer(attempt), self.mailbox.borrow().unreadable, stray) {
+            (Some(words), ..) => words,
+            (_, Some(Unreadable::BadIcrc), _) => "a packet with a wrong ICRC".into(),
+            (_, Some(Unreadable::NoMad), _) => "a packet that is not a MAD for QP 1".into(),
+            (.., Some(it)) => {
+                format!(
+                    "{} for comm ID {}, not {}",
+                    describe(it),
+                    it.remote_comm_id(),
+                    attempt.id()
+                )
+            }
+            _ => format!("nothing in {}", text::time(self.timeout)),
+        }
+    }
+
+    pub(super) async fn expect_silence(
         &mut self,
         attempt: &Attempt,
         time: Duration,
         expected: &str,
     ) -> Result<(), Halt> {
-        self.next(attempt, time)?.map_or(Ok(()), |mad| self.fail(expected, describe(&mad)))
+        let answer = self.next(attempt, time).await.as_ref().map(describe);
+        answer
+            .or_else(|| self.misheaded_answer(attempt))
+            .map_or(Ok(()), |got| self.fail(expected, got))
     }
 
-    /// Repeats the REQ until something answers, which is left to be read: the listener may still be
-    /// starting, and the first packet to a host is the likeliest to be lost.
-    pub(super) fn knock(&mut self, attempt: &Attempt) -> io::Result<()> {
+    /// As [`request`](Self::request), but it repeats the REQ until something answers: the listener
+    /// may still be starting, and the first packet to a host is the likeliest to be lost.
+    pub(super) async fn knock(&mut self, attempt: &mut Attempt) -> Result<Mad, Halt> {
         self.track(attempt, false);
+        self.send("a REQ", attempt.req.as_bytes());
         for _ in 0..3 {
-            self.send("a REQ", attempt.req.as_bytes())?;
-            if let Some(answer) = self.next(attempt, self.timeout / 5)? {
-                self.inbox.push_front(answer);
-                break;
+            let is_answer = |mad: &Mad| mad.remote_comm_id() == attempt.id();
+            match self.next_that(is_answer, self.timeout / 5).await {
+                Some(answer) => {
+                    self.inbox.push_front(answer);
+                    break;
+                }
+                None => self.transmit(attempt.req.as_bytes(), false),
             }
         }
-        self.sent.clear();
-        Ok(())
+        self.take_rep(attempt).await
     }
 
     /// Sends the REQ as `bytes`, and takes the REP.
-    pub(super) fn request_as(
+    pub(super) async fn request_as(
         &mut self,
         attempt: &mut Attempt,
         what: &str,
         bytes: &[u8; MAD_LEN],
     ) -> Result<Mad, Halt> {
         self.track(attempt, false);
-        self.send(what, bytes)?;
+        self.send(what, bytes);
+        self.take_rep(attempt).await
+    }
+
+    pub(super) async fn request(&mut self, attempt: &mut Attempt) -> Result<Mad, Halt> {
+        self.request_as(attempt, "a REQ", &{ *attempt.req.as_bytes() }).await
+    }
+
+    async fn take_rep(&mut self, attempt: &mut Attempt) -> Result<Mad, Halt> {
         let is_rep = |mad: &Mad| mad.kind() == Kind::Rep && mad.local_comm_id() != CommId::UNKNOWN;
-        let rep = self.expect(attempt, "a REP with a comm ID other than 0", is_rep)?;
+        let rep = self.expect(attempt, "a REP with a comm ID other than 0", is_rep).await?;
         (attempt.peer_id, attempt.peer_qpn) =
             (rep.local_comm_id(), rep.get().map(Rep::local_qpn).unwrap_or_default());
         Ok(rep)
     }
 
-    pub(super) fn request(&mut self, attempt: &mut Attempt) -> Result<Mad, Halt> {
-        self.request_as(attempt, "a REQ", &{ *attempt.req.as_bytes() })
-    }
-
-    pub(super) fn confirm(&mut self, attempt: &Attempt) -> io::Result<()> {
+    pub(super) fn confirm(&mut self, attempt: &Attempt) {
         self.track(attempt, true);
-        self.send("the RTU", attempt.rtu().as_bytes())
+        self.send("the RTU", attempt.rtu().as_bytes());
     }
 }
 

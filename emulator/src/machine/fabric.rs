@@ -173,9 +173,8 @@ impl Fabric {
         let Ok(flow) = Flow::along(&route.reversed(), SOURCE_PORT, roce::PORT) else {
             return Ok(());
         };
-        let (bytes, mut whole) = (&packet.as_bytes()[..packet.as_bytes().len() - 4], Vec::new());
-        let icrc = flow.icrc(packet.bth(), &[&bytes[size_of::<roce::Bth>()..]], 0);
-        flow.write_packet(&[bytes, &icrc].concat(), 0, &mut whole);
+        let mut whole = Vec::new();
+        flow.write_data(packet, &mut whole);
         recorder.lock().unwrap_or_else(PoisonError::into_inner).packet(SystemTime::now(), &whole)
     }
 }

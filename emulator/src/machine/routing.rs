@@ -43,9 +43,7 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn service_level(&self, tos: u8) -> ServiceLevel {
-        // Linux gives a packet its priority by the "low delay" and "throughput" bits.
-        let priority = [0, 2, 6, 4][usize::from(tos >> 3 & 3)];
-        ServiceLevel::masked(self.egress[priority])
+        ServiceLevel::masked(self.egress[usize::from(ServiceLevel::of_traffic_class(tos).get())])
     }
 }
 

@@ -115,6 +115,17 @@ accessors! {
     shown pkey, transport_type, alternate_path, pdata
 }
 
+impl QpType {
+    /// `RC`, `UC` or `XRC`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rc => "RC",
+            Self::Uc => "UC",
+            Self::Xrc => "XRC",
+        }
+    }
+}
+
 impl Req {
     /// The connection's partition.
     #[inline]

@@ -11,13 +11,10 @@ use super::icrc;
 use super::ip::{NetworkHeaders, PacketBuf};
 use crate::{Datagram, FlowLabel, MAD_LEN, PKey, Route};
 
-/// The first of the UDP source ports that RoCEv2 adapters use.
-const SOURCE_PORT: u16 = 0xc000;
-
 impl Datagram {
     /// The whole RoCEv2 packet, from its IP header to its ICRC, with the IPv4 identification 0.
     pub fn packet(&self) -> Result<PacketBuf, FrameError> {
-        Ok(Flow::along(self.route(), SOURCE_PORT, super::PORT)?.packet(self.mad(), 0))
+        Ok(Flow::of_adapter(self.route())?.packet(self.mad(), 0))
     }
 }
 
@@ -54,6 +51,11 @@ impl Flow {
         let source = SocketAddr::new(route.local_gid.ip(), source_port);
         let flow = Self::new(source, SocketAddr::new(route.remote_gid.ip(), destination_port))?;
         Ok(flow.in_partition(route.pkey).in_class(route.traffic_class, route.flow_label))
+    }
+
+    /// The same, with the ports that an adapter uses: the source port follows from the flow label.
+    pub fn of_adapter(route: &Route) -> Result<Self, FrameError> {
+        Self::along(route, route.flow_label.udp_port(), super::PORT)
     }
 
     /// Sends in the partition `pkey`, in place of the default one.
@@ -101,8 +103,17 @@ impl Flow {
 
     /// Appends the whole IP packet for any UDP `payload` to `packet`.
     pub fn write_packet(&self, payload: &[u8], ip_id: u16, packet: &mut impl Extend<u8>) {
-        let headers = self.network.with_payload(payload.len(), ip_id).with_checksum(payload);
+        let headers = self.network.with_payload(payload.len(), ip_id).with_checksum(payload, &[]);
         packet.extend(headers.as_bytes().iter().chain(payload).copied());
+    }
+
+    /// Appends the whole IP packet for `data`, with the ICRC that it has in this flow.
+    pub fn write_data(&self, data: &DataPacket<'_>, packet: &mut impl Extend<u8>) {
+        let covered = &data.as_bytes()[..data.as_bytes().len() - icrc::LEN];
+        let icrc = self.icrc(data.bth(), &[&covered[size_of::<Bth>()..]], 0);
+        let headers = self.network.with_payload(data.as_bytes().len(), 0);
+        let headers = headers.with_checksum(covered, &icrc);
+        packet.extend([headers.as_bytes(), covered, &icrc].into_iter().flatten().copied());
     }
 
     /// The IPv4 identification that a frame from a socket must have had, if any makes its ICRC right.

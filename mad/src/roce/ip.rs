@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::data::DataPacket;
 use super::frame::{FRAME_LEN, Frame, FrameError};
 use super::icrc;
-use crate::{FlowLabel, Route};
+use crate::{FlowLabel, PKey, Route};
 
 const UDP: u8 = 17;
 const HOP_LIMIT: u8 = 64;
@@ -139,13 +139,14 @@ impl NetworkHeaders {
     }
 
     /// IPv4's, or on IPv6 UDP's: an ordinary IPv6 socket drops a datagram that has none.
-    pub(super) fn with_checksum(mut self, payload: &[u8]) -> Self {
+    /// The payload has two parts. If there is a second, the first has an even length.
+    pub(super) fn with_checksum(mut self, payload: &[u8], end: &[u8]) -> Self {
         let (at, checksum) = if self.is_ipv4() {
-            (10, internet_checksum(0, [&self.bytes[..size_of::<Ipv4>()], &[]]))
+            (10, internet_checksum(0, [&self.bytes[..size_of::<Ipv4>()], &[], &[]]))
         } else {
             // The addresses and the UDP header are contiguous, and the rest of the pseudo-header is these.
-            let rest = (size_of::<Udp>() + payload.len()) as u32 + u32::from(UDP);
-            let checksum = internet_checksum(rest, [&self.bytes[8..], payload]);
+            let rest = (size_of::<Udp>() + payload.len() + end.len()) as u32 + u32::from(UDP);
+            let checksum = internet_checksum(rest, [&self.bytes[8..], payload, end]);
             (self.len - 2, if checksum == 0 { 0xffff } else { checksum })
         };
         self.bytes[at..at + 2].copy_from_slice(&checksum.to_be_bytes());
@@ -153,7 +154,7 @@ impl NetworkHeaders {
     }
 
     pub(super) fn wrap(&self, frame: &Frame, ip_id: u16) -> PacketBuf {
-        let headers = self.with_payload(FRAME_LEN, ip_id).with_checksum(frame.as_bytes());
+        let headers = self.with_payload(FRAME_LEN, ip_id).with_checksum(frame.as_bytes(), &[]);
         let mut packet = PacketBuf { bytes: [0; PacketBuf::MAX_LEN], len: self.len + FRAME_LEN };
         packet.bytes[..self.len].copy_from_slice(headers.as_bytes());
         packet.bytes[self.len..packet.len].copy_from_slice(frame.as_bytes());
@@ -161,7 +162,7 @@ impl NetworkHeaders {
     }
 }
 
-fn internet_checksum(start: u32, parts: [&[u8]; 2]) -> u16 {
+fn internet_checksum(start: u32, parts: [&[u8]; 3]) -> u16 {
     let word = |pair: &[u8]| u32::from(pair[0]) << 8 | u32::from(pair.get(1).copied().unwrap_or(0));
     let words = parts.into_iter().flat_map(|part| part.chunks(2)).map(word);
     let sum = start + words.sum::<u32>();
@@ -186,6 +187,7 @@ impl PacketBuf {
 }
 
 /// A UDP datagram in its IP packet.
+#[derive(Debug, Clone, Copy)]
 struct UdpPacket<'a> {
     source: SocketAddr,
     destination: SocketAddr,
@@ -228,6 +230,19 @@ impl<'a> UdpPacket<'a> {
         })
     }
 
+    fn for_roce(self) -> Result<Self, FrameError> {
+        match self.destination.port() {
+            super::PORT => Ok(self),
+            other => Err(FrameError::Port(other)),
+        }
+    }
+
+    fn route(&self, pkey: PKey) -> Route {
+        let (first, second) = (self.network_headers[0], self.network_headers[1]);
+        let traffic_class = if self.source.is_ipv4() { second } else { first << 4 | second >> 4 };
+        Route::answering(self.source, self.destination.ip(), pkey, traffic_class)
+    }
+
     /// Where in the IP packet the ICRC lies, and what it should be.
     fn icrc(&self) -> Result<(usize, u32), FrameError> {
         let covered =
@@ -258,12 +273,17 @@ pub fn verify_icrc(packet: &[u8]) -> Result<DataPacket<'_>, FrameError> {
     }
 }
 
+/// Takes a whole IP packet as any QP would: it must be for UDP port 4791, and pass [`verify_icrc`].
+/// It also gives the route along which an answer goes.
+pub fn receive_data(packet: &[u8]) -> Result<(Route, DataPacket<'_>), FrameError> {
+    let udp = UdpPacket::parse(packet)?.for_roce()?;
+    verify_icrc(packet).map(|data| (udp.route(data.bth().pkey()), data))
+}
+
 /// A borrowed IP packet that carries a MAD.
 #[derive(Debug, Clone, Copy)]
 pub struct Packet<'a> {
-    source: SocketAddr,
-    destination: SocketAddr,
-    network_headers: &'a [u8],
+    udp: UdpPacket<'a>,
     frame: &'a Frame,
 }
 
@@ -271,35 +291,31 @@ impl<'a> Packet<'a> {
     /// Finds the frame in an IPv4 or IPv6 packet, on any UDP port. Bytes after the packet, such as
     /// an Ethernet FCS, are ignored. Call [`verify`](Self::verify) before trusting it.
     pub fn parse(bytes: &'a [u8]) -> Result<Self, FrameError> {
-        let UdpPacket { source, destination, network_headers, payload } = UdpPacket::parse(bytes)?;
-        Ok(Self { source, destination, network_headers, frame: Frame::parse(payload)? })
+        let udp = UdpPacket::parse(bytes)?;
+        Ok(Self { udp, frame: Frame::parse(udp.payload)? })
     }
 
     /// Takes a packet as a CM's QP would. It must be for UDP port 4791, and pass
     /// [`verify`](Self::verify).
     pub fn receive(bytes: &'a [u8]) -> Result<Self, FrameError> {
-        let packet = Self::parse(bytes)?;
-        match packet.destination.port() {
-            super::PORT => packet.verify().map(|()| packet),
-            other => Err(FrameError::Port(other)),
-        }
+        let udp = UdpPacket::parse(bytes)?.for_roce()?;
+        let packet = Self { udp, frame: Frame::parse(udp.payload)? };
+        packet.verify().and(Ok(packet))
     }
 
     /// The route to give a manager with this packet's MAD, and along which its answer goes.
     pub fn route(&self) -> Route {
-        let (first, second) = (self.network_headers[0], self.network_headers[1]);
-        let traffic_class = if self.source.is_ipv4() { second } else { first << 4 | second >> 4 };
-        Route::answering(self.source, self.destination.ip(), self.frame.pkey(), traffic_class)
+        self.udp.route(self.frame.pkey())
     }
 
     /// The sender. Its port is arbitrary: answers go to [`PORT`](super::PORT).
     pub fn source(&self) -> SocketAddr {
-        self.source
+        self.udp.source
     }
 
     /// The recipient.
     pub fn destination(&self) -> SocketAddr {
-        self.destination
+        self.udp.destination
     }
 
     /// The frame that holds the MAD.
@@ -309,7 +325,7 @@ impl<'a> Packet<'a> {
 
     /// Checks all 32 bits of the ICRC, and then the Q_Key.
     pub fn verify(&self) -> Result<(), FrameError> {
-        let crc = icrc::over_network_headers(self.network_headers);
+        let crc = icrc::over_network_headers(self.udp.network_headers);
         let crc = icrc::over_transport_headers(crc, self.frame.headers.as_bytes());
         self.frame.admit(icrc::finish(crc, self.frame.mad()))
     }

@@ -1,6 +1,7 @@
 //! Interoperation with real kernels. `tests/run` sets the lab up and runs these.
 
 mod bindings;
+mod card;
 mod faults;
 mod handshake;
 mod hosts;
@@ -95,6 +96,9 @@ fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
         programs::unreachable_peers_delay_no_other,
         programs::the_examples_run,
         bindings::firmware_connects_and_accepts,
+        bindings::firmware_on_lwip_connects_and_accepts_also_after_a_reboot,
+        card::rping_reaches_a_card_in_both_roles_also_on_a_vlan,
+        card::a_card_on_a_tap_is_found_over_ipv6_and_through_a_gateway,
         bindings::the_python_client_reaches_linux,
         serve::our_answers_are_the_kernels,
         serve::stock_programs_run_on_us,

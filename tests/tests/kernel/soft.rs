@@ -148,10 +148,12 @@ pub(crate) fn faults_show_the_events_that_linux_would(Scene { host, kernel, othe
         );
     };
     let start = |role: &str, options: &str| {
+        // Linux repeats a DREP only briefly, but answers any DREQ once the ID is gone.
+        let client = if options == "leave" { "" } else { "stay" };
         let port = fresh_port();
         let mut server = end(kernel, role, port, options);
         server.expect("listening");
-        (server, end(other, "client", port, "stay"))
+        (server, end(other, "client", port, client))
     };
     for (name, attribute) in
         [("req", 0x10), ("rep", 0x13), ("rtu", 0x14), ("dreq", 0x15), ("drep", 0x16)]
@@ -161,7 +163,7 @@ pub(crate) fn faults_show_the_events_that_linux_would(Scene { host, kernel, othe
             (8 + 20 + 16) * 8
         );
         host.run(&format!("nft 'add table bridge once; add chain bridge once on {{ type filter hook forward priority 0; }}; add rule bridge once on {rule}'"));
-        let (mut server, mut client) = start("server", "");
+        let (mut server, mut client) = start("server", if name == "drep" { "leave" } else { "" });
         let theirs = [server.until("server ").0, client.until("client ").0];
         host.run("nft delete table bridge once");
         check(&format!("drop:{name}@1"), "", &theirs);

@@ -59,7 +59,7 @@ fn qp_type(name: String) -> QpType {
     }
 }
 
-fn parse_number(text: &str) -> Result<u64, String> {
+pub(crate) fn parse_number(text: &str) -> Result<u64, String> {
     let number =
         text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u64::from_str_radix(hex, 16));
     number.map_err(|error| error.to_string())
@@ -82,7 +82,7 @@ fn parse_mtu(text: &str) -> Result<Mtu, &'static str> {
     text.parse().ok().and_then(Mtu::of_bytes).ok_or("use 256, 512, 1024, 2048 or 4096")
 }
 
-fn parse_hex(text: &str) -> Result<Box<[u8]>, &'static str> {
+pub(crate) fn parse_hex(text: &str) -> Result<Box<[u8]>, &'static str> {
     let digits = text.replace([' ', ':'], "");
     const_hex::decode(digits)
         .map(Vec::into)

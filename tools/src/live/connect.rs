@@ -4,119 +4,212 @@ use std::convert::Infallible;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use anyhow::bail;
-use rdma_cep::mad::{IpCmHeader, Kind};
+use anyhow::{anyhow, bail};
+use rdma_cep::mad::{IpCmHeader, Kind, ServiceLevel};
 use rdma_cep::{
-    CallError, Cid, Config, ConnectParams, DisconnectReason, Endpoint, Error, Outcome, Target,
+    CallError, Cid, Config, ConnectParams, Connection, DisconnectReason, Endpoint, Error, Outcome,
+    Qpn, RejectParams, Reply, Target,
 };
 
-use super::link::{self, Recording, Side};
+use super::exec::{Exec, Facts};
+use super::link::{self, Opened, Recording, Side};
 use super::report::{Report, Subject};
 use super::runtime::{SHUTDOWN_LIMIT, Stop};
 use crate::cli::{ConnectArgs, Misuse, Via};
 
+/// `--reconnect` waits the first of these after a connection, and twice as long after each failure.
+const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(5)];
+
+struct Client {
+    args: ConnectArgs,
+    endpoint: Endpoint,
+    target: Option<Target>,
+    pdata: Vec<u8>,
+    report: Report,
+    exec: Option<Exec>,
+    recording: Option<Recording>,
+    stop: Stop,
+}
+
 pub(crate) async fn run(args: ConnectArgs) -> anyhow::Result<()> {
     let pdata = args.offer.pdata(Kind::Req, Kind::Req.pdata_len() - IpCmHeader::LEN)?;
-    if args.traffic_class.is_some() && args.offer.link.via == Via::Socket {
-        return Err(
-            Misuse("the socket CM has no traffic class: use --via udp or umad".into()).into()
-        );
+    let has_class = args.traffic_class.is_some() || args.service_level.is_some();
+    if has_class && args.offer.link.via == Via::Socket {
+        bail!(Misuse(
+            "the socket CM has no traffic class or service level: use --via udp or umad".into()
+        ));
     }
     let (side, mut recording) =
         (Side::Connecting { peer: args.address, from: args.from }, Recording::default());
-    let (provider, target) = link::open_provider(&args.offer, side, &mut recording)?;
+    let Opened { provider, target, neighbours } =
+        link::open_provider(&args.offer, side, &mut recording)?;
     let mut config = Config::default();
     config.max_wait = config.max_wait.max(args.timeout.unwrap_or_default());
     config.keepalive = args.offer.keepalive;
-    let endpoint = Endpoint::on_tokio(provider, config)?;
-    let report = Report::new(args.offer.json);
-    let result = converse(&endpoint, &args, target.as_ref(), &pdata, report, recording).await;
+    let (endpoint, report) = (Endpoint::on_tokio(provider, config)?, Report::new(args.offer.json));
+    let exec = (args.offer.exec.clone()).map(|program| Exec {
+        program,
+        neighbours,
+        endpoint: endpoint.clone(),
+        report,
+    });
+    let (recording, stop) = (Some(recording), Stop::new()?);
+    let mut client = Client { args, endpoint, target, pdata, report, exec, recording, stop };
+    let result = match client.args.reconnect {
+        true => client.keep_connecting().await,
+        false => client.converse().await,
+    };
     if report.json {
-        report.counters(&endpoint.counters())?;
+        report.counters(&client.endpoint.counters())?;
     }
     result
 }
 
-async fn converse(
-    endpoint: &Endpoint,
-    args: &ConnectArgs,
-    target: Option<&Target>,
-    pdata: &[u8],
-    report: Report,
-    recording: Recording,
-) -> anyhow::Result<()> {
-    let (mut stop, qpn) = (Stop::new()?, args.offer.qpn());
-    let qp = args.offer.qp;
-    let mut params = ConnectParams::new(qpn)
-        .pdata(pdata)
-        .traffic_class(args.traffic_class.unwrap_or(0))
-        .initiator_depth(qp.initiator_depth)
-        .responder_resources(qp.responder_resources)
-        .retry_count(args.retry_count)
-        .rnr_retry_count(qp.rnr_retry_count)
-        .qp_type(qp.qp_type.unwrap_or_default());
-    params = qp.psn.into_iter().fold(params, ConnectParams::psn);
-    params = qp.mtu.into_iter().fold(params, ConnectParams::mtu);
-    params = args.timeout.into_iter().fold(params, ConnectParams::timeout);
-    let mut connecting = match target {
-        Some(target) => endpoint.connect_to(target, &params),
-        None => endpoint.connect(args.address, &params),
-    };
-    let cid = connecting.cid();
-    if cid.is_some() {
-        recording.keep()?;
-    }
-    let answer = async {
-        tokio::select! {
-            result = &mut connecting => result,
-            never = say_if_unreachable(endpoint, cid) => match never {},
-        }
-    };
-    let Some(result) = stop.unless_signalled(answer).await else {
-        bail!("interrupted before {} answered", args.address);
-    };
-    let connection = match (result, cid) {
-        (Ok(connection), _) => connection,
-        (Err(Error::Ended(ending)), Some(cid)) => {
-            // As text, the error line says it all, unless the peer had something to add.
-            let has_words =
-                ending.pdata.is_some_and(|pdata| pdata.data().iter().any(|&byte| byte != 0));
-            if report.json || has_words {
-                report.ended(endpoint, Subject { cid, peer: args.address }, ending.outcome)?;
+impl Client {
+    async fn keep_connecting(&mut self) -> anyhow::Result<()> {
+        let [shortest, longest] = PAUSES;
+        let mut pause = shortest;
+        while !self.stop.has_come() {
+            match self.converse().await {
+                Ok(()) => pause = shortest,
+                // Trying again would mend neither a wrong flag nor a closed output.
+                Err(error) if error.is::<Misuse>() || error.is::<io::Error>() => return Err(error),
+                Err(_) if self.stop.has_come() => {}
+                Err(error) => {
+                    pause = longest.min(2 * pause);
+                    writeln!(io::stderr(), "cepctl: {error:#}; trying again in {pause:?}")?;
+                }
             }
-            return Err(Error::Ended(ending).into());
+            if !self.stop.has_come() {
+                self.stop.unless_signalled(tokio::time::sleep(pause)).await;
+            }
         }
-        (Err(Error::Call(CallError::Invalid(why))), _) => {
-            return Err(Misuse(why.into()).into());
-        }
-        (Err(error), _) => return Err(error.into()),
-    };
-    let subject = Subject { cid: connection.cid(), peer: args.address };
-    report.offer(subject, connection.pdata())?;
-    report.established(&connection, qpn)?;
-
-    if !args.hold.is_zero() {
-        stop.unless_signalled(tokio::time::timeout(args.hold, connection.disconnected())).await;
+        Ok(())
     }
-    // Linux sends its DREP only when its application lets go, so none coming is no failure.
-    let closing =
-        tokio::time::timeout(args.timeout.unwrap_or(SHUTDOWN_LIMIT), connection.disconnect());
-    let outcome = stop
-        .unless_signalled(closing)
-        .await
-        .and_then(Result::ok)
-        .unwrap_or(Ok(Outcome::Disconnected))?;
-    let why = connection.disconnect_reason().unwrap_or(DisconnectReason::NoAnswer);
-    report.closed(endpoint, subject, outcome, Some(why))?;
-    match outcome {
-        Outcome::Disconnected if why == DisconnectReason::Keepalive => {
-            bail!(
-                "{} stopped answering the keepalive: check the host and the network",
-                args.address
-            )
+
+    /// Follows one connection from its REQ to its end.
+    async fn converse(&mut self) -> anyhow::Result<()> {
+        let qpn = self.args.offer.qpn();
+        let reply = self.request(qpn).await?;
+        let subject = Subject { cid: reply.cid(), peer: self.args.address };
+        self.report.offer(subject, reply.pdata())?;
+        let facts = self.consult(&reply, subject, qpn).await?;
+        let confirmed = reply.confirm();
+        let (outcome, why) = match &confirmed {
+            Ok(connection) => {
+                self.report.established(connection, qpn)?;
+                let outcome = self.hold(connection).await?;
+                (
+                    outcome,
+                    Some(connection.disconnect_reason().unwrap_or(DisconnectReason::NoAnswer)),
+                )
+            }
+            Err(error) => (error.outcome().unwrap_or(Outcome::Broken), None),
+        };
+        if let Some((exec, facts)) = self.exec.as_ref().zip(facts) {
+            self.stop.unless_signalled(exec.tell_end(&facts, outcome, why)).await.transpose()?;
         }
-        Outcome::Disconnected => Ok(()),
-        outcome => bail!("the connection to {} ended: {outcome}", args.address),
+        self.report.closed(&self.endpoint, subject, outcome, why)?;
+        let peer = subject.peer;
+        match (outcome, why) {
+            (Outcome::Disconnected, Some(DisconnectReason::Keepalive)) => {
+                bail!("{peer} stopped answering the keepalive: check the host and the network")
+            }
+            (Outcome::Disconnected, _) => Ok(()),
+            _ => bail!("the connection to {peer} ended: {outcome}"),
+        }
+    }
+
+    fn params(&self, qpn: Qpn) -> ConnectParams<'_> {
+        let (args, qp) = (&self.args, self.args.offer.qp);
+        let class = args.traffic_class.unwrap_or(0);
+        let level = args.service_level.or(args
+            .offer
+            .card
+            .vlan
+            .map(|_| ServiceLevel::of_traffic_class(class)));
+        let mut params = ConnectParams::new(qpn)
+            .pdata(&self.pdata)
+            .traffic_class(class)
+            .initiator_depth(qp.initiator_depth)
+            .responder_resources(qp.responder_resources)
+            .retry_count(args.retry_count)
+            .rnr_retry_count(qp.rnr_retry_count)
+            .qp_type(qp.qp_type.unwrap_or_default());
+        params = level.into_iter().fold(params, ConnectParams::service_level);
+        params = qp.psn.into_iter().fold(params, ConnectParams::psn);
+        params = qp.mtu.into_iter().fold(params, ConnectParams::mtu);
+        args.timeout.into_iter().fold(params, ConnectParams::timeout)
+    }
+
+    async fn request(&mut self, qpn: Qpn) -> anyhow::Result<Reply> {
+        let (endpoint, peer, params) = (&self.endpoint, self.args.address, self.params(qpn));
+        let mut connecting = match &self.target {
+            Some(target) => endpoint.start_connect_to(target, &params),
+            None => endpoint.start_connect(peer, &params),
+        };
+        let cid = connecting.cid();
+        self.recording.take_if(|_| cid.is_some()).map(Recording::keep).transpose()?;
+        let answer = async {
+            tokio::select! {
+                result = &mut connecting => result,
+                never = say_if_unreachable(endpoint, cid) => match never {},
+            }
+        };
+        let answer = self.stop.unless_signalled(answer).await;
+        match (answer.ok_or_else(|| anyhow!("interrupted before {peer} answered"))?, cid) {
+            (Err(Error::Ended(ending)), Some(cid)) => {
+                // As text, the error line says it all, unless the peer had something to add.
+                let has_words =
+                    ending.pdata.is_some_and(|pdata| pdata.data().iter().any(|&byte| byte != 0));
+                if self.report.json || has_words {
+                    self.report.ended(endpoint, Subject { cid, peer }, ending.outcome)?;
+                }
+                Err(Error::Ended(ending).into())
+            }
+            (Err(Error::Call(CallError::Invalid(why))), _) => Err(Misuse(why.into()).into()),
+            (result, _) => Ok(result?),
+        }
+    }
+
+    /// Runs the program of `--exec`, and gives what it was told. If it fails, the reply is rejected.
+    async fn consult(
+        &mut self,
+        reply: &Reply,
+        subject: Subject,
+        qpn: Qpn,
+    ) -> anyhow::Result<Option<Facts>> {
+        let Some(exec) = &self.exec else { return Ok(None) };
+        reply.hold_drep()?;
+        let facts =
+            Facts { subject, local: reply.local_addr(), qpn, attrs: reply.flat_qp_attrs()? };
+        let output = self.stop.unless_signalled(exec.ask("reply", &facts, || reply.delay())).await;
+        let Err(error) = output.unwrap_or_else(|| Err(anyhow!("interrupted"))) else {
+            return Ok(Some(facts));
+        };
+        reply.reject(&RejectParams::new())?;
+        self.report.ended(&self.endpoint, subject, Outcome::Cancelled)?;
+        bail!("the reply is rejected: {error:#}")
+    }
+
+    /// Stays connected for as long as the flags say, and then disconnects.
+    async fn hold(&mut self, connection: &Connection) -> Result<Outcome, Error> {
+        let time = self.args.hold.unwrap_or(if self.args.reconnect {
+            Duration::MAX
+        } else {
+            Duration::ZERO
+        });
+        if !time.is_zero() {
+            let held = tokio::time::timeout(time, connection.disconnected());
+            if let Some(Ok(outcome)) = self.stop.unless_signalled(held).await {
+                return outcome;
+            }
+        }
+        // Linux sends its DREP only when its application lets go, so none coming is no failure.
+        let limit = self.args.timeout.unwrap_or(SHUTDOWN_LIMIT);
+        let closing =
+            self.stop.unless_signalled(tokio::time::timeout(limit, connection.disconnect()));
+        closing.await.and_then(Result::ok).unwrap_or(Ok(Outcome::Disconnected))
     }
 }
 

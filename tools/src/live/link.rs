@@ -6,10 +6,12 @@ use std::path::Path;
 
 use anyhow::bail;
 use rdma_cep::mad::{Gid, roce};
-use rdma_cep::transport::{self, OutputFile, Tap, Transport, Udp, UdpOptions};
+use rdma_cep::transport::{
+    self, Card, Ethernet, Neighbours, OutputFile, Tap, Transport, Udp, UdpOptions,
+};
 use rdma_cep::{Provider, SocketCm, Target};
 
-use crate::cli::{LinkArgs, Misuse, OfferArgs, Via};
+use crate::cli::{CardArgs, LinkArgs, Misuse, OfferArgs, Via};
 
 /// Which end we are.
 #[derive(Clone, Copy)]
@@ -95,9 +97,26 @@ pub(crate) fn open_transport(
             refuse_udp_flags(args)?;
             transport::Via::Umad.open(umad_address(side)?, &udp, args.pkey)?
         }
-        Via::Socket => bail!(Misuse("this command sends MADs: use --via udp or --via umad".into())),
+        Via::Socket | Via::Ethernet => bail!(only_udp_or_umad()),
     };
     Ok(recording.tap(transport, args.pcap.as_deref())?)
+}
+
+pub(crate) fn only_udp_or_umad() -> Misuse {
+    Misuse("only `listen` and `connect` have that transport: use --via udp or --via umad".into())
+}
+
+/// `None` for any other transport.
+fn open_ethernet(args: &OfferArgs, side: Side) -> anyhow::Result<Option<Ethernet>> {
+    match (args.link.via, &args.card) {
+        (Via::Ethernet, CardArgs { interface: Some(interface), mac: Some(mac), vlan, gateway }) => {
+            refuse_udp_flags(&args.link).and(refuse_stray_pkey(&args.link, side))?;
+            let card = Card::new(side.ip(), *mac, *vlan, *gateway);
+            Ok(Some(Ethernet::open(interface, card.map_err(|error| Misuse(error.to_string()))?)?))
+        }
+        (_, CardArgs { interface: None, mac: None, vlan: None, gateway: None }) => Ok(None),
+        _ => bail!(Misuse("--interface, --mac, --vlan and --gateway need --via ethernet".into())),
+    }
 }
 
 /// Without `--from`, the port is the one that has the address which routes to the peer.
@@ -124,47 +143,54 @@ pub(crate) fn refuse_udp_flags(args: &LinkArgs) -> Result<(), Misuse> {
     Ok(())
 }
 
-/// With a raw service ID, a connect also needs the target that it names.
+/// What `listen` and `connect` run on.
+pub(crate) struct Opened {
+    pub(crate) provider: Provider,
+    /// With a raw service ID, a connect needs the target that it names.
+    pub(crate) target: Option<Target>,
+    pub(crate) neighbours: Option<Neighbours>,
+}
+
 pub(crate) fn open_provider(
     args: &OfferArgs,
     side: Side,
     recording: &mut Recording,
-) -> anyhow::Result<(Provider, Option<Target>)> {
-    match (args.link.via, args.gid, &args.link.pcap) {
-        (Via::Socket, _, Some(_)) => Err(Misuse(
-            "--pcap records MADs, and the socket CM has none: capture its TCP with tcpdump".into(),
-        )
-        .into()),
-        (Via::Socket, gid, None) => {
-            refuse_udp_flags(&args.link)?;
-            refuse_stray_pkey(&args.link, side)?;
-            let socket = SocketCm::new(side.ip());
-            if args.qp.service_id.is_some() {
-                return Err(Misuse(
-                    "the socket CM has no service IDs: use --via udp or umad".into(),
-                )
-                .into());
-            }
-            Ok((
-                gid.into_iter()
-                    .fold(socket, |socket, gid| socket.gid(Gid::new(gid.octets())))
-                    .into(),
-                None,
-            ))
+) -> anyhow::Result<Opened> {
+    let ethernet = open_ethernet(args, side)?;
+    let neighbours = ethernet.as_ref().map(Ethernet::neighbours);
+    let mut transport = match (args.link.via, ethernet) {
+        (Via::Socket, _) => {
+            return Ok(Opened {
+                provider: socket_cm(args, side)?.into(),
+                target: None,
+                neighbours,
+            });
         }
-        (_, Some(_), _) => Err(Misuse("--gid applies only to --via socket".into()).into()),
-        (_, None, _) => {
-            let mut transport = open_transport(&args.link, side, recording)?;
-            let (Some(service), Side::Connecting { peer, .. }) = (args.qp.service_id, side) else {
-                return Ok((transport.into(), None));
-            };
-            let route = transport.route(peer.ip())?;
-            // Only a service of the IP CM takes its header.
-            let target = match service.port() {
-                None if route.is_roce() => Target::roce(route, service),
-                _ => Target::along(&route, fastrand::u16(49152..), peer.port()).service(service),
-            };
-            Ok((transport.into(), Some(target)))
-        }
+        _ if args.gid.is_some() => bail!(Misuse("--gid applies only to --via socket".into())),
+        (_, Some(ethernet)) => recording.tap(Box::new(ethernet), args.link.pcap.as_deref())?,
+        (_, None) => open_transport(&args.link, side, recording)?,
+    };
+    let mut target = None;
+    if let (Some(service), Side::Connecting { peer, .. }) = (args.qp.service_id, side) {
+        let route = transport.route(peer.ip())?;
+        // Only a service of the IP CM takes its header.
+        target = Some(match service.port() {
+            None if route.is_roce() => Target::roce(route, service),
+            _ => Target::along(&route, fastrand::u16(49152..), peer.port()).service(service),
+        });
     }
+    Ok(Opened { provider: transport.into(), target, neighbours })
+}
+
+fn socket_cm(args: &OfferArgs, side: Side) -> Result<SocketCm, Misuse> {
+    if args.link.pcap.is_some() {
+        let why = "--pcap records MADs, and the socket CM has none: capture its TCP with tcpdump";
+        return Err(Misuse(why.into()));
+    }
+    refuse_udp_flags(&args.link).and(refuse_stray_pkey(&args.link, side))?;
+    if args.qp.service_id.is_some() {
+        return Err(Misuse("the socket CM has no service IDs: use --via udp or umad".into()));
+    }
+    let gid = args.gid.map(|gid| Gid::new(gid.octets()));
+    Ok(gid.into_iter().fold(SocketCm::new(side.ip()), SocketCm::gid))
 }

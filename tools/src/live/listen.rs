@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use rdma_cep::mad::{Kind, Rej, RejectReason, Req};
+use rdma_cep::mad::{Kind, Psn, Rej, RejectReason, Req};
 use rdma_cep::{
-    AcceptParams, Config, Connection, Endpoint, Listener, Outcome, Qpn, RejectParams, Request, Wait,
+    AcceptParams, Config, Connection, DisconnectReason, Endpoint, Listener, Outcome, Qpn,
+    RejectParams, Request, Wait,
 };
 use tokio::sync::watch;
 
-use super::link::{self, Recording, Side};
+use super::exec::{Choice, Exec, Facts};
+use super::link::{self, Opened, Recording, Side};
 use super::metrics;
 use super::report::{Report, Subject};
 use super::runtime::{SHUTDOWN_LIMIT, Stop};
@@ -25,8 +27,18 @@ struct Service {
     reject: bool,
     delay: Option<Duration>,
     qp: QpArgs,
+    exec: Option<Exec>,
     /// Cuts the delays short.
     closing: watch::Sender<bool>,
+}
+
+/// A request that has its REP.
+struct Accepted {
+    /// It holds the cid, and with it the data of a REJ.
+    wait: Wait<Connection>,
+    qpn: Qpn,
+    /// What the program of `--exec` was told.
+    facts: Option<Box<Facts>>,
 }
 
 impl Service {
@@ -34,27 +46,33 @@ impl Service {
     /// is in a box, which goes once it is made.
     fn answer(&self, request: Request, qpn: Qpn) -> impl Future<Output = anyhow::Result<()>> {
         let subject = Subject { cid: request.cid(), peer: request.peer_addr() };
-        let (Self { endpoint, report, .. }, decision) =
-            (self, Box::pin(self.decide(request, subject, qpn)));
+        let decision = Box::pin(self.decide(request, subject, qpn));
         async move {
-            let connection = {
-                // The wait holds the cid, and with it the data of a REJ.
-                let Some(mut accepting) = decision.await? else { return Ok(()) };
-                match (&mut accepting).await {
-                    Ok(connection) => connection,
-                    Err(error) => {
-                        return Ok(report.ended(
-                            endpoint,
-                            subject,
-                            error.outcome().ok_or(error)?,
-                        )?);
-                    }
+            let Some(Accepted { mut wait, qpn, facts }) = decision.await? else { return Ok(()) };
+            let connection = match (&mut wait).await {
+                Ok(connection) => connection,
+                Err(error) => {
+                    return self.finish(subject, facts, error.outcome().ok_or(error)?, None).await;
                 }
             };
-            report.established(&connection, qpn)?;
+            drop(wait);
+            self.report.established(&connection, qpn)?;
             let outcome = connection.disconnected().await?;
-            Ok(report.closed(endpoint, subject, outcome, connection.disconnect_reason())?)
+            self.finish(subject, facts, outcome, connection.disconnect_reason()).await
         }
+    }
+
+    async fn finish(
+        &self,
+        subject: Subject,
+        facts: Option<Box<Facts>>,
+        outcome: Outcome,
+        why: Option<DisconnectReason>,
+    ) -> anyhow::Result<()> {
+        if let Some((exec, facts)) = self.exec.as_ref().zip(facts) {
+            Box::pin(exec.tell_end(&facts, outcome, why)).await?;
+        }
+        Ok(self.report.closed(&self.endpoint, subject, outcome, why)?)
     }
 
     /// Accepts, or with `None` has refused. It reads the private data by cid, which keeps no copy.
@@ -63,7 +81,7 @@ impl Service {
         request: Request,
         subject: Subject,
         qpn: Qpn,
-    ) -> anyhow::Result<Option<Wait<Connection>>> {
+    ) -> anyhow::Result<Option<Accepted>> {
         if let Some(offered) = self.endpoint.get_pdata_of(subject.cid, Kind::Req)? {
             self.report.offer(subject, &offered)?;
         }
@@ -74,9 +92,56 @@ impl Service {
                 Box::pin(tokio::time::timeout(delay, closing.wait_for(|closing| *closing))).await;
         }
         if self.reject || objection.is_some() {
-            return self.refuse(request, subject, objection).map(|()| None);
+            return self.refuse(request, subject, objection, &self.pdata).map(|()| None);
         }
-        Ok(Some(request.accept(&self.offer(qpn))))
+        match &self.exec {
+            Some(exec) => Box::pin(self.consult(exec, request, subject, qpn)).await,
+            None => Ok(Some(Accepted { wait: request.accept(&self.offer(qpn)), qpn, facts: None })),
+        }
+    }
+
+    /// Lets the program of `--exec` decide.
+    async fn consult(
+        &self,
+        exec: &Exec,
+        request: Request,
+        subject: Subject,
+        qpn: Qpn,
+    ) -> anyhow::Result<Option<Accepted>> {
+        let refuse = |request, error| {
+            exec.complain(subject, &error)?;
+            self.refuse(request, subject, None, &[]).map(|()| None)
+        };
+        let mut attrs = match request.hold_drep().and_then(|()| request.flat_qp_attrs()) {
+            Ok(attrs) => attrs,
+            Err(error) => return refuse(request, error.into()),
+        };
+        // The program must see what the REP will say.
+        attrs.rq_psn = self.qp.psn.map_or(attrs.rq_psn, Psn::get);
+        attrs.max_rd_atomic = attrs.max_rd_atomic.min(self.qp.initiator_depth);
+        attrs.max_dest_rd_atomic = attrs.max_dest_rd_atomic.min(self.qp.responder_resources);
+        let mut facts = Box::new(Facts { subject, local: request.local_addr(), qpn, attrs });
+        let output = match exec.ask("request", &facts, || request.delay()).await {
+            Ok(output) => output,
+            Err(error) => return refuse(request, error),
+        };
+        let (request, error) = match Choice::parse(&output) {
+            Ok(Choice { qpn, psn, pdata }) => {
+                facts.qpn = qpn.unwrap_or(facts.qpn);
+                facts.attrs.rq_psn = psn.map_or(facts.attrs.rq_psn, Psn::get);
+                let params = self.offer(facts.qpn).pdata(pdata.as_ref().unwrap_or(&self.pdata));
+                match request.try_accept(&psn.into_iter().fold(params, AcceptParams::psn)) {
+                    Ok(wait) => {
+                        return Ok(Some(Accepted { wait, qpn: facts.qpn, facts: Some(facts) }));
+                    }
+                    Err(refused) => (refused.handle, refused.error.into()),
+                }
+            }
+            Err(error) => (request, error),
+        };
+        // The program has succeeded, and so may have a QP to stop.
+        refuse(request, error)?;
+        Ok(exec.tell_end(&facts, Outcome::Cancelled, None).await.map(|()| None)?)
     }
 
     /// Warns of what Linux would hold against a request, and gives the reason if our flags refuse it.
@@ -106,6 +171,7 @@ impl Service {
         request: Request,
         subject: Subject,
         reason: Option<RejectReason>,
+        pdata: &[u8],
     ) -> anyhow::Result<()> {
         // The peer may have given up while we waited.
         let withdrawal = self
@@ -116,9 +182,7 @@ impl Service {
             return Ok(self.report.ended(&self.endpoint, subject, Outcome::Refused(reason))?);
         }
         request.reject(
-            &reason.map_or(RejectParams::new().pdata(&self.pdata), |it| {
-                RejectParams::new().reason(it)
-            }),
+            &reason.map_or(RejectParams::new().pdata(pdata), |it| RejectParams::new().reason(it)),
         )?;
         Ok(self.report.ended(
             &self.endpoint,
@@ -135,7 +199,9 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
     config.backlog = args.backlog.map_or(config.backlog, |backlog| backlog as usize);
     config.keepalive = args.offer.keepalive;
     let (side, mut recording) = (Side::Listening(args.address), Recording::default());
-    let (provider, _) = link::open_provider(&args.offer, side, &mut recording)?;
+    config.read_depth = args.offer.qp.initiator_depth.max(args.offer.qp.responder_resources);
+    let Opened { provider, neighbours, .. } =
+        link::open_provider(&args.offer, side, &mut recording)?;
     let endpoint = Endpoint::on_tokio(provider, config)?;
     let listener = match args.offer.qp.service_id {
         Some(service) => endpoint.listen_on(service)?,
@@ -151,7 +217,14 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
     report.listening(listener.local_addr(), metrics)?;
 
     let closing = watch::Sender::new(false);
+    let exec = (args.offer.exec.clone()).map(|program| Exec {
+        program,
+        neighbours,
+        endpoint: endpoint.clone(),
+        report,
+    });
     let service = Service {
+        exec,
         endpoint,
         report,
         pdata,

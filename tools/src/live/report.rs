@@ -147,13 +147,7 @@ impl Report {
         let why = why.filter(|_| outcome == Outcome::Disconnected);
         let last = endpoint.get_pdata(subject.cid).ok().flatten();
         let pdata = last.filter(|pdata| matches!(pdata.kind(), Kind::Rej | Kind::Dreq));
-        let (event, reason) = match outcome {
-            Outcome::Rejected | Outcome::Refused(_) => ("rejected", outcome.reject_reason()),
-            Outcome::Cancelled => ("rejected", Some(RejectReason::CONSUMER)),
-            Outcome::Unreachable | Outcome::TimedOut => ("timed_out", None),
-            Outcome::NoPath(_) => ("no_path", None),
-            _ => ("disconnected", None),
-        };
+        let (event, reason) = event_of(outcome);
         let words = || {
             let what = match (outcome, why) {
                 (Outcome::Cancelled, _) => "rejected by us".into(),
@@ -175,7 +169,7 @@ impl Report {
                 pdata.as_ref().map_or(Value::Absent, |pdata| Value::Bytes(pdata.data())),
             );
             if let Some(why) = why {
-                object.value("why", key_of(why));
+                object.value("why", why.name());
             }
             if let Outcome::NoPath(error) = outcome {
                 object.value("why", key_of_path_error(error));
@@ -199,14 +193,14 @@ impl Report {
     }
 }
 
-fn key_of(why: DisconnectReason) -> &'static str {
-    match why {
-        DisconnectReason::ByPeer => "peer",
-        DisconnectReason::ByUs => "us",
-        DisconnectReason::NoAnswer => "no_answer",
-        DisconnectReason::Stale => "stale",
-        DisconnectReason::Keepalive => "keepalive",
-        _ => "other",
+/// The `event` of a connection's last line, and the reason of its REJ.
+pub(super) fn event_of(outcome: Outcome) -> (&'static str, Option<RejectReason>) {
+    match outcome {
+        Outcome::Rejected | Outcome::Refused(_) => ("rejected", outcome.reject_reason()),
+        Outcome::Cancelled => ("rejected", Some(RejectReason::CONSUMER)),
+        Outcome::Unreachable | Outcome::TimedOut => ("timed_out", None),
+        Outcome::NoPath(_) => ("no_path", None),
+        _ => ("disconnected", None),
     }
 }
 

@@ -13,7 +13,12 @@ pub(crate) fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> any
 }
 
 /// SIGINT, SIGTERM and SIGHUP, caught from the moment that this is made.
-pub(crate) struct Stop(Signal, Signal, Option<Signal>);
+pub(crate) struct Stop {
+    interrupt: Signal,
+    terminate: Signal,
+    hangup: Option<Signal>,
+    has_come: bool,
+}
 
 /// Whether SIGHUP is ignored, as under `nohup`.
 fn ignores_hangups() -> Option<bool> {
@@ -26,16 +31,25 @@ impl Stop {
     pub(crate) fn new() -> io::Result<Self> {
         let hangup =
             (ignores_hangups() != Some(true)).then(|| signal(SignalKind::hangup())).transpose()?;
-        Ok(Self(signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, hangup))
+        let (interrupt, terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        Ok(Self { interrupt, terminate, hangup, has_come: false })
+    }
+
+    /// Whether a signal has cut some work short.
+    pub(crate) fn has_come(&self) -> bool {
+        self.has_come
     }
 
     /// Runs `work`, or gives `None` at the next signal.
     pub(crate) async fn unless_signalled<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
-        tokio::select! {
-            _ = self.0.recv() => None,
-            _ = self.1.recv() => None,
-            Some(()) = async { self.2.as_mut()?.recv().await } => None,
+        let result = tokio::select! {
+            _ = self.interrupt.recv() => None,
+            _ = self.terminate.recv() => None,
+            Some(()) = async { self.hangup.as_mut()?.recv().await } => None,
             result = work => Some(result),
-        }
+        };
+        self.has_come |= result.is_none();
+        result
     }
 }

@@ -1,11 +1,11 @@
 //! `cepctl`, as a script would use it.
 
 mod check;
-mod check_client;
 mod connections;
 mod decode;
 mod encode;
 mod evidence;
+mod exec;
 mod explain;
 mod flood;
 mod forms;

@@ -1,30 +1,33 @@
-"""Our manager as the peer of responder.v, on simulated time: `python test_responder.py`.
+"""Our manager as the peer of responder.v, at 250 MHz: `python test_responder.py`.
 
 It needs Icarus Verilog, and `pip install cocotb`.
 """
 
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import cocotb
 from cocotb.clock import Clock
 from cocotb.triggers import FallingEdge
 from cocotb.utils import get_sim_time
-from cocotb_tools.runner import get_results, get_runner
+from cocotb_tools.check_results import get_results
+from cocotb_tools.runner import get_runner
 
-from rdma_cep import Manager
+from rdma_cep import Event, Manager, Message
 
 US, DUT = "192.0.2.1", "192.0.2.2"
 
 
-def now():
+def now() -> int:
     return int(get_sim_time("ns"))
 
 
-async def next_event(dut, manager, drop):
+async def next_event(dut: Any, manager: Manager, drop: Callable[[Message], bool]) -> Event:
     """Carries MADs both ways, one each cycle, until the manager has an event."""
-    outgoing = []
+    outgoing: list[Message] = []
     while True:
         await FallingEdge(dut.clock)
         if dut.out_valid.value:
@@ -38,29 +41,29 @@ async def next_event(dut, manager, drop):
             return event
 
 
-@cocotb.test(timeout_time=5, timeout_unit="sec")
-async def the_first_request_is_lost_and_the_second_connects(dut):
+@cocotb.test(timeout_time=20, timeout_unit="us")
+async def the_first_request_is_lost_and_the_second_connects(dut: Any) -> None:
     dut.in_valid.value = 0
-    Clock(dut.clock, 1, "ms").start()
-    manager, sent = Manager(seed=1, response_timeout=14), []
+    Clock(dut.clock, 4, "ns").start()
+    # These times are exponents. A REQ is repeated after the response timeout and two packet lives: 12 µs.
+    manager, sent = Manager(seed=1, response_timeout=0), []
 
-    def drop_the_first(mad):
+    def drop_the_first(mad: Message) -> bool:
         sent.append(mad.kind)
-        dut._log.info("%s is %s", mad.kind, "dropped" if len(sent) == 1 else "sent")
+        cocotb.log.info("%s is %s", mad.kind, "dropped" if len(sent) == 1 else "sent")
         return len(sent) == 1
 
-    cid = manager.connect(now(), f"{US}:50000", f"{DUT}:7471", qpn=0x11)
-    retry_at = manager.deadline
+    cid = manager.connect(now(), f"{US}:50000", f"{DUT}:7471", qpn=0x11, packet_life=0, ack_timeout=1)
     assert (await next_event(dut, manager, drop_the_first)).kind == "reply"
-    assert now() > retry_at and manager.get_pdata(cid).startswith(b"verilog\0")
+    assert now() > 12_000 and (manager.get_pdata(cid) or b"").startswith(b"verilog\0")
     attrs = manager.qp_attrs(cid)
-    assert (attrs.dest_qp_num, attrs.sq_psn, dut.peer_qpn.value) == (0x22, 0x1000, 0x11)
+    assert (attrs.dest_qp_num, attrs.sq_psn, attrs.timeout, dut.peer_qpn.value) == (0x22, 0x1000, 1, 0x11)
 
     manager.confirm(now(), cid)
     assert (await next_event(dut, manager, drop_the_first)).kind == "established"
     assert dut.connected.value
     manager.disconnect(now(), cid)
-    assert (await next_event(dut, manager, drop_the_first)).outcome == "disconnected"
+    assert (await next_event(dut, manager, drop_the_first)).why == "us"
     assert sent == ["REQ", "REQ", "RTU", "DREQ"] and not dut.connected.value
 
 

@@ -11,8 +11,8 @@ use crate::driver::engine::Engine;
 use crate::driver::input::Batch;
 use crate::endpoint::error::Error;
 use crate::{
-    AcceptParams, AnswerParams, CallError, Cid, ConnectParams, Counters, DisconnectReason, Event,
-    EventKind, Instant, ListenParams, Manager, PrivateData, QpAttrs, QpStage, RejectParams,
+    AcceptParams, AnswerParams, CallError, Cid, Config, ConnectParams, Counters, DisconnectReason,
+    Event, EventKind, Instant, ListenParams, Manager, PrivateData, QpAttrs, QpStage, RejectParams,
     ResolveParams, Target,
 };
 
@@ -96,6 +96,12 @@ impl Backend for MadBackend {
 
     fn reject(&mut self, cid: Cid, params: &RejectParams<'_>) -> Result<(), CallError> {
         self.engine.manager.reject(self.now, cid, params)
+    }
+
+    fn delay(&mut self, cid: Cid) -> Result<(), CallError> {
+        let manager = &mut self.engine.manager;
+        let timeout = manager.config().service_timeout.or(Config::default().service_timeout);
+        timeout.map_or(Ok(()), |timeout| manager.delay(self.now, cid, timeout, &[]))
     }
 
     fn answer(&mut self, cid: Cid, params: &AnswerParams<'_>) -> Result<(), CallError> {

@@ -22,6 +22,7 @@ pub(crate) struct Entry {
     pub(crate) peer: PeerId,
     /// The listener that took its request, if the peer began it.
     pub(crate) listener: Option<Cid>,
+    pub(crate) user_data: usize,
     pub(crate) queued_events: u32,
     /// The first messages that found no room in a reserved send queue.
     pub(crate) owed: Owed,

@@ -24,6 +24,7 @@ pub(crate) struct Listener {
     pub(crate) backlog: usize,
     /// How many of its requests the application has yet to answer.
     pub(crate) unanswered: u32,
+    pub(crate) user_data: usize,
 }
 
 impl Listener {
@@ -83,6 +84,7 @@ impl Listeners {
             pattern: pattern.into(),
             backlog: params.backlog.unwrap_or(default_backlog).max(1),
             unanswered: 0,
+            user_data: 0,
         };
         if self.of_service(listener.service).any(|other| listener.clashes_with(other)) {
             return Err(CallError::ServiceInUse(listener.service));
@@ -102,6 +104,10 @@ impl Listeners {
 
     pub(crate) fn get(&self, cid: Cid) -> Option<&Listener> {
         self.all.get(cid.listener_index()?).filter(|listener| listener.cid == cid)
+    }
+
+    pub(crate) fn get_mut(&mut self, cid: Cid) -> Option<&mut Listener> {
+        self.all.get_mut(cid.listener_index()?).filter(|listener| listener.cid == cid)
     }
 
     pub(crate) fn in_slot(&self, slot: Slot) -> Option<Cid> {

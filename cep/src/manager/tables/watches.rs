@@ -44,6 +44,11 @@ impl Watches {
         }
     }
 
+    pub(crate) fn reserve(&mut self, peers: usize) {
+        self.probes.reserve(peers);
+        self.timers.reserve_all(peers);
+    }
+
     pub(crate) fn shrink_to(&mut self, peers: usize) {
         self.probes.shrink_to(peers);
         self.timers.shrink_to(peers);

@@ -1,0 +1,172 @@
+//! One address on an Ethernet: IP packets into frames and back, and finding the neighbours.
+
+use std::collections::{HashMap, VecDeque};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use etherparse::{EtherType, Ethernet2Header, IpSlice, SingleVlanHeader};
+use rdma_mad::ServiceLevel;
+use rdma_mad::roce::receive_data;
+
+use super::card::{Card, Mac};
+use super::discovery::{self, Payload};
+
+/// A neighbour that has been silent for this long is asked for again, and a packet waits no longer
+/// for one. It is less than a CM's usual interval, so that a repeat finds a peer that has moved.
+const FRESH: Duration = Duration::from_secs(3);
+const MAX_NEIGHBOURS: usize = 4096;
+/// The most packets that wait for a neighbour, and the most frames that wait to be taken.
+const MAX_QUEUED: usize = 4096;
+/// A shorter frame is padded. This does not count the frame check sequence, which is never included.
+const MIN_FRAME: usize = 60;
+
+#[derive(Debug, Clone, Copy)]
+struct Neighbour {
+    mac: Mac,
+    heard_at: Duration,
+}
+
+#[derive(Debug)]
+struct Waiting {
+    since: Duration,
+    hop: IpAddr,
+    priority: ServiceLevel,
+    packet: Vec<u8>,
+}
+
+/// The Ethernet side of a [`Card`]. It does no I/O, and takes times since any fixed moment. It has no
+/// timer: a question that is lost is asked again with the next packet, such as a CM's repeat.
+#[derive(Debug)]
+pub struct Station {
+    card: Card,
+    /// For a peer behind a router, this has the router's MAC.
+    neighbours: HashMap<IpAddr, Neighbour>,
+    waiting: VecDeque<Waiting>,
+    /// The latest question, which a burst of packets does not repeat.
+    asked: Option<(Duration, IpAddr)>,
+    frames: VecDeque<Vec<u8>>,
+}
+
+fn push_within_limit<T>(queue: &mut VecDeque<T>, item: T) {
+    queue.drain(..(queue.len() + 1).saturating_sub(MAX_QUEUED));
+    queue.push_back(item);
+}
+
+impl Station {
+    /// A station that knows no neighbour.
+    pub fn new(card: Card) -> Self {
+        let (neighbours, waiting, frames) = Default::default();
+        Self { card, neighbours, waiting, asked: None, frames }
+    }
+
+    /// The MAC to which the frames for `peer` go, if it is known.
+    pub fn mac_of(&self, peer: IpAddr) -> Option<Mac> {
+        let neighbour =
+            self.neighbours.get(&peer).or_else(|| self.neighbours.get(&self.card.gateway?));
+        neighbour.map(|neighbour| neighbour.mac)
+    }
+
+    /// The next frame to send.
+    pub fn poll_frame(&mut self) -> Option<Vec<u8>> {
+        self.frames.pop_front()
+    }
+
+    /// Sends an IP packet, once the MAC of its next hop is known. On a VLAN, the three low bits of
+    /// `priority` go in the tag. It gives `false` for bytes that are no packet of the card's IP version.
+    pub fn send(&mut self, now: Duration, packet: &[u8], priority: ServiceLevel) -> bool {
+        let peer = IpSlice::from_slice(packet).map(|packet| packet.destination_addr()).ok();
+        let Some(peer) = peer.filter(|peer| peer.is_ipv4() == self.card.ip.is_ipv4()) else {
+            return false;
+        };
+        let hop = self.card.gateway.unwrap_or(peer);
+        let is_fresh = |ip: &IpAddr| {
+            self.neighbours.get(ip).is_some_and(|it| now.saturating_sub(it.heard_at) < FRESH)
+        };
+        if ![peer, hop].iter().any(is_fresh) && self.asked.replace((now, hop)) != Some((now, hop)) {
+            self.put(discovery::question(&self.card, hop), ServiceLevel::default());
+        }
+        match self.mac_of(peer) {
+            Some(mac) => self.put_packet(mac, packet.into(), priority),
+            None => push_within_limit(
+                &mut self.waiting,
+                Waiting { since: now, hop, priority, packet: packet.into() },
+            ),
+        }
+        true
+    }
+
+    /// Takes a frame, and gives its IP packet if that is for the card's address.
+    pub fn handle_frame<'a>(&mut self, now: Duration, frame: &'a [u8]) -> Option<&'a [u8]> {
+        let (header, mut bytes) = Ethernet2Header::from_slice(frame).ok()?;
+        let (sender, recipient) = (Mac(header.source), Mac(header.destination));
+        let (mut kind, mut vlan) = (header.ether_type, 0);
+        if kind == EtherType::VLAN_TAGGED_FRAME {
+            let (tag, rest) = SingleVlanHeader::from_slice(bytes).ok()?;
+            (kind, vlan, bytes) = (tag.ether_type, tag.vlan_id.value(), rest);
+        }
+        // The VLAN ID 0 only carries a priority.
+        if vlan != self.card.vlan.unwrap_or(0)
+            || (recipient.is_unicast() && recipient != self.card.mac)
+        {
+            return None;
+        }
+        if let Some(heard) = discovery::read(sender, kind, bytes) {
+            let is_for_us = heard.asks_for == Some(self.card.ip) && heard.mac != self.card.mac;
+            let is_awaited = self.waiting.iter().any(|it| it.hop == heard.ip);
+            if is_for_us {
+                self.put(discovery::answer(&self.card, &heard), ServiceLevel::default());
+            }
+            if is_for_us || is_awaited || self.neighbours.contains_key(&heard.ip) {
+                self.learn(now, heard.ip, heard.mac);
+            }
+            return None;
+        }
+        let ip = IpSlice::from_slice(bytes).ok().filter(|ip| {
+            kind == self.ether_type()
+                && (ip.destination_addr(), recipient) == (self.card.ip, self.card.mac)
+        })?;
+        // An answer goes back the way that its request came.
+        if receive_data(bytes).is_ok() {
+            self.learn(now, ip.source_addr(), sender);
+        }
+        Some(bytes)
+    }
+
+    fn learn(&mut self, now: Duration, ip: IpAddr, mac: Mac) {
+        if !mac.is_unicast() || ip.is_unspecified() {
+            return;
+        }
+        if self.neighbours.len() == MAX_NEIGHBOURS && !self.neighbours.contains_key(&ip) {
+            // Whoever still matters is asked for again.
+            self.neighbours.clear();
+        }
+        let before = self.neighbours.insert(ip, Neighbour { mac, heard_at: now });
+        if before.is_none() {
+            self.waiting.retain(|it| now.saturating_sub(it.since) < FRESH);
+            let (ready, others): (VecDeque<_>, _) =
+                self.waiting.drain(..).partition(|it| it.hop == ip);
+            self.waiting = others;
+            ready.into_iter().for_each(|it| self.put_packet(mac, it.packet, it.priority));
+        }
+    }
+
+    fn ether_type(&self) -> EtherType {
+        if self.card.ip.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 }
+    }
+
+    fn put_packet(&mut self, to: Mac, bytes: Vec<u8>, priority: ServiceLevel) {
+        self.put(Payload { to, kind: self.ether_type(), bytes }, priority);
+    }
+
+    fn put(&mut self, Payload { to, kind, bytes }: Payload, priority: ServiceLevel) {
+        let mut frame = [to.0, self.card.mac.0].concat();
+        if let Some(id) = self.card.vlan {
+            let tag = [EtherType::VLAN_TAGGED_FRAME.0, u16::from(priority.get() & 7) << 13 | id];
+            frame.extend(tag.map(u16::to_be_bytes).as_flattened());
+        }
+        frame.extend(kind.0.to_be_bytes());
+        frame.extend(bytes);
+        frame.resize(frame.len().max(MIN_FRAME), 0);
+        push_within_limit(&mut self.frames, frame);
+    }
+}
