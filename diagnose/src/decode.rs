@@ -68,7 +68,22 @@ impl Decoder {
             (Content::Broken(why), _) => {
                 return Ok(Some(format!("frame {} is not a valid CM message: {why}", item.number)));
             }
-            (Content::Administration(_) | Content::Data(_) | Content::Iwarp, _) => {}
+            (Content::Cut(_, bytes), _) => {
+                let what = Content::padded(bytes).map_or("a CM message".into(), |mad| {
+                    format!(
+                        "a {} from comm ID {} to {}",
+                        mad.kind(),
+                        mad.local_comm_id(),
+                        mad.remote_comm_id()
+                    )
+                });
+                return Ok(Some(format!(
+                    "frame {} is {what}, of which only {} bytes are there: a mirror or a paste has cut it short",
+                    item.number,
+                    bytes.len()
+                )));
+            }
+            _ => {}
         }
         output.write_all(text.as_bytes()).map(|()| None)
     }

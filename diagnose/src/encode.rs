@@ -2,10 +2,10 @@
 
 pub(crate) mod from_json;
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use rdma_cep::mad::roce::{Flow, PORT};
 use rdma_cep::transport::Recorder;
@@ -45,7 +45,8 @@ fn for_each_message(
     mut warn: impl FnMut(String),
     mut write: impl FnMut(&Object) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let mut input = BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(input));
+    let input = BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(input));
+    let mut input = Counted { input, newlines: 0 };
     for number in 1u64.. {
         let which = || format!("object {number}");
         let Some(object) = next_object(&mut input).with_context(which)? else {
@@ -61,10 +62,30 @@ fn for_each_message(
     Ok(())
 }
 
+/// Counts the lines that the parser has taken, which reads a byte at a time.
+struct Counted<R> {
+    input: R,
+    newlines: usize,
+}
+
+impl<R: Read> Read for Counted<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.input.read(buffer)?;
+        self.newlines += buffer[..len].iter().filter(|byte| **byte == b'\n').count();
+        Ok(len)
+    }
+}
+
 /// It may span lines, as `jq` prints it.
-fn next_object(input: &mut impl BufRead) -> anyhow::Result<Option<Object>> {
+fn next_object(input: &mut Counted<impl Read>) -> anyhow::Result<Option<Object>> {
+    let lines_before = input.newlines;
     let mut objects = serde_json::Deserializer::from_reader(input.take(MAX_OBJECT)).into_iter();
-    objects.next().transpose().context("it is not a JSON object of under 1 MiB")
+    objects.next().transpose().map_err(|error| {
+        // The parser counts from where it began.
+        let (words, line) = (error.to_string(), lines_before + error.line().max(1));
+        let why = words.split(" at line ").next().unwrap_or_default();
+        anyhow!("it is not a JSON object of under 1 MiB: {why} at line {line}")
+    })
 }
 
 /// The IP packet, or the MAD alone if the object names no IP addresses.

@@ -24,9 +24,11 @@ enum Form {
     HostNumber,
     /// One less than a count of KiB, and shown in bytes.
     Kib,
-    /// Shown in hex. A 64-bit ID is one too, since many readers of JSON would round it.
+    /// Shown in hex, with its highest byte first. A 64-bit ID is one too, since many readers of JSON would round it.
     Id,
     Address,
+    /// A Lustre network ID, as in `192.0.2.3@o2ib1`.
+    Nid,
 }
 
 pub(crate) struct Service {
@@ -52,18 +54,16 @@ pub(crate) struct Recognised {
     pub(crate) is_guess: bool,
 }
 
-pub(crate) enum FieldValue<'a> {
+pub(crate) enum FieldValue {
     Number(u64),
-    Bytes(&'a [u8]),
-    Address(IpAddr),
+    Text(String),
 }
 
-impl std::fmt::Display for FieldValue<'_> {
+impl std::fmt::Display for FieldValue {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Number(number) => write!(f, "{number}"),
-            Self::Bytes(bytes) => f.write_str(&const_hex::encode(bytes)),
-            Self::Address(ip) => ip.fmt(f),
+            Self::Text(text) => f.write_str(text),
         }
     }
 }
@@ -71,6 +71,16 @@ impl std::fmt::Display for FieldValue<'_> {
 /// What the application sent, less a request's IP CM header.
 fn data(mad: &Mad) -> &[u8] {
     mad.ip_pdata().map_or(mad.pdata(), |(_, data)| data)
+}
+
+/// A NID's upper half is its network's type and number, and its lower half an address.
+fn nid(number: u64) -> String {
+    let ip = std::net::Ipv4Addr::from(number as u32);
+    match (number >> 48, number >> 32 & 0xffff) {
+        (5, 0) => format!("{ip}@o2ib"),
+        (5, network) => format!("{ip}@o2ib{network}"),
+        _ => format!("{number:016x}"),
+    }
 }
 
 /// The short name of each known service.
@@ -94,7 +104,7 @@ pub(crate) fn recognise(mad: &Mad, so_far: Option<Recognised>) -> Option<Recogni
 
 impl Service {
     /// The fields of a message's private data. A CM's own REJ has none.
-    pub(crate) fn fields<'a>(&self, mad: &'a Mad) -> Vec<(&'static str, FieldValue<'a>)> {
+    pub(crate) fn fields(&self, mad: &Mad) -> Vec<(&'static str, FieldValue)> {
         let layout = match mad.message() {
             Message::Req(_) => self.request,
             Message::Rep(_) => self.reply,
@@ -105,16 +115,19 @@ impl Service {
             let bytes = data(mad).get(field.offset..field.offset + field.size)?;
             let shift = |sum: u64, byte: &u8| sum << 8 | u64::from(*byte);
             let (little, big) = (bytes.iter().rfold(0, shift), bytes.iter().fold(0, shift));
+            let number = if self.is_little_endian { little } else { big };
             let value = match field.form {
-                Form::Number => {
-                    FieldValue::Number(if self.is_little_endian { little } else { big })
-                }
+                Form::Number => FieldValue::Number(number),
+                Form::Nid => FieldValue::Text(nid(number)),
                 Form::HostNumber => FieldValue::Number(little.min(big)),
                 Form::Kib => FieldValue::Number((big + 1) * 1024),
-                Form::Id => FieldValue::Bytes(bytes),
-                Form::Address => FieldValue::Address(match <[u8; 4]>::try_from(bytes) {
-                    Ok(v4) => v4.into(),
-                    Err(_) => <[u8; 16]>::try_from(bytes).ok()?.into(),
+                Form::Id if self.is_little_endian => {
+                    FieldValue::Text(format!("{number:00$x}", 2 * field.size))
+                }
+                Form::Id => FieldValue::Text(const_hex::encode(bytes)),
+                Form::Address => FieldValue::Text(match <[u8; 4]>::try_from(bytes) {
+                    Ok(v4) => IpAddr::from(v4).to_string(),
+                    Err(_) => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?).to_string(),
                 }),
             };
             Some((field.name, value))
@@ -141,14 +154,14 @@ impl Service {
     }
 }
 
-pub(crate) fn to_json(fields: &[(&'static str, FieldValue<'_>)]) -> serde_json::Value {
-    let value = |value: &FieldValue<'_>| match value {
+pub(crate) fn to_json(fields: &[(&'static str, FieldValue)]) -> serde_json::Value {
+    let value = |value: &FieldValue| match value {
         FieldValue::Number(number) => serde_json::Value::from(*number),
         bytes => bytes.to_string().into(),
     };
     fields.iter().map(|(name, field)| (name.to_string(), value(field))).collect()
 }
 
-pub(crate) fn to_words(fields: &[(&'static str, FieldValue<'_>)]) -> String {
+pub(crate) fn to_words(fields: &[(&'static str, FieldValue)]) -> String {
     fields.iter().map(|(name, value)| format!("{name} {value}")).collect::<Vec<_>>().join(", ")
 }

@@ -53,8 +53,10 @@ def soft(script, *options, status=0):
 
 @as_nobody
 def the_stock_programs_pass():
-    output = soft("PAUSE=1 stock-programs both 192.0.2.1").stdout
+    output = soft("PAUSE=1 stock-programs both 192.0.2.1", "--pcap", "a.pcap").stdout
     assert output.count(": exit 0") == 2 * 18, output
+    summary = kit.objects(kit.cepctl("explain", "--json", "a.pcap").stdout)[0]
+    assert summary["sound_qp_pairs"] > 3 and set(summary["findings"]) <= {"crossed_dreqs"}, summary
 
 
 @as_nobody
@@ -135,7 +137,8 @@ def a_process_whose_first_thread_has_ended_can_register():
 def a_child_that_changes_its_user_keeps_the_device_and_a_stranger_cannot_find_it():
     nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups"
     shutil.copy(os.environ["CEPCTL"], ".")
-    soft(f"PATH=$PWD:$PATH; {nobody} sh -c '{PING}'")
+    os.chmod(".", 0o755)
+    soft(f"PATH=$PWD:$PATH; {nobody} timeout 30 sh -c '{PING}'")
     secret = "secret=$(dirname $CEPCTL_SOCKET)"
     soft(f"{secret}; ! {nobody} ls $(dirname $secret) && ! grep $secret /proc/net/unix")
 
@@ -164,6 +167,34 @@ def a_connection_survives_loss_repeats_and_delay():
     ]
     log = soft(PING, "--time-scale", "0.01", *(f"--fault={fault}" for fault in faults)).stderr
     assert "fault drop:cm@2 fired" in log and "never" not in log, log
+
+
+@as_nobody
+def explain_names_each_fault_that_shows_on_the_wire():
+    for fault, words in {
+        "drop:req@1": "repeated_request",
+        "drop:req": "no_answer",
+        "drop:rep@1": "repeated_re",
+        "drop:rep": "lost_rtu",
+        "drop:rtu": "RTU",
+        "drop:dreq@1": "DREQ",
+        "drop:drep": "DREP",
+        "drop:data@5": "retransmitted",
+        "drop:data": "never_acknowledged",
+        "duplicate:rep": "duplicate them: the REP",
+        "duplicate:data": "duplicate them: ",
+        "delay=300ms:rep": "repeated_re",
+        "reject=28:req": "application_rejected",
+        "reject=8:req": "no_listener",
+        "reject=28:rep": "rejected the reply",
+        "fail:rnr@2": "rnr_stall",
+        "fail:access@1": "remote access error",
+        "disconnect:data@5": "DREQ",
+    }.items():
+        script = f"timeout 5 rping -s -C 3 & {LISTENING}; timeout 3 rping -c -a 127.0.0.1 -C 3; kill $!; true"
+        soft(script, "--fault", fault, "--time-scale", "0.01", "--pcap", "a.pcap")
+        text = kit.cepctl("explain", "a.pcap").stdout
+        assert words in text, (fault, text)
 
 
 @as_nobody

@@ -7,26 +7,29 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 use anyhow::Context;
 use rdma_cep::transport::OutputFile;
 use rdma_cep_diagnose::decode::{Decoder, Format};
-use rdma_cep_diagnose::encode;
-use rdma_cep_diagnose::explain::{Filter, Report, Stories};
+use rdma_cep_diagnose::explain::{self, Filter, Report, Stories};
+use rdma_cep_diagnose::{capture, encode};
 
-use self::input::{Input, warn};
+use self::input::{Input, Inputs, warn};
 use crate::cli::{DecodeArgs, EncodeArgs, ExplainArgs, FilterArgs, Misuse};
 
 pub(crate) fn decode(DecodeArgs { input: args, paths }: &DecodeArgs) -> anyhow::Result<()> {
-    let input = Input::open(&args.file, None)?;
+    let inputs = Inputs::open(&args.files, None)?;
     // On a terminal, the messages themselves show the progress.
     let terminal = io::stdout().is_terminal();
-    let eager = input.is_live() || terminal;
+    let eager = inputs.are_live() || terminal;
     let mut output = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     let mut decoder = Decoder::new(match (args.json, paths) {
         (false, _) => Format::Text,
         (true, false) => Format::Json,
         (true, true) => Format::JsonWithPaths,
     });
-    let read = input.read(args.udp_port, !terminal, &mut |item| {
+    let mut write = |item: capture::Item<'_>| {
         decoder.write(&item, &mut output)?.into_iter().for_each(warn);
         if eager { output.flush() } else { Ok(()) }
+    };
+    let read = inputs.read(args.udp_port, !terminal, |files| {
+        files.into_iter().map(|file| capture::read(file, args.udp_port, &mut write)).collect()
     });
     output.flush()?;
     read
@@ -43,11 +46,14 @@ pub(crate) fn encode(args: &EncodeArgs) -> anyhow::Result<()> {
 }
 
 pub(crate) fn explain(args: ExplainArgs) -> anyhow::Result<()> {
-    let input = Input::open(&args.input.file, args.svg.as_deref())?.stopping_at_ctrl_c()?;
+    let inputs = Inputs::open(&args.input.files, args.svg.as_deref())?.stopping_at_ctrl_c()?;
+    let options =
+        explain::Options { udp_port: args.input.udp_port, keeps_repeats: args.keep_repeats };
     let mut stories = Stories::default();
-    let read = input.read(args.input.udp_port, true, &mut |item| {
-        stories.take(&item);
-        Ok(())
+    let read = inputs.read(options.udp_port, true, |files| {
+        let results;
+        (stories, results) = explain::read(files, options);
+        results
     });
     // A damaged file still has the stories before the damage.
     if stories.is_empty() && read.is_err() {

@@ -28,8 +28,8 @@ static rcep_event next_event(void) {
     return event;
 }
 
-// Real firmware would program its QP here.
-static void show_peer(const char *what, rcep_cid cid) {
+// Real firmware would program its QP here. Its buffer is on the stack only while it runs.
+__attribute__((noinline)) static void show_peer(const char *what, rcep_cid cid) {
     char pdata[RCEP_MAX_PDATA + 1] = "";
     rcep_qp_attrs attrs;
     rcep_get_pdata(cm, cid, pdata, RCEP_MAX_PDATA);

@@ -208,7 +208,7 @@ pub unsafe extern "C" fn rcep_reject_with(
     // SAFETY: as the header demands.
     unsafe {
         enter(manager, |it| {
-            let params = RejectParams::new().reason(RejectReason::new(reason));
+            let params = RejectParams::new().reason(RejectReason::masked(reason));
             let params = params.pdata(pointers::input(pdata.cast(), pdata_len)?);
             it.call(now, cid, |manager, now, cid| manager.reject(now, cid, &params))
         })

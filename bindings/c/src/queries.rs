@@ -127,9 +127,9 @@ pub unsafe extern "C" fn rcep_get_qp_attrs(
         let cid = it.cid(cid)?;
         let flat = it.manager().flat_qp_attrs(cid)?;
         let qp_type = match flat.qp_type {
-            QpType::Rc => RCEP_QP_RC,
             QpType::Uc => RCEP_QP_UC,
             QpType::Xrc => RCEP_QP_XRC,
+            _ => RCEP_QP_RC,
         };
         let (qp_type, udp_sport) = (qp_type.into(), FlowLabel::masked(flat.flow_label).udp_port());
         macro_rules! with {

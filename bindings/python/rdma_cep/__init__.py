@@ -31,8 +31,8 @@ from ._values import (
     TimedOut,
     Unreachable,
     Unresolved,
-    WorkError,
     Why,
+    WorkError,
 )
 
 __all__ = [

@@ -78,12 +78,15 @@ def ip_cm_header(source: Address, destination: str) -> bytes:
     return _native.ip_cm_header(host_and_port(source), destination)
 
 
-def explain(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+def explain(
+    path: str | os.PathLike[str], *more: str | os.PathLike[str], keep_repeats: bool = False
+) -> list[dict[str, Any]]:
     """A capture's connections, as `cepctl explain --json` gives them.
 
-    What the command warns of is a warning here, and so is damage that follows the first connection.
+    `more` are further parts of it, or the other end's. On simulated time, give `keep_repeats`, or a packet that is
+    repeated within a millisecond is taken for a copy. What the command warns of is a warning here, and so is damage that follows the first connection.
     """
-    lines, complaints = _native.explain(path)
+    lines, complaints = _native.explain([path, *more], keep_repeats)
     for complaint in complaints:
         warnings.warn(complaint, stacklevel=2)
     return [json.loads(line) for line in lines]

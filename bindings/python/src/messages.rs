@@ -1,15 +1,16 @@
 //! Messages as bytes, and captures.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
+use std::sync::OnceLock;
 use std::path::PathBuf;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use rdma_cep::mad::roce::{PORT, Packet};
 use rdma_cep::mad::{Datagram, Field, IpCmHeader, Kind, MAD_LEN, Mad, Route, Value};
-use rdma_cep_diagnose::capture::{self, CaptureError};
-use rdma_cep_diagnose::explain::Stories;
+use rdma_cep_diagnose::capture::CaptureError;
+use rdma_cep_diagnose::explain::{Options, read};
 
 use crate::values::{self, invalid};
 
@@ -98,32 +99,38 @@ pub(crate) fn unframe(packet: &[u8], check_icrc: bool) -> PyResult<Vec<u8>> {
     Ok(packet.frame().mad().to_vec())
 }
 
+/// A file that ends early at a Ctrl-C, which is kept to be raised.
+struct Interruptible<'a>(File, &'a OnceLock<PyErr>);
+
+impl Read for Interruptible<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if let Err(interrupt) = Python::attach(|py| py.check_signals()) {
+            self.1.get_or_init(|| interrupt);
+        }
+        if self.1.get().is_some() { Ok(0) } else { self.0.read(buffer) }
+    }
+}
+
 /// Gives each connection as a line of JSON, and the warnings.
 #[pyfunction]
-pub(crate) fn explain(py: Python<'_>, path: PathBuf) -> PyResult<(Vec<Vec<u8>>, Vec<String>)> {
-    let name = path.display().to_string();
-    let named = |error: io::Error| io::Error::new(error.kind(), format!("{name}: {error}"));
-    let (file, mut stories, mut taken) =
-        (File::open(&path).map_err(named)?, Stories::default(), 0u16);
-    let read = py.detach(|| {
-        capture::read(file, PORT, &mut |item| {
-            stories.take(&item);
-            taken = taken.wrapping_add(1);
-            // Ctrl-C stops the reading, and is raised in place of its result.
-            if taken == 0 {
-                Python::attach(|py| py.check_signals())?;
-            }
-            Ok(())
-        })
-    });
-    let warnings = match read.and_then(|summary| summary.warnings(&name, PORT)) {
-        Ok(warnings) => warnings,
-        Err(CaptureError::Sink(interrupt)) => return Err(interrupt.into()),
-        // As the command does, keep the connections that came before the damage.
-        Err(error) if !stories.is_empty() => vec![format!("{name}: {error}")],
-        Err(CaptureError::Read(error)) => return Err(named(error).into()),
-        Err(error) => return Err(invalid(format_args!("{name}: {error}"))),
-    };
+pub(crate) fn explain(py: Python<'_>, paths: Vec<PathBuf>, keeps_repeats: bool) -> PyResult<(Vec<Vec<u8>>, Vec<String>)> {
+    let named = |path: &PathBuf, error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
+    let interrupt = OnceLock::new();
+    let open = |path| Ok(Interruptible(File::open(path).map_err(|error| named(path, error))?, &interrupt));
+    let files = paths.iter().map(open).collect::<io::Result<_>>()?;
+    let (stories, results) = py.detach(|| read(files, Options { udp_port: PORT, keeps_repeats }));
+    interrupt.into_inner().map_or(Ok(()), Err)?;
+    let mut warnings = Vec::new();
+    for (path, result) in paths.iter().zip(results) {
+        let name = path.display().to_string();
+        match result.and_then(|summary| summary.warnings(&name, PORT)) {
+            Ok(more) => warnings.extend(more),
+            // As the command does, keep the connections that came before the damage.
+            Err(error) if !stories.is_empty() => warnings.push(format!("{name}: {error}")),
+            Err(CaptureError::Read(error)) => return Err(named(path, error).into()),
+            Err(error) => return Err(invalid(format_args!("{name}: {error}"))),
+        }
+    }
     let lines = stories.iter().map(|story| story.json().into_line());
     Ok((lines.collect(), warnings.into_iter().chain(stories.left_out()).collect()))
 }

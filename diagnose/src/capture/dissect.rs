@@ -7,7 +7,10 @@ use rdma_cep::mad::roce::{FRAME_LEN, Frame, FrameError, Packet};
 use rdma_cep::mad::sa::SaMad;
 use rdma_cep::mad::{Lid, MAD_LEN, Mad, Psn, Qpn};
 
-use super::item::{Address, Carrier, Content, Data, Icrc, Seen};
+use rdma_cep::transport::Mac;
+
+use super::icmp;
+use super::item::{Address, Carrier, Content, Data, Icrc, Link, Seen};
 
 pub(super) const ETHERNET: u32 = 1;
 pub(super) const RAW_IP: u32 = 101;
@@ -25,6 +28,8 @@ const MAX_LAYERS: usize = 24;
 
 const LRH_LEN: usize = 8;
 const GRH_LEN: usize = 40;
+/// Where a MAD begins, after its BTH and DETH.
+pub(crate) const MAD_AT: usize = FRAME_LEN - 4 - MAD_LEN;
 const CM_CLASS: u8 = 7;
 
 pub(super) struct UnknownLinkType;
@@ -32,7 +37,14 @@ pub(super) struct UnknownLinkType;
 pub(super) struct Found<'a> {
     /// The source and the destination.
     pub(super) ends: [Address; 2],
+    pub(super) link: Link,
     pub(super) content: Content<'a>,
+}
+
+impl<'a> Found<'a> {
+    pub(super) fn new(ends: [Address; 2], content: Content<'a>) -> Self {
+        Self { ends, link: Link::default(), content }
+    }
 }
 
 pub(super) struct Dissector {
@@ -62,23 +74,35 @@ impl Dissector {
             ERF => erf(bytes),
             _ => return Err(UnknownLinkType),
         };
-        let mut layer = start;
+        let (mut layer, mut link) = (start, Link::default());
         for _ in 0..MAX_LAYERS {
             layer = match layer {
-                Some(Layer::Typed(ether_type, bytes)) => self.inside(ether_type, bytes),
-                Some(Layer::Found(found)) => return Ok(Some(found)),
+                Some(Layer::Typed(ether_type, bytes)) => self.inside(ether_type, bytes, &mut link),
+                Some(Layer::Found(found)) => return Ok(Some(Found { link, ..found })),
                 None => break,
             };
         }
         Ok(None)
     }
 
-    fn inside<'a>(&self, ether_type: u16, bytes: &'a [u8]) -> Option<Layer<'a>> {
+    fn inside<'a>(&self, ether_type: u16, bytes: &'a [u8], link: &mut Link) -> Option<Layer<'a>> {
         match ether_type {
-            BRIDGED_ETHERNET => Layer::typed(bytes, 12, 14),
+            BRIDGED_ETHERNET => {
+                let mac = |at: usize| bytes.get(at..)?.first_chunk().copied().map(Mac);
+                *link = Link { macs: Some([mac(6)?, mac(0)?]), tag: None };
+                Layer::typed(bytes, 12, 14)
+            }
             // VLAN tags.
-            0x8100 | 0x88a8 | 0x9100 => Layer::typed(bytes, 2, 4),
-            IPV4 | 0x86dd => self.ip(bytes),
+            0x8100 | 0x88a8 | 0x9100 => {
+                link.tag = be16(bytes, 0);
+                Layer::typed(bytes, 2, 4)
+            }
+            // A tunnel's own frame says nothing of the packet inside it.
+            IPV4 | 0x86dd => self.ip(bytes).inspect(|inner| {
+                if let Layer::Typed(..) = inner {
+                    *link = Link::default();
+                }
+            }),
             0x8915 => global(bytes, Carrier::RoceV1, None).map(Layer::Found),
             _ => None,
         }
@@ -107,24 +131,31 @@ impl Dissector {
                 return udp.payload().get(8..).map(Layer::ethernet);
             }
             Some(TransportSlice::Tcp(tcp)) if tcp.payload().starts_with(b"MPA ID Re") => {
-                return Some(Layer::Found(Found { ends, content: Content::Iwarp }));
+                return Some(Layer::Found(Found::new(ends, Content::Iwarp)));
+            }
+            Some(icmp @ (TransportSlice::Icmpv4(_) | TransportSlice::Icmpv6(_))) => {
+                let report = icmp::undelivered(icmp, self.udp_port)?;
+                return Some(Layer::Found(Found::new(ends, Content::Icmp(report))));
             }
             None if inner.ip_number == IpNumber::GRE && !inner.fragmented => {
                 return gre(inner.payload);
             }
             _ => return None,
         };
-        let mut found =
-            transport(udp.payload(), ends, Carrier::RoceV2, |_| {
-                match Packet::parse(bytes).map(|packet| packet.verify()) {
-                    Ok(Err(FrameError::Icrc { expected, .. })) => Icrc::Bad { expected },
-                    Ok(_) => Icrc::Good,
-                    Err(_) => Icrc::Unchecked,
-                }
-            })?;
+        let len = usize::from(udp.length()).saturating_sub(8);
+        let mut found = transport(
+            udp.payload(),
+            if inner.incomplete { len } else { 0 },
+            ends,
+            Carrier::RoceV2,
+            |_| match Packet::parse(bytes).map(|packet| packet.verify()) {
+                Ok(Err(FrameError::Icrc { expected, .. })) => Icrc::Bad { expected },
+                Ok(_) => Icrc::Good,
+                Err(_) => Icrc::Unchecked,
+            },
+        )?;
         if let Content::Data(data) = &mut found.content {
             (data.ip_packet, data.traffic_class) = (bytes, Some(traffic_class));
-            data.is_whole = !inner.incomplete;
         }
         Some(Layer::Found(found))
     }
@@ -185,7 +216,7 @@ fn infiniband(bytes: &[u8]) -> Option<Found<'_>> {
     let len = usize::from(be16(bytes, 4)? & 0x7ff) * 4;
     let rest = bytes.get(LRH_LEN..len.min(bytes.len()))?;
     match bytes[1] & 3 {
-        2 => transport(rest, lids, Carrier::InfiniBand, |frame| {
+        2 => transport(rest, len - LRH_LEN, lids, Carrier::InfiniBand, |frame| {
             // With no router on the way, only the virtual lane can change.
             native_icrc(&[&[bytes[0] | 0xf0], &bytes[1..LRH_LEN]], frame)
         }),
@@ -201,15 +232,21 @@ fn global(bytes: &[u8], carrier: Carrier, lids: Option<[Address; 2]>) -> Option<
     let gid = |at: usize| {
         grh[at..].first_chunk::<16>().map(|&gid| Address::Ip(Ipv6Addr::from(gid).to_canonical()))
     };
-    let rest = &rest[..usize::from(be16(grh, 4)?).min(rest.len())];
-    transport(rest, lids.unwrap_or([gid(8)?, gid(24)?]), carrier, |frame| {
-        // Ones stand for the traffic class, the flow label and the hop limit.
-        let mut masked = *grh;
-        masked[0] |= 0x0f;
-        masked[1..4].fill(0xff);
-        masked[7] = 0xff;
-        native_icrc(&[&[0xff; LRH_LEN], &masked], frame)
-    })
+    let len = usize::from(be16(grh, 4)?);
+    transport(
+        &rest[..len.min(rest.len())],
+        len,
+        lids.unwrap_or([gid(8)?, gid(24)?]),
+        carrier,
+        |frame| {
+            // Ones stand for the traffic class, the flow label and the hop limit.
+            let mut masked = *grh;
+            masked[0] |= 0x0f;
+            masked[1..4].fill(0xff);
+            masked[7] = 0xff;
+            native_icrc(&[&[0xff; LRH_LEN], &masked], frame)
+        },
+    )
 }
 
 fn native_icrc(masked_route_headers: &[&[u8]], frame: &Frame) -> Icrc {
@@ -224,9 +261,10 @@ fn native_icrc(masked_route_headers: &[&[u8]], frame: &Frame) -> Icrc {
     }
 }
 
-/// A packet from its base transport header to its ICRC.
+/// A packet from its base transport header to its ICRC. If `len` is more than it has, it was cut.
 pub(super) fn transport(
     bytes: &[u8],
+    len: usize,
     ends: [Address; 2],
     carrier: Carrier,
     check: impl FnOnce(&Frame) -> Icrc,
@@ -242,11 +280,12 @@ pub(super) fn transport(
                 qpn,
                 psn,
                 bytes,
-                is_whole: false,
+                len: len.max(bytes.len()),
                 traffic_class: None,
                 ip_packet: &[],
             })
         }
+        _ if opcode >> 5 == 3 && qpn.get() > 1 => Content::Datagram,
         Ok(frame) if !for_the_cm => {
             let mad = SaMad::parse(frame.mad()).filter(|mad| mad.path_record().is_some())?;
             Content::Administration(Seen { mad, frame: Some(frame), carrier, icrc: check(frame) })
@@ -259,12 +298,15 @@ pub(super) fn transport(
             Err(error) => Content::Broken(error.to_string()),
         },
         // A simulation, or a capture card, may leave the ICRC off.
-        Err(error) => match bytes.get(FRAME_LEN - 4 - MAD_LEN..).map(Mad::parse) {
+        Err(error) => match bytes.get(MAD_AT..).map(Mad::parse) {
             Some(Ok(mad)) if matches!(error, FrameError::Length(_)) => {
                 Content::Message(Seen { mad, frame: None, carrier, icrc: Icrc::Unchecked })
+            }
+            Some(_) if len == FRAME_LEN && bytes.len() < len => {
+                Content::Cut(carrier, &bytes[MAD_AT..])
             }
             _ => Content::Broken(error.to_string()),
         },
     };
-    Some(Found { ends, content })
+    Some(Found::new(ends, content))
 }

@@ -2,6 +2,7 @@
 
 mod dump;
 mod plain;
+mod prefix;
 
 use std::io::{BufRead, BufReader, Read};
 use std::ops::Range;
@@ -24,7 +25,7 @@ const MESSAGE_SIZES: [usize; 11] = [256, 280, 308, 320, 322, 324, 326, 328, 342,
 /// No frame of one message is longer.
 const LONGEST_MESSAGE: usize = 500;
 
-pub(super) fn read(input: impl Read, reader: &mut Reader<'_>) -> Result<(), CaptureError> {
+pub(super) fn read(input: impl Read, reader: &mut Reader<'_, '_>) -> Result<(), CaptureError> {
     let mut decoder = DecodeReaderBytesBuilder::new();
     let mut input =
         BufReader::new(decoder.encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(input));
@@ -45,6 +46,7 @@ pub(super) fn read(input: impl Read, reader: &mut Reader<'_>) -> Result<(), Capt
                 .replace("\r\n", "\n")
                 .replace('\r', "\n")
                 .replace('\u{a0}', " ");
+            let text: String = text.split_inclusive('\n').map(prefix::strip).collect();
             read_batch(&text, lines_before, reader)?;
             lines_before += text.lines().count();
         }
@@ -55,7 +57,7 @@ pub(super) fn read(input: impl Read, reader: &mut Reader<'_>) -> Result<(), Capt
     }
     let summary = &reader.summary;
     match summary.unread.first() {
-        _ if summary.messages + summary.data_packets > 0 => Ok(()),
+        _ if summary.messages + summary.data_packets + summary.datagrams > 0 => Ok(()),
         Some(why) => Err(CaptureError::Invalid(why.clone())),
         None if summary.frames > 0 => Ok(()),
         None => {
@@ -67,26 +69,45 @@ pub(super) fn read(input: impl Read, reader: &mut Reader<'_>) -> Result<(), Capt
 fn read_batch(
     text: &str,
     lines_before: usize,
-    reader: &mut Reader<'_>,
+    reader: &mut Reader<'_, '_>,
 ) -> Result<(), CaptureError> {
     if let Some(frames) = dump::frames(text, lines_before) {
         for rows in frames {
             let bytes = dump::assemble(&rows).map_err(CaptureError::Invalid)?;
             // One dump may be of several messages, end to end.
             let ends =
-                end_to_end(&bytes, &reader.dissector).filter(|_| bytes.len() > LONGEST_MESSAGE);
+                end_to_end(&bytes, reader.dissector).filter(|_| bytes.len() > LONGEST_MESSAGE);
             for piece in pieces(&ends.unwrap_or(vec![bytes.len()])) {
                 take(&bytes[piece], rows[0].number, reader)?;
             }
         }
         return Ok(());
     }
-    let (bytes, line_ends) = plain::lines(text, lines_before).map_err(CaptureError::Invalid)?;
-    for piece in pieces(&frame_ends(&bytes, &line_ends, &reader.dissector)) {
+    let (bytes, line_ends) = plain::lines(text, lines_before)
+        .map_err(|why| CaptureError::Invalid(advice_for(text).map_or(why, String::from)))?;
+    for piece in pieces(&frame_ends(&bytes, &line_ends, reader.dissector)) {
         let line = lines_before + line_ends.partition_point(|&end| end <= piece.start) + 1;
         take(&bytes[piece], line, reader)?;
     }
     Ok(())
+}
+
+/// How to get the bytes, if `text` is what a tool says of some packets.
+fn advice_for(text: &str) -> Option<&'static str> {
+    let has = |marks: &[&str]| marks.iter().any(|mark| text.contains(mark));
+    if has(&["bytes on wire", "CM: ", "RRoCE", "\"_source\""]) {
+        Some(
+            "this is Wireshark's text, which lacks the packets' bytes: give the capture itself, add -x to tshark, or tick \"Bytes\" when you export from Wireshark",
+        )
+    } else if has(&["UDP, length "]) {
+        Some(
+            "this is tcpdump's text, which lacks the packets' bytes: add -xx, or write a capture with -w",
+        )
+    } else {
+        has(&["\"local_comm_id\""]).then_some(
+            "this is the JSON of `decode`: turn it into a capture with `cepctl encode --pcap`",
+        )
+    }
 }
 
 /// The ranges between `ends` that are not empty.
@@ -96,9 +117,9 @@ fn pieces(ends: &[usize]) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// Takes one frame, which began on `line`, or notes that it could not.
-fn take(frame: &[u8], line: usize, reader: &mut Reader<'_>) -> Result<(), CaptureError> {
+fn take(frame: &[u8], line: usize, reader: &mut Reader<'_, '_>) -> Result<(), CaptureError> {
     reader.summary.frames += 1;
-    let (found, len) = (interpret(frame, &reader.dissector), frame.len());
+    let (found, len) = (interpret(frame, reader.dissector), frame.len());
     let why = match (found.as_ref().map(|found| &found.content), Mad::parse(frame)) {
         (Some(Content::Message(_)), _) if len > LONGEST_MESSAGE => Some(format!(
             "only the first message of its {len} bytes was read: put a blank line after each"
@@ -135,7 +156,7 @@ fn interpret<'a>(bytes: &'a [u8], dissector: &Dissector) -> Option<Found<'a>> {
             carrier: Carrier::None,
             icrc: Icrc::Unchecked,
         };
-        Some(Found { ends: nobody, content: Content::Message(seen) })
+        Some(Found::new(nobody, Content::Message(seen)))
     };
     let link_types = [
         dissect::ETHERNET,
@@ -146,7 +167,7 @@ fn interpret<'a>(bytes: &'a [u8], dissector: &Dissector) -> Option<Found<'a>> {
     ];
     let framed =
         link_types.into_iter().filter_map(|link_type| dissector.frame(link_type, bytes).ok()?);
-    let payload = dissect::transport(bytes, nobody, Carrier::None, |_| Icrc::Unchecked)
+    let payload = dissect::transport(bytes, 0, nobody, Carrier::None, |_| Icrc::Unchecked)
         .filter(|_| [FRAME_LEN, FRAME_LEN - 4].contains(&bytes.len()));
     let readings = bare(bytes)
         .into_iter()
@@ -154,7 +175,11 @@ fn interpret<'a>(bytes: &'a [u8], dissector: &Dissector) -> Option<Found<'a>> {
         .chain(framed)
         .chain(bytes.get(UMAD_HEADER_LEN..).and_then(bare));
     // Much could pass for data, unless it has an IP and a UDP header to vouch for it.
-    let is_doubtful = |found: &Found<'_>| matches!(found.content, Content::Data(data) if data.traffic_class.is_none());
+    let is_doubtful = |found: &Found<'_>| match found.content {
+        Content::Data(data) => data.traffic_class.is_none(),
+        Content::Datagram => !is_other_traffic(bytes),
+        _ => false,
+    };
     readings.into_iter().find(|found| !is_doubtful(found))
 }
 

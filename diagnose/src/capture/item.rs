@@ -6,7 +6,8 @@ use std::{fmt, io};
 
 use rdma_cep::mad::roce::{self, Frame, FrameError};
 use rdma_cep::mad::sa::SaMad;
-use rdma_cep::mad::{Lid, Mad, Psn, Qpn};
+use rdma_cep::mad::{Lid, MAD_LEN, Mad, Psn, Qpn};
+use rdma_cep::transport::Mac;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Address {
@@ -72,9 +73,53 @@ pub(crate) enum Content<'a> {
     Administration(Seen<'a, SaMad>),
     /// It was meant for a CM, which would drop it for this reason.
     Broken(String),
+    /// The start of a MAD, whose packet was cut short on its way into the capture.
+    Cut(Carrier, &'a [u8]),
     Data(Data<'a>),
+    /// A packet of a datagram QP.
+    Datagram,
+    Icmp(Undelivered<'a>),
     /// The start of an iWARP connection.
     Iwarp,
+}
+
+impl Content<'_> {
+    /// The message that begins with `bytes`, with zeros for the rest, if they hold its IDs and its QP.
+    pub(crate) fn padded(bytes: &[u8]) -> Option<Mad> {
+        const LEAST: usize = 48;
+        let mut whole = [0; MAD_LEN];
+        whole.iter_mut().zip(bytes).for_each(|(to, byte)| *to = *byte);
+        Mad::parse(&whole).ok().filter(|_| bytes.len() >= LEAST).copied()
+    }
+}
+
+/// What an ICMP message says of a RoCEv2 packet.
+#[derive(Debug)]
+pub(crate) struct Undelivered<'a> {
+    /// The source and the destination of that packet.
+    pub(crate) ends: [Address; 2],
+    /// As much of it as is quoted, from its BTH on.
+    pub(crate) quoted: &'a [u8],
+    pub(crate) why: String,
+}
+
+/// What a packet's Ethernet header says.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Link {
+    /// The source and the destination.
+    pub(crate) macs: Option<[Mac; 2]>,
+    /// The innermost VLAN tag.
+    pub(crate) tag: Option<u16>,
+}
+
+impl Link {
+    pub(crate) fn vlan(self) -> Option<u16> {
+        self.tag.map(|tag| tag & 0xfff)
+    }
+
+    pub(crate) fn priority(self) -> Option<u8> {
+        self.tag.map(|tag| (tag >> 13) as u8)
+    }
 }
 
 /// A packet of a connected QP.
@@ -84,8 +129,8 @@ pub(crate) struct Data<'a> {
     pub(crate) psn: Psn,
     /// From its BTH on, which is whole.
     pub(crate) bytes: &'a [u8],
-    /// Whether the rest is, too.
-    pub(crate) is_whole: bool,
+    /// Its length on the wire, from its BTH to its ICRC.
+    pub(crate) len: usize,
     /// On RoCEv2.
     pub(crate) traffic_class: Option<u8>,
     pub(super) ip_packet: &'a [u8],
@@ -107,6 +152,7 @@ pub struct Item<'a> {
     /// A hash of the outer headers, which differ between interfaces. `None` where the link layer is
     /// that of many interfaces at once.
     pub(crate) vantage: Option<u32>,
+    pub(crate) link: Link,
     pub(crate) source: Address,
     pub(crate) destination: Address,
     pub(crate) content: Content<'a>,

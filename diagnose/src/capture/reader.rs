@@ -1,8 +1,9 @@
 //! From the frames of any form of file to items.
 
+use std::ops;
 use std::time::Duration;
-use std::{io, ops};
 
+use super::Sink;
 use super::dissect::{self, Dissector, Found};
 use super::item::{CaptureError, Content, Item};
 use super::summary::Summary;
@@ -20,13 +21,13 @@ pub(super) struct Record<'a> {
 }
 
 /// Counts frames, and passes on those that matter.
-pub(super) struct Reader<'a> {
-    pub(super) dissector: Dissector,
-    pub(super) summary: Summary,
-    pub(super) sink: &'a mut dyn FnMut(Item<'_>) -> io::Result<()>,
+pub(super) struct Reader<'a, 's> {
+    pub(super) dissector: &'a Dissector,
+    pub(super) summary: &'a mut Summary,
+    pub(super) sink: &'a mut Sink<'s>,
 }
 
-impl Reader<'_> {
+impl Reader<'_, '_> {
     pub(super) fn record(&mut self, record: &Record<'_>) -> Result<(), CaptureError> {
         self.summary.frames += 1;
         match self.dissector.frame(record.link_type, record.bytes) {
@@ -35,7 +36,7 @@ impl Reader<'_> {
             }
             Ok(Some(found))
                 if record.bytes.len() >= record.original_len
-                    || !matches!(found.content, Content::Broken(_)) =>
+                    || !matches!(found.content, Content::Broken(_) | Content::Cut(..)) =>
             {
                 let is_cooked =
                     [dissect::LINUX_COOKED, dissect::LINUX_COOKED_2].contains(&record.link_type);
@@ -67,14 +68,17 @@ impl Reader<'_> {
     ) -> Result<(), CaptureError> {
         match found.content {
             Content::Data(_) => self.summary.data_packets += 1,
+            Content::Datagram => self.summary.datagrams += 1,
+            Content::Icmp(_) => {}
             Content::Iwarp => self.summary.has_iwarp = true,
             _ => self.summary.messages += 1,
         }
-        let Found { ends: [source, destination], content } = found;
+        let Found { ends: [source, destination], link, content } = found;
         (self.sink)(Item {
             number: self.summary.frames,
             time,
             vantage,
+            link,
             source,
             destination,
             content,

@@ -10,6 +10,9 @@ pub struct Summary {
     /// Broken ones included.
     pub(crate) messages: u64,
     pub(crate) data_packets: u64,
+    pub(crate) datagrams: u64,
+    /// Whether another file that is read with it has CM messages.
+    pub(crate) has_companion: bool,
     pub(crate) has_iwarp: bool,
     /// The first few parts of a hex dump that could not be read, in words, and how many there were.
     pub(crate) unread: Vec<String>,
@@ -33,7 +36,8 @@ impl Summary {
             format!("link type {link_type} is not supported: capture Ethernet, Linux cooked, raw IP or InfiniBand")
         });
         let mut causes: Vec<_> = snapped.into_iter().chain(unknown).collect();
-        if self.messages == 0 && !causes.is_empty() {
+        let is_empty = self.messages == 0 && !self.has_companion;
+        if is_empty && !causes.is_empty() {
             return Err(CaptureError::Invalid(causes.join("; ")));
         }
         causes.extend(self.unread.iter().cloned());
@@ -43,7 +47,7 @@ impl Summary {
         let cut = self.cut_short.then(|| {
             format!("{name} is cut short, after {}", text::count(self.frames, "whole frame"))
         });
-        let empty = (self.messages == 0).then(|| {
+        let empty = is_empty.then(|| {
             format!(
                 "{name} has no CM traffic in its {}: {}",
                 text::count(self.frames, "frame"),
@@ -62,6 +66,10 @@ impl Summary {
             _ if self.has_iwarp => {
                 "it has iWARP, which connects over TCP and has no such CM".into()
             }
+            0 if self.datagrams > 0 => format!(
+                "it has {} of UD QPs, which need no connection",
+                text::count(self.datagrams, "RDMA datagram")
+            ),
             0 => format!(
                 "capture UDP port {udp_port} from before the connect. Hardware RoCE bypasses the network \
                  device, so capture on the RDMA device, with `tcpdump -i mlx5_0` or `ibdump`"

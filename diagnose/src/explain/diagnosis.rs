@@ -1,5 +1,7 @@
 //! How a connection ended, and why, in plain words.
 
+mod capture;
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -14,6 +16,8 @@ const LATE: Duration = Duration::from_secs(1);
 pub(super) struct Diagnosis {
     pub(super) outcome: &'static str,
     pub(super) findings: Vec<Finding>,
+    /// What is worth knowing, but is no fault.
+    pub(super) notes: Vec<String>,
 }
 
 impl Diagnosis {
@@ -39,6 +43,21 @@ impl Story {
         self.steps.iter().filter(move |step| step.kind == Some(kind) && !self.was_dropped(step))
     }
 
+    fn position(&self, step: &Step) -> Option<usize> {
+        self.steps.iter().position(|it| std::ptr::eq(it, step))
+    }
+
+    /// If each repeat of the active side's `kind` came well before the REQ's own interval, to a peer that it
+    /// knew, how soon the first did. A CM that times its peers does that, also when nothing was lost.
+    fn early_repeat(&self, kind: Kind) -> Option<Duration> {
+        let interval =
+            self.req().filter(|_| self.has_met_peer)?.remote_response_timeout().duration();
+        let mut times = self.all(kind).filter(|step| step.from_active).map(|step| step.time);
+        let (first, second) = (times.next()?, times.next()?);
+        (times.last().unwrap_or(second) < first + interval * 3 / 4)
+            .then(|| second.saturating_sub(first))
+    }
+
     fn first(&self, kind: Kind) -> Option<&Step> {
         self.all(kind).next()
     }
@@ -50,7 +69,8 @@ impl Story {
     }
 
     pub(super) fn diagnose(&self) -> Diagnosis {
-        let mut diagnosis = Diagnosis { outcome: self.outcome(), findings: self.lint.clone() };
+        let mut diagnosis =
+            Diagnosis { outcome: self.outcome(), findings: self.lint.clone(), notes: Vec::new() };
         if let Some(step) = self.steps.iter().find(|step| step.bad_icrc) {
             let fate = match self.was_dropped(step) {
                 true => "so a recipient that checks it drops it in silence",
@@ -61,6 +81,7 @@ impl Story {
             diagnosis
                 .add("bad_icrc", format!("The ICRC of frame {} is wrong, {fate}.", step.frame));
         }
+        diagnosis.findings.extend(self.network.faults());
         match self.half_seen() {
             Some(step) => diagnosis.add("one_direction", format!(
                 "The capture has only the {} side's packets. Frame {} shows that the other side's reached it.",
@@ -73,6 +94,7 @@ impl Story {
         self.diagnose_confirmation(&mut diagnosis);
         diagnosis.findings.extend(self.data_findings());
         self.diagnose_disconnect(&mut diagnosis);
+        self.diagnose_capture(&mut diagnosis);
         debug_assert!(diagnosis.findings.iter().all(|finding| FINDINGS.contains(&finding.name)));
         diagnosis
     }
@@ -110,10 +132,13 @@ impl Story {
 
     fn diagnose_request(&self, diagnosis: &mut Diagnosis) {
         let Some(kind) = self.request.as_ref().map(|request| request.kind()) else {
-            return diagnosis.add(
-                "no_request",
-                "Its request is not in the capture, which began too late or missed it.",
-            );
+            let words = match self.steps.iter().all(|step| step.kind.is_none()) {
+                true => {
+                    "The capture has only its data: it began too late, or the QPs were connected with no CM."
+                }
+                false => "Its request is not in the capture, which began too late or missed it.",
+            };
+            return diagnosis.add("no_request", words);
         };
         let sent =
             text::count(self.steps.iter().filter(|step| step.kind == Some(kind)).count(), "time");
@@ -123,7 +148,31 @@ impl Story {
         let mra = self.all(Kind::Mra).find_map(|step| {
             if let Gist::Mra(MraSubject::REQ, time) = step.gist { Some(time) } else { None }
         });
+        let went_on = self.steps.iter().any(|step| {
+            step.from_active && matches!(step.kind, None | Some(Kind::Rtu | Kind::Dreq))
+        });
+        let is_repeated = self.steps.iter().any(|step| step.repeat && step.kind == Some(kind));
+        let early = self.early_repeat(kind);
+        if answer.is_none() && mra.is_none() && !went_on {
+            diagnosis.findings.extend(
+                self.network
+                    .causes_of_silence(self.ends)
+                    .into_iter()
+                    .filter(|it| is_repeated || it.name == "wrong_mac"),
+            );
+            diagnosis.findings.extend(self.reuses_id_of.map(|old| Finding { name: "reused_comm_id", words: format!(
+                "Its comm ID is that of connection {old}, which the passive side still holds, and so takes this request for a repeat. A board must choose new comm IDs after a reboot."
+            ) }));
+        } else if is_repeated && !went_on {
+            diagnosis.findings.extend(self.network.causes_of_lost_answer());
+        }
+        let has_cause = diagnosis.findings.iter().any(|it| it.name != "vlan_priority");
         match (answer, mra) {
+            (Some(step), Some(_)) if early.is_some() && step.time < LATE => {
+                diagnosis.notes.push(format!("The {kind} was repeated early, and drew an MRA, which is no fault."));
+            }
+            (None, None) if went_on => diagnosis.notes.push("The capture has missed the REP.".into()),
+            (None, None) if has_cause => diagnosis.add("no_answer", format!("The {kind} was sent {sent} and got no answer.")),
             (_, Some(asked)) => {
                 let came = answer.map_or("No answer followed".into(), |step| format!("It answered after {}", text::time(step.time)));
                 let words = format!("The listener was slow: its CM asked for {} more with an MRA. {came}.", text::time(asked));
@@ -134,6 +183,10 @@ impl Story {
             )),
             (None, None) => diagnosis.add("no_answer", format!(
                 "The {kind} was sent {sent} and got no answer: it did not reach a CM, the CM dropped it, or the backlog was full. Or the capture has only this direction."
+            )),
+            (Some(_), None) if early.is_some() => diagnosis.notes.push(format!(
+                "The {kind} was repeated early, after {}. That is no fault: it or its answer was lost, or only slower than usual.",
+                text::time(early.unwrap_or_default())
             )),
             (Some(_), None) if self.all(kind).any(|step| step.repeat) => {
                 diagnosis.add("repeated_request", format!("The {kind} was sent {sent}: it or its answer was lost or late."));
@@ -221,22 +274,33 @@ impl Story {
         match rtu {
             // With one direction, only the repeats tell that something is missing.
             None if self.seen_side().is_some() && !last_rep.repeat => {}
-            Some(rtu) if last_rep.frame > rtu.frame => {
+            // Each copy of a REQ may draw the REP again.
+            Some(_) if self.all(Kind::Rep).count() <= self.all(Kind::Req).count() && self.early_repeat(Kind::Req).is_some() => {}
+            Some(rtu) if self.position(last_rep) > self.position(rtu) => {
                 diagnosis.add("lost_rtu", "An RTU was lost: the passive side repeated its REP after it was sent.");
             }
+            None if went_on && !last_rep.repeat => diagnosis.add(
+                "no_rtu",
+                "The capture has no RTU, but the active side went on: the capture missed it, or it was lost and did no harm.",
+            ),
             None if went_on => diagnosis.add("lost_rtu", "The RTU was lost: the active side went on as if it had sent one."),
             None if self.rejection().is_none() && !last_rep.repeat => diagnosis.add(
                 "no_rtu",
                 "The capture has no RTU, and no repeat of the REP, so it may only have ended too soon.",
             ),
-            None if self.rejection().is_none_or(|(step, _)| !step.from_active) => diagnosis.add("lost_rtu", format!(
-                "No RTU came for the REP, which was sent {}: the REP or the RTU is being lost, or the active side is gone.",
-                text::count(self.all(Kind::Rep).count(), "time")
-            )),
+            None if self.rejection().is_none_or(|(step, _)| !step.from_active) => {
+                let causes = self.network.causes_of_lost_answer();
+                let guess = if causes.is_empty() { ": the REP or the RTU is being lost, or the active side is gone" } else { "" };
+                let sent = text::count(self.all(Kind::Rep).count(), "time");
+                diagnosis.add("lost_rtu", format!("No RTU came for the REP, which was sent {sent}{guess}."));
+                if !self.all(Kind::Req).any(|step| step.repeat) {
+                    diagnosis.findings.extend(causes);
+                }
+            }
             _ if last_rep.repeat => diagnosis.add("repeated_reply", "The REP was repeated: it was lost, or the active side was slow."),
             _ => {}
         }
-        if data.zip(rtu).is_some_and(|(data, rtu)| data.frame < rtu.frame) {
+        if data.zip(rtu).is_some_and(|(data, rtu)| self.position(data) < self.position(rtu)) {
             diagnosis.add("data_before_rtu", "Data overtook the RTU. That is allowed: the passive QP must be ready before its REP.");
         }
     }
@@ -265,6 +329,8 @@ impl Story {
         for dreq in dreqs {
             let drep = self.all(Kind::Drep).find(|step| step.from_active != dreq.from_active);
             let why = "Linux answers a DREQ only once its application disconnects or lets go";
+            let sent =
+                self.all(Kind::Dreq).filter(|step| step.from_active == dreq.from_active).count();
             match drep.map(|drep| drep.time.saturating_sub(dreq.time)) {
                 Some(wait) if wait >= LATE => {
                     diagnosis.add(
@@ -276,8 +342,15 @@ impl Story {
                         ),
                     );
                 }
-                None if self.seen_side().is_some()
-                    && !self.all(Kind::Dreq).any(|step| step.repeat) => {}
+                Some(wait) if sent > 1 => diagnosis.notes.push(format!(
+                    "The {} side's DREQ was sent {sent} times in {}: it or its DREP was lost or late.",
+                    side(dreq),
+                    text::time(wait)
+                )),
+                None if sent == 1 && (crossed || self.seen_side().is_some()) => {}
+                None if sent == 1 => diagnosis.notes.push(
+                    "The capture has no DREP, and no repeat of the DREQ, so it missed that or ended too soon.".into(),
+                ),
                 None if !crossed => diagnosis.add(
                     "no_drep",
                     format!("The capture has no DREP for the {} side's DREQ. {why}.", side(dreq)),

@@ -23,7 +23,7 @@ pub const OUTCOMES: [&str; 9] = [
 ];
 
 /// The name of every finding.
-pub const FINDINGS: [&str; 32] = [
+pub const FINDINGS: [&str; 44] = [
     "no_request",
     "one_direction",
     "no_rtu",
@@ -31,6 +31,13 @@ pub const FINDINGS: [&str; 32] = [
     "repeated_request",
     "slow_listener",
     "shared_guid",
+    "reused_comm_id",
+    "wrong_mac",
+    "vlan_mismatch",
+    "vlan_priority",
+    "roce_version",
+    "icmp",
+    "lost_packets",
     "bad_icrc",
     "linux_would_drop",
     "linux_would_refuse",
@@ -50,6 +57,11 @@ pub const FINDINGS: [&str; 32] = [
     "data_bad_icrc",
     "nak",
     "never_acknowledged",
+    "retransmitted",
+    "rnr_stall",
+    "reads_not_offered",
+    "data_type",
+    "data_pkey",
     "data_mtu",
     "data_traffic_class",
     "crossed_dreqs",

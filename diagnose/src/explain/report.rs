@@ -140,8 +140,23 @@ impl<'a> Tally<'a> {
         }
         if self.stories.copy_count > 0 {
             lines.push(format!(
-                "Left out as copies from another interface: {}.",
+                "Left out as copies from another interface, a mirror or a duplicating network: {}. On simulated time, use --keep-repeats.",
                 text::count(self.stories.copy_count, "packet")
+            ));
+        }
+        if let Some(offset) = self.stories.clock_offset {
+            let (packets, offset) =
+                (text::count(self.stories.twin_count, "packet"), text::time(offset));
+            lines.push(format!("The capture has {packets} twice, as seen at two places whose clocks are about {offset} apart."));
+        }
+        if let count @ 1.. = self.stories.cut_count {
+            let messages = text::count(count, "message");
+            lines.push(format!("A mirror or a tap has cut {messages} short, which were whole on the wire: turn its truncation off to see all."));
+        }
+        if let count @ 1.. = self.stories.sound_pairs {
+            lines.push(format!(
+                "{} of QPs had no handshake in the capture, and no fault.",
+                text::count(count, "pair")
             ));
         }
         if let left_out @ 1.. = self.stories.iter().count() - self.connections {
@@ -189,6 +204,10 @@ impl<'a> Tally<'a> {
             .value("outcomes", json!(self.outcomes))
             .value("findings", json!(findings))
             .value("copies", self.stories.copy_count)
+            .value("seen_at_both_ends", self.stories.twin_count)
+            .value("clock_offset", self.stories.clock_offset.map(|it| it.as_secs_f64()))
+            .value("cut", self.stories.cut_count)
+            .value("sound_qp_pairs", self.stories.sound_pairs)
             .value("causes", self.causes.iter().map(cause).collect::<Vec<_>>())
             .value("broken", broken)
             .value("failed_paths", failed_paths.collect::<Vec<_>>());

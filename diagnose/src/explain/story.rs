@@ -1,6 +1,7 @@
 //! One connection's messages.
 
 mod data;
+mod order;
 mod show;
 
 use std::time::Duration;
@@ -12,12 +13,17 @@ use rdma_cep::mad::{
 
 use super::finding::Finding;
 use super::lint;
+use super::network::Network;
+use super::traffic::{Moment, Traffic};
 use crate::capture::{Address, Icrc, Item, Seen};
 use crate::output::text;
 use crate::services::{self, Recognised};
 
 /// Enough for every retry of every message.
 const MAX_STEPS: usize = 128;
+
+/// A MAD that is cut before this byte lacks the QPN of a REQ.
+pub(super) const REQ_QPN_END: usize = 60;
 
 /// What the diagnosis needs of a message beyond its kind.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,6 +37,7 @@ pub(super) enum Gist {
 
 pub(super) struct Step {
     pub(super) frame: u64,
+    /// On the capture's clock, and once the story is finished since its first step.
     pub(super) time: Duration,
     pub(super) from_active: bool,
     /// `None` is the first packet of data.
@@ -38,6 +45,7 @@ pub(super) struct Step {
     pub(super) gist: Gist,
     pub(super) repeat: bool,
     pub(super) bad_icrc: bool,
+    pub(super) is_seen_twice: bool,
     detail: Box<str>,
 }
 
@@ -48,13 +56,25 @@ pub struct Story {
     /// The active side, then the passive one. A guess, if the capture missed the request.
     pub(super) ends: [Address; 2],
     active_id: CommId,
-    start: Duration,
     pub(super) request: Option<Box<Mad>>,
     reply: Option<Box<Rep>>,
     /// The application's REJ, if a service is known that can give it a meaning.
     refusal: Option<Box<Mad>>,
     pub(super) service: Option<Recognised>,
-    data: Option<Box<data::DataStory>>,
+    pub(super) traffic: Option<Box<Traffic>>,
+    pub(super) network: Network,
+    /// Whether the capture has packets of both sides.
+    has_both_ways: bool,
+    /// The time of the first DREQ, DREP or REJ.
+    ended_at: Option<Duration>,
+    /// The fewest bytes that are left of a message, if a mirror has cut any.
+    pub(super) cut_to: Option<usize>,
+    /// Whether the capture has both ends' view of its packets.
+    pub(super) has_both_ends: bool,
+    /// Whether its active side had had an answer from this peer before, which it could have timed.
+    pub(super) has_met_peer: bool,
+    /// An earlier connection that was still open when its comm ID was used for this one.
+    pub(super) reuses_id_of: Option<usize>,
     pub(super) steps: Vec<Step>,
     /// The memory of the lint and of the steps' details.
     text_bytes: usize,
@@ -70,44 +90,53 @@ pub struct Story {
 }
 
 impl Story {
-    pub(super) fn new(number: usize, item: &Item<'_>, seen: &Seen<'_>) -> Self {
-        let mad = seen.mad;
+    /// A story for the message `mad`, which has yet to be added.
+    pub(super) fn new(number: usize, item: &Item<'_>, mad: &Mad) -> Self {
         let answers = matches!(
             mad.kind(),
             Kind::Rep | Kind::Rej | Kind::Mra | Kind::Drep | Kind::SidrRep | Kind::Apr
         );
-        let lint = lint::request(item, seen);
+        match answers {
+            true => Self::blank(number, [item.destination, item.source], mad.remote_comm_id()),
+            false => Self::blank(number, [item.source, item.destination], mad.local_comm_id()),
+        }
+    }
+
+    fn blank(number: usize, ends: [Address; 2], active_id: CommId) -> Self {
         Self {
             number,
-            text_bytes: lint.iter().map(|it| size_of::<Finding>() + it.words.capacity()).sum(),
-            ends: if answers {
-                [item.destination, item.source]
-            } else {
-                [item.source, item.destination]
-            },
-            active_id: if answers { mad.remote_comm_id() } else { mad.local_comm_id() },
-            start: item.time.unwrap_or_default(),
-            request: mad.requested_service().map(|_| Box::new(*mad)),
+            ends,
+            active_id,
+            text_bytes: 0,
+            request: None,
             reply: None,
             refusal: None,
             service: None,
-            data: None,
+            traffic: None,
+            network: Network::default(),
+            has_both_ways: false,
+            ended_at: None,
+            cut_to: None,
+            has_both_ends: false,
+            has_met_peer: false,
+            reuses_id_of: None,
             shares_guid: None,
             steps: Vec::new(),
             ignores_icrc: [false; 2],
             omitted: 0,
             data_packets: 0,
-            lint,
+            lint: Vec::new(),
             reuses_qp_of: None,
             superseded_by: None,
         }
     }
 
-    /// The memory that the story points to. It never shrinks.
+    /// The memory that the story points to.
     pub(super) fn heap_bytes(&self) -> usize {
         let mads = [self.request.is_some(), self.reply.is_some(), self.refusal.is_some()];
         mads.into_iter().filter(|&is_kept| is_kept).count() * size_of::<Mad>()
-            + self.data.as_deref().map_or(0, size_of_val)
+            + self.traffic.as_deref().map_or(0, |it| size_of_val(it) + it.heap_bytes())
+            + self.network.icmp.as_ref().map_or(0, |it| it.words.capacity())
             + self.steps.capacity() * size_of::<Step>()
             + self.text_bytes
     }
@@ -116,16 +145,38 @@ impl Story {
         self.request.as_ref().is_some_and(|request| request.message() == mad.message())
     }
 
+    /// When its active side first showed that it had had the REP. After that it repeats no request.
+    pub(super) fn confirmed_at(&self) -> Option<Duration> {
+        let shows_it = |step: &&Step| {
+            step.from_active
+                && matches!(step.kind, None | Some(Kind::Rtu | Kind::Dreq | Kind::Drep))
+        };
+        self.steps.iter().find(shows_it).map(|step| step.time)
+    }
+
+    /// Whether `mad` has the comm IDs of both its sides.
+    pub(super) fn is_named_by(&self, mad: &Mad) -> bool {
+        let ids = [mad.local_comm_id(), mad.remote_comm_id()];
+        self.reply
+            .as_ref()
+            .is_some_and(|rep| ids.contains(&rep.local_comm_id()) && ids.contains(&self.active_id))
+    }
+
     pub(super) fn was_accepted(&self) -> bool {
         self.reply.is_some()
     }
 
-    fn req(&self) -> Option<&Req> {
+    pub(super) fn req(&self) -> Option<&Req> {
         self.request.as_ref()?.get()
     }
 
-    pub(super) fn add(&mut self, item: &Item<'_>, seen: &Seen<'_>) {
+    /// `cut_to` is how much of the message the capture has, if that is not all.
+    pub(super) fn add(&mut self, item: &Item<'_>, seen: &Seen<'_>, cut_to: Option<usize>) {
         let mad = seen.mad;
+        self.cut_to = self.cut_to.into_iter().chain(cut_to).min();
+        if self.request.is_none() && mad.requested_service().is_some() {
+            self.take_request(item, seen);
+        }
         let from_active = match self.ends {
             [active, passive] if active != passive => item.source == active,
             _ => mad.remote_comm_id() != self.active_id,
@@ -133,7 +184,12 @@ impl Story {
         if let Some(rep) = mad.get::<Rep>() {
             self.reply.get_or_insert_with(|| Box::new(*rep));
         }
-        self.service = services::recognise(mad, self.service);
+        let level = mad.get::<Req>().map(|req| req.primary_path().service_level().get());
+        self.network.note_message(item, seen.carrier, from_active, level);
+        if matches!(mad.kind(), Kind::Dreq | Kind::Drep | Kind::Rej) {
+            self.ended_at.get_or_insert(item.time.unwrap_or_default());
+        }
+        self.service = services::recognise(mad, self.service).filter(|_| self.cut_to.is_none());
         if mad.kind() == Kind::Rej && self.service.is_some() && !from_active {
             self.refusal.get_or_insert_with(|| Box::new(*mad));
         }
@@ -141,11 +197,28 @@ impl Story {
         let (gist, fact) = self.gist(mad, from_active);
         let words = pdata.iter().any(|&byte| byte != 0).then(|| text::brief_bytes(pdata));
         let detail = [fact, words].into_iter().flatten().collect::<Vec<_>>().join(", ");
-        self.push(item, from_active, Some(mad.kind()), gist, detail);
+        self.push(Moment::of(item), from_active, Some(mad.kind()), gist, detail);
         if let Some(step) = self.steps.last_mut().filter(|step| step.frame == item.number) {
             step.bad_icrc = matches!(seen.icrc, Icrc::Bad { .. });
         }
         self.note_answer(mad.kind(), from_active);
+    }
+
+    fn take_request(&mut self, item: &Item<'_>, seen: &Seen<'_>) {
+        // The parts of a ring buffer may be out of order, and the sides were a guess so far.
+        if self.ends[0] != item.source {
+            self.ends.reverse();
+            self.steps.iter_mut().for_each(|step| step.from_active ^= true);
+        }
+        (self.request, self.active_id) = (Some(Box::new(*seen.mad)), seen.mad.local_comm_id());
+        if self.cut_to.is_none() {
+            self.lint = lint::request(item, seen);
+            self.text_bytes += self
+                .lint
+                .iter()
+                .map(|it| size_of::<Finding>() + it.words.capacity())
+                .sum::<usize>();
+        }
     }
 
     /// An answer to a message whose every copy had a wrong ICRC shows that its sender checks none.
@@ -188,7 +261,11 @@ impl Story {
             Message::Apr(apr) => (Gist::None, Some(apr.status().to_string())),
             Message::Dreq(dreq) => {
                 let passive_qpn = self.reply.as_deref().map(offered_qpn);
-                match if from_active { passive_qpn } else { self.req().map(Req::local_qpn) } {
+                let active_qpn = self
+                    .req()
+                    .map(Req::local_qpn)
+                    .filter(|_| self.cut_to.is_none_or(|len| len >= REQ_QPN_END));
+                match if from_active { passive_qpn } else { active_qpn } {
                     Some(qpn) if qpn != dreq.remote_qpn() => {
                         (Gist::WrongQpn, Some(format!("for QPN {}", dreq.remote_qpn())))
                     }
@@ -206,7 +283,7 @@ impl Story {
     }
 
     pub(super) fn has_ended(&self) -> bool {
-        self.steps.iter().any(|step| matches!(step.kind, Some(Kind::Dreq | Kind::Drep | Kind::Rej)))
+        self.ended_at.is_some()
     }
 
     /// Its packets' addresses, and its REQ's GIDs.
@@ -230,7 +307,7 @@ impl Story {
 
     fn push(
         &mut self,
-        item: &Item<'_>,
+        Moment { frame, time }: Moment,
         from_active: bool,
         kind: Option<Kind>,
         gist: Gist,
@@ -240,18 +317,18 @@ impl Story {
             self.omitted += 1;
             return;
         }
-        let repeat =
-            self.steps.iter().any(|step| (step.kind, step.from_active) == (kind, from_active));
-        let time = item.time.unwrap_or_default().saturating_sub(self.start);
+        self.has_both_ways |=
+            self.steps.first().is_some_and(|first| first.from_active != from_active);
         // The allocator adds about this much to each piece.
         self.text_bytes += detail.len() + 16;
         self.steps.push(Step {
-            frame: item.number,
+            frame,
             time,
             from_active,
             kind,
             gist,
-            repeat,
+            repeat: false,
+            is_seen_twice: false,
             bad_icrc: false,
             detail: detail.into(),
         });

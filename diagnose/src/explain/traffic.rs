@@ -1,14 +1,23 @@
-//! Whether a connection's data keeps to what its handshake agreed.
+//! Following one connection's data, and holding it against what its handshake agreed.
 
-use rdma_cep::mad::roce::{Aeth, DataPacket, Opcode};
-use rdma_cep::mad::{Psn, Qpn};
+mod findings;
+mod nvme;
+mod progress;
 
+use std::collections::VecDeque;
+
+use rdma_cep::mad::roce::{Aeth, Opcode};
+use rdma_cep::mad::{PKey, Psn, QpType, Qpn, RetryCount};
+
+pub(super) use self::progress::Moment;
+use self::progress::{Progress, Request};
 use super::finding::Finding;
 use crate::capture::Data;
 
 /// An ICRC is costly, and a wrong one shows at once.
 const CHECKED_ICRCS: u32 = 8;
-const HALF_OF_PSNS: u32 = 1 << 23;
+/// No QP has more READs and atomics outstanding.
+const MAX_READS: usize = 256;
 
 /// What the REQ and the REP say of one side's requests.
 #[derive(Clone, Copy)]
@@ -19,31 +28,45 @@ pub(super) struct Agreed {
     pub(super) own_psn: Psn,
     pub(super) mtu: Option<usize>,
     pub(super) traffic_class: u8,
-    pub(super) is_reliable: bool,
+    pub(super) pkey: PKey,
+    pub(super) qp_type: Option<QpType>,
+    /// The responder resources that the other side has offered.
+    pub(super) reads: u8,
+    pub(super) retry_count: RetryCount,
+    pub(super) rnr_retry_count: RetryCount,
+}
+
+/// The data of one connection.
+#[derive(Default)]
+pub(super) struct Traffic {
+    /// The requests of the passive side, and of the active one.
+    sides: [Side; 2],
+    nvme: nvme::Connect,
+    /// The packets that the passive side and the active one have sent, and how many of each were captured twice.
+    pub(super) packets: [u64; 2],
+    pub(super) seen_twice: [u64; 2],
 }
 
 /// One side's requests, and the other's answers to them. Each fault has the first frame that shows it.
 #[derive(Default)]
-pub(super) struct Traffic {
+struct Side {
     first: Option<(u64, Psn)>,
     requests: u32,
-    /// How often the first was sent again.
-    repeats: u32,
+    progress: Progress,
     is_answered: bool,
-    /// An answer that is not a NAK has reached the first request.
-    is_acknowledged: bool,
-    /// The last NAK, unless an acknowledgement followed it.
-    nak: Option<(u64, u8, Psn)>,
+    /// The last PSNs of the READs and atomics that have not had their responses.
+    reads: VecDeque<Psn>,
+    /// The first of those that the other side's offer had no room for, and how many there were then.
+    excess_read: Option<(u64, usize)>,
+    /// A NAK that ends the connection.
+    fatal_nak: Option<(u64, u8)>,
     wrong_qpn: Option<(u64, Qpn)>,
     has_right_qpn: bool,
     bad_icrc: Option<u64>,
     wrong_size: Option<(u64, usize)>,
     wrong_class: Option<(u64, u8)>,
-}
-
-/// How far `psn` is ahead of `from`. Over half means behind.
-fn ahead(psn: Psn, from: Psn) -> u32 {
-    Psn::masked(psn.get().wrapping_sub(from.get())).get()
+    wrong_pkey: Option<(u64, PKey)>,
+    wrong_type: Option<(u64, QpType)>,
 }
 
 /// UC and XRC number their operations as RC does, below the top three bits.
@@ -51,173 +74,189 @@ fn operation(data: &Data<'_>) -> Opcode {
     Opcode::masked(data.bytes[0] & 0x1f)
 }
 
+fn qp_type(data: &Data<'_>) -> QpType {
+    match data.bytes[0] >> 5 {
+        0 => QpType::Rc,
+        1 => QpType::Uc,
+        _ => QpType::Xrc,
+    }
+}
+
 pub(super) fn is_response(data: &Data<'_>) -> bool {
     (Opcode::READ_RESPONSE_FIRST..=Opcode::ATOMIC_ACKNOWLEDGE).contains(&operation(data))
 }
 
+/// The syndrome of a NAK.
+pub(super) fn nak_of(data: &Data<'_>) -> Option<u8> {
+    data.bytes
+        .get(12)
+        .copied()
+        .filter(|it| operation(data) == Opcode::ACKNOWLEDGE && *it > Aeth::ACK)
+}
+
+/// The bytes of data in a request, also if the capture has only its start.
+fn data_len(data: &Data<'_>) -> usize {
+    let xrc_header = if qp_type(data) == QpType::Xrc { 4 } else { 0 };
+    let padding = usize::from(data.bytes[1] >> 4 & 3);
+    data.len.saturating_sub(12 + xrc_header + operation(data).extension_len() + padding + 4)
+}
+
+fn request_of(data: &Data<'_>, mtu: Option<usize>) -> Request {
+    let length_at = if qp_type(data) == QpType::Xrc { 28 } else { 24 };
+    let read = data.bytes.get(length_at..).and_then(|rest| rest.first_chunk());
+    let read =
+        read.filter(|_| operation(data) == Opcode::READ_REQUEST).map(|it| u32::from_be_bytes(*it));
+    let mtu = mtu.map(|mtu| mtu as u32);
+    Request {
+        psn: data.psn,
+        // With no MTU known, the largest gives the fewest responses. The others then only seem unasked for.
+        span: read.map_or(1, |len| len.div_ceil(mtu.unwrap_or(4096)).max(1)),
+        size: read.zip(mtu).map_or(data_len(data) as u32, |(len, mtu)| len.min(mtu)),
+        has_response: matches!(
+            operation(data),
+            Opcode::READ_REQUEST | Opcode::COMPARE_SWAP | Opcode::FETCH_ADD
+        ),
+    }
+}
+
 impl Traffic {
-    pub(super) fn request(&mut self, frame: u64, data: &Data<'_>, agreed: &Agreed) {
-        self.requests = self.requests.saturating_add(1);
-        let (_, first) = *self.first.get_or_insert((frame, data.psn));
-        self.repeats += u32::from(self.requests > 1 && data.psn == first && !self.is_answered);
-        if data.qpn == agreed.qpn {
-            self.has_right_qpn = true;
-        } else {
-            self.wrong_qpn.get_or_insert((frame, data.qpn));
+    /// `agreed` is for the requests of the packet's sender. Once the connection `is_closing`, a QP may
+    /// have stopped, so a request that is repeated then says nothing.
+    pub(super) fn take(
+        &mut self,
+        at: Moment,
+        data: &Data<'_>,
+        from_active: bool,
+        agreed: Option<&Agreed>,
+        is_closing: bool,
+    ) {
+        let sender = usize::from(from_active);
+        self.packets[sender] += 1;
+        if is_response(data) {
+            return self.sides[1 - sender].response(at, data);
         }
-        if self.requests <= CHECKED_ICRCS && data.has_bad_icrc() {
-            self.bad_icrc.get_or_insert(frame);
+        self.nvme.take(at.frame, data, from_active);
+        let (side, request) =
+            (&mut self.sides[sender], request_of(data, agreed.and_then(|it| it.mtu)));
+        side.first.get_or_insert((at.frame, data.psn));
+        side.requests = side.requests.saturating_add(1);
+        if side.requests <= CHECKED_ICRCS && data.has_bad_icrc() {
+            side.bad_icrc.get_or_insert(at.frame);
         }
-        if let Some(class) =
-            data.traffic_class.filter(|class| (class ^ agreed.traffic_class) >> 2 != 0)
-        {
-            self.wrong_class.get_or_insert((frame, class));
-        }
-        // Only RC's headers are known well enough to tell where its payload begins.
-        let packet =
-            DataPacket::parse(data.bytes).ok().filter(|_| data.is_whole && data.bytes[0] < 0x20);
-        if let Some((len, mtu)) = packet.map(|packet| packet.data().len()).zip(agreed.mtu) {
-            use Opcode as O;
-            let has_more = matches!(
-                operation(data),
-                O::SEND_FIRST | O::SEND_MIDDLE | O::WRITE_FIRST | O::WRITE_MIDDLE
-            );
-            if len > mtu || (has_more && len != mtu) {
-                self.wrong_size.get_or_insert((frame, len));
-            }
+        agreed.inspect(|agreed| side.compare(at.frame, data, request, agreed));
+        if qp_type(data) != QpType::Uc && !is_closing {
+            side.progress.on_request(at, request);
         }
     }
 
-    pub(super) fn response(&mut self, frame: u64, data: &Data<'_>) {
-        self.is_answered = true;
-        let syndrome = data.bytes.get(12).filter(|_| operation(data) == Opcode::ACKNOWLEDGE);
-        match syndrome {
-            Some(&syndrome @ 0x20..) => self.nak = Some((frame, syndrome, data.psn)),
-            _ => {
-                // The sender recovers from these two, and from no other.
-                self.nak.take_if(|(_, syndrome, _)| *syndrome <= Aeth::NAK_SEQUENCE);
-                self.is_acknowledged |=
-                    self.first.is_some_and(|(_, first)| ahead(data.psn, first) < HALF_OF_PSNS);
-            }
-        }
+    pub(super) fn has_begun(&self, from_active: bool) -> bool {
+        self.sides[usize::from(from_active)].has_right_qpn
     }
 
-    pub(super) fn has_begun(&self) -> bool {
-        self.has_right_qpn
+    /// Whether a response with `psn` could be for the requests of this side.
+    pub(super) fn awaits(&self, from_active: bool, psn: Psn) -> bool {
+        self.sides[usize::from(from_active)].progress.awaits(psn)
+    }
+
+    /// Takes the active side of `other` for our passive one.
+    pub(super) fn join(&mut self, other: Self) {
+        let [_, theirs] = other.sides;
+        (self.sides[0], self.packets[0], self.seen_twice[0]) =
+            (theirs, other.packets[1], other.seen_twice[1]);
+    }
+
+    /// Whether anything was sent again for lack of an answer, or for a gap.
+    pub(super) fn has_repeats(&self) -> bool {
+        self.sides.iter().any(|side| side.progress.resent.count > 0 || side.progress.gaps.count > 0)
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        self.nvme.heap_bytes()
+            + self.sides.iter().map(|side| side.reads.capacity() * size_of::<Psn>()).sum::<usize>()
     }
 
     /// `sees_answers` is whether the capture has the other direction at all.
-    pub(super) fn findings(&self, side: &str, agreed: &Agreed, sees_answers: bool) -> Vec<Finding> {
-        let mut findings = Vec::new();
-        let mut add = |name, words| findings.push(Finding { name, words });
-        let Some((frame, psn)) = self.first else { return findings };
-        let is_stuck = !self.is_acknowledged && (self.nak.is_some() || self.repeats > 0);
-        let (lead, wanted) = (ahead(psn, agreed.psn), agreed.psn);
-        // A first packet that is ahead, and gets through, only follows some that the capture missed.
-        if lead >= HALF_OF_PSNS || (lead > 0 && (is_stuck || psn == agreed.own_psn)) {
-            let how = match lead {
-                _ if psn == agreed.own_psn => {
-                    "its own starting PSN, which is the one that it should expect to receive".into()
-                }
-                HALF_OF_PSNS.. => format!(
-                    "{} behind, so its packets are taken for duplicates and never delivered",
-                    ahead(wanted, psn)
-                ),
-                _ => format!("{lead} ahead"),
-            };
-            add(
-                "psn_mismatch",
-                format!(
-                    "The {side} side's first packet, in frame {frame}, has PSN {psn}, and its peer expects {wanted}: that is {how}."
-                ),
-            );
-        }
-        if let Some((frame, qpn)) = self.wrong_qpn.filter(|_| !self.has_right_qpn) {
-            add(
-                "data_to_wrong_qpn",
-                format!(
-                    "The {side} side's data, from frame {frame} on, has this connection's PSN but goes to QPN {qpn}, not to {}.",
-                    agreed.qpn
-                ),
-            );
-        }
-        if let Some(frame) = self.bad_icrc.filter(|_| !self.is_answered) {
-            add(
-                "data_bad_icrc",
-                format!(
-                    "The {side} side's data has a wrong ICRC, from frame {frame} on, so its peer drops it in silence."
-                ),
-            );
-        }
-        if let Some((frame, syndrome, psn)) = self.nak {
-            let why = match syndrome {
-                ..0x40 => "no receive was posted (RNR)".into(),
-                Aeth::NAK_SEQUENCE => format!("a sequence error, where PSN {psn} was expected"),
-                Aeth::NAK_INVALID => "an invalid request, as of a wrong length".into(),
-                Aeth::NAK_ACCESS => {
-                    "a remote access error: check the R_Key, the address and the access flags"
-                        .into()
-                }
-                0x63 => "a remote operational error".into(),
-                _ => format!("syndrome {syndrome:#x}"),
-            };
-            add("nak", format!("The {side} side's data drew a NAK in frame {frame}: {why}."));
-        }
-        if agreed.is_reliable && sees_answers && !self.is_answered && self.repeats > 0 {
-            add(
-                "never_acknowledged",
-                format!(
-                    "The {side} side's first packet was sent {} times, and never acknowledged.",
-                    self.repeats + 1
-                ),
-            );
-        }
-        if let Some(((frame, len), mtu)) = self.wrong_size.zip(agreed.mtu) {
-            add(
-                "data_mtu",
-                format!(
-                    "The {side} side does not keep to the path MTU of {mtu} bytes: frame {frame} carries {len}."
-                ),
-            );
-        }
-        if let Some((frame, class)) = self.wrong_class {
-            add(
-                "data_traffic_class",
-                format!(
-                    "The {side} side's data has traffic class {class} in frame {frame}, and the REQ has {}: on a lossless fabric it takes another queue.",
-                    agreed.traffic_class
-                ),
-            );
-        }
-        findings
+    pub(super) fn findings(
+        &self,
+        agreed: impl Fn(bool) -> Option<Agreed>,
+        sees_answers: bool,
+    ) -> Vec<Finding> {
+        let of_side = |(from_active, name)| {
+            self.sides[usize::from(from_active)].findings(
+                name,
+                agreed(from_active).as_ref(),
+                sees_answers,
+            )
+        };
+        let refusal = if let nvme::Connect::Refused(finding) = &self.nvme {
+            Some(*finding.clone())
+        } else {
+            None
+        };
+        [(true, "active"), (false, "passive")]
+            .into_iter()
+            .flat_map(of_side)
+            .chain(refusal)
+            .collect()
+    }
+
+    /// How many packets came after one that was sent later.
+    pub(super) fn out_of_order(&self) -> u32 {
+        self.sides.iter().map(|side| side.progress.out_of_order).sum()
     }
 }
 
-/// The refusal in the completion of an NVMe Connect command, which is the target's first SEND.
-pub(super) fn nvme_refusal(frame: u64, data: &Data<'_>) -> Option<Finding> {
-    let completion: &[u8; 16] = DataPacket::parse(data.bytes).ok()?.data().try_into().ok()?;
-    let status = u16::from_le_bytes([completion[14], completion[15]]);
-    let (kind, code) = (status >> 9 & 7, status >> 1 & 0xff);
-    let why = match (kind, code, &completion[..3]) {
-        (0, 0, _) => return None,
-        (1, 0x82, [0, 1, 1]) => {
-            ": an invalid parameter at offset 256 of its data, the subsystem NQN"
+impl Side {
+    fn compare(&mut self, frame: u64, data: &Data<'_>, request: Request, agreed: &Agreed) {
+        fn note<T>(first: &mut Option<(u64, T)>, frame: u64, value: T, is_wrong: bool) {
+            if is_wrong && first.is_none() {
+                *first = Some((frame, value));
+            }
         }
-        (1, 0x82, _) => ": an invalid parameter",
-        (1, 0x84, _) => ": the host is not allowed",
-        _ => "",
-    };
-    let words = format!(
-        "The handshake is good, but NVMe's Connect command fails in frame {frame}, with status type {kind}, code {code:#x}{why}."
-    );
-    Some(Finding { name: "service_refused", words })
-}
+        self.has_right_qpn |= data.qpn == agreed.qpn;
+        note(&mut self.wrong_qpn, frame, data.qpn, data.qpn != agreed.qpn);
+        let class = data.traffic_class.unwrap_or(agreed.traffic_class);
+        note(&mut self.wrong_class, frame, class, (class ^ agreed.traffic_class) >> 2 != 0);
+        let pkey = PKey::new(u16::from_be_bytes([data.bytes[2], data.bytes[3]]));
+        note(&mut self.wrong_pkey, frame, pkey, !pkey.same_partition(agreed.pkey));
+        note(
+            &mut self.wrong_type,
+            frame,
+            qp_type(data),
+            agreed.qp_type.is_some_and(|it| it != qp_type(data)),
+        );
 
-pub(super) fn is_send(data: &Data<'_>) -> bool {
-    matches!(operation(data), Opcode::SEND_ONLY | Opcode::SEND_ONLY_INVALIDATE)
-}
+        use Opcode as O;
+        let has_more = matches!(
+            operation(data),
+            O::SEND_FIRST | O::SEND_MIDDLE | O::WRITE_FIRST | O::WRITE_MIDDLE
+        );
+        // Where a capture leaves the ICRC off, the lengths of RoCEv2 alone can be trusted.
+        if let Some(mtu) = agreed.mtu.filter(|_| data.traffic_class.is_some()) {
+            let len = data_len(data);
+            note(&mut self.wrong_size, frame, len, len > mtu || (has_more && len != mtu));
+        }
 
-pub(super) fn is_nvme_connect(data: &Data<'_>) -> bool {
-    DataPacket::parse(data.bytes)
-        .is_ok_and(|packet| matches!(packet.data(), [0x7f, _, _, _, 1, ..]))
+        let last = Psn::masked(request.psn.get().wrapping_add(request.span - 1));
+        if request.has_response && self.reads.len() < MAX_READS && !self.reads.contains(&last) {
+            self.reads.retain(|&read| !self.progress.has_passed(read));
+            self.reads.push_back(last);
+            note(
+                &mut self.excess_read,
+                frame,
+                self.reads.len(),
+                self.reads.len() > agreed.reads.into(),
+            );
+        }
+    }
+
+    fn response(&mut self, at: Moment, data: &Data<'_>) {
+        self.is_answered = true;
+        match nak_of(data) {
+            Some(syndrome) if syndrome > Aeth::NAK_SEQUENCE => {
+                _ = self.fatal_nak.get_or_insert((at.frame, syndrome))
+            }
+            nak => self.progress.on_response(at, data.psn, nak),
+        }
+    }
 }

@@ -35,8 +35,8 @@ const RDS_IPV6: &[Field] = fields![
     ack_sequence 40:8 Id, credits 48:4,
 ];
 const LUSTRE_OFFER: &[Field] = fields![
-    magic 0:4 Id, version 4:2, message_type 6:1, credits 7:1, length 8:4, checksum 12:4, sender_nid 16:8 Id,
-    sender_incarnation 24:8 Id, recipient_nid 32:8 Id, recipient_incarnation 40:8 Id, queue_depth 48:2,
+    magic 0:4 Id, version 4:2, message_type 6:1, credits 7:1, length 8:4, checksum 12:4, sender_nid 16:8 Nid,
+    sender_incarnation 24:8 Id, recipient_nid 32:8 Nid, recipient_incarnation 40:8 Id, queue_depth 48:2,
     max_fragments 50:2, max_message 52:4,
 ];
 const RSOCKETS: &[Field] = fields![

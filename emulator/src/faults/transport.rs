@@ -77,11 +77,13 @@ pub(crate) struct Faulty {
     /// Whether all that is sent comes back. A message that does is judged only as it arrives.
     loops: bool,
     delayed: Delayed<(Direction, Datagram)>,
+    /// The duplicates that are going round once more, to be recorded. They are not judged again.
+    returning: Vec<Datagram>,
 }
 
 impl Faulty {
     pub(crate) fn new(inner: Box<dyn Transport>, faults: Faults, loops: bool) -> Self {
-        Self { inner, faults, loops, delayed: Delayed::default() }
+        Self { inner, faults, loops, delayed: Delayed::default(), returning: Vec::new() }
     }
 
     /// When a receive has a packet to give or to send.
@@ -110,7 +112,10 @@ impl Faulty {
         let comes_back =
             direction == Direction::Out && (self.loops || route.local_gid == route.remote_gid);
         let mut actions = Vec::new();
-        if let (Ok(mad), false) = (Mad::parse(datagram.mad()), comes_back) {
+        let returned =
+            self.returning.iter().position(|it| *it == datagram && direction == Direction::In);
+        let is_judged = returned.map(|index| self.returning.swap_remove(index)).is_some();
+        if let (Ok(mad), false) = (Mad::parse(datagram.mad()), comes_back || is_judged) {
             actions = [Subject::Message(mad.kind()), Subject::AnyMessage]
                 .map(|it| self.faults.strike(it))
                 .concat();
@@ -121,7 +126,15 @@ impl Faulty {
                 self.forge(back, route, &rejection(mad, *reason));
             }
         }
-        let (copies, delay) = fate(&actions);
+        let (mut copies, delay) = fate(&actions);
+        while self.loops && copies > 1 && delay.is_none() {
+            copies -= 1;
+            self.returning.push(datagram);
+            self.delayed.push(
+                Duration::ZERO,
+                (Direction::Out, Datagram::new(route.reversed(), datagram.mad())),
+            );
+        }
         delay.iter().for_each(|&delay| {
             (0..copies).for_each(|_| self.delayed.push(delay, (direction, datagram)))
         });

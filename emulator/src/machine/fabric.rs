@@ -125,13 +125,13 @@ impl Fabric {
     ) -> io::Result<()> {
         for (route, bytes) in batch.iter() {
             let Ok(packet) = DataPacket::parse(bytes) else { continue };
-            self.record(route, &packet)?;
             let actions = self.faults.strike(Subject::Data);
             let of_device = actions.iter().filter(|it| {
                 matches!(it, Action::Disconnect | Action::RemoveDevice | Action::ChangeAddress)
             });
             self.strikes.extend(of_device.map(|&action| (action, packet.bth().dest_qpn())));
             let (copies, delay) = fate(&actions);
+            (0..copies.max(1)).try_for_each(|_| self.record(route, &packet))?;
             for _ in 0..copies {
                 match delay {
                     Some(delay) => self.delayed.push(delay, (*route, bytes.into())),

@@ -202,6 +202,13 @@ impl Extension {
     }
 }
 
+impl Opcode {
+    /// The length of the headers between a BTH that has this opcode and the data.
+    pub fn extension_len(self) -> usize {
+        Extension::after(self).1
+    }
+}
+
 /// A borrowed RoCEv2 packet for any QP, from its BTH to its ICRC.
 ///
 /// The extension headers of RC, UC and UD are known. Any other service's count as data.
@@ -219,7 +226,7 @@ impl<'a> DataPacket<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, FrameError> {
         let parts = || {
             let (bth, rest) = Bth::ref_from_prefix(bytes).ok()?;
-            let (extension, rest) = rest.split_at_checked(Extension::after(bth.opcode()).1)?;
+            let (extension, rest) = rest.split_at_checked(bth.opcode().extension_len())?;
             let len = rest.len().checked_sub(usize::from(bth.pad_count()) + icrc::LEN)?;
             Some(Self { bytes, bth, extension, data: &rest[..len] })
         };

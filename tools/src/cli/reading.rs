@@ -10,9 +10,9 @@ use rdma_cep_diagnose::services;
 
 #[derive(Debug, Args)]
 pub(crate) struct InputArgs {
-    /// A pcap or pcapng file, plain or under gzip, xz or zstd, or a hex dump; - for standard input
-    #[arg(default_value = "-")]
-    pub(crate) file: PathBuf,
+    /// Files of pcap or pcapng, plain or under gzip, xz or zstd, or hex dumps; - for standard input
+    #[arg(default_value = "-", value_name = "FILE")]
+    pub(crate) files: Vec<PathBuf>,
     /// The UDP port that carries RoCEv2
     #[arg(long, value_name = "N", default_value_t = rdma_cep::mad::roce::PORT)]
     pub(crate) udp_port: u16,
@@ -34,6 +34,9 @@ pub(crate) struct DecodeArgs {
 pub(crate) struct ExplainArgs {
     #[command(flatten)]
     pub(crate) input: InputArgs,
+    /// Take a packet that comes twice for one that was sent twice, however soon, as on simulated time
+    #[arg(long)]
+    pub(crate) keep_repeats: bool,
     /// Draw the ladder diagrams in an SVG file too
     #[arg(long, value_name = "FILE")]
     pub(crate) svg: Option<PathBuf>,

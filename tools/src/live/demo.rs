@@ -12,8 +12,7 @@ use rdma_cep::{
     AcceptParams, Cid, ConnectParams, Endpoint, Error, Listener, Outcome, Qpn, RejectParams, Wait,
 };
 
-use rdma_cep_diagnose::capture::{self, Item};
-use rdma_cep_diagnose::explain::Stories;
+use rdma_cep_diagnose::explain;
 use rdma_cep_diagnose::output::text;
 
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -55,12 +54,10 @@ pub(crate) fn run() -> anyhow::Result<()> {
         reject(&client, &server, &listener)?,
     ];
 
-    let mut stories = Stories::default();
     let recording = tape.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
-    capture::read(recording.as_slice(), roce::PORT, &mut |item: Item<'_>| {
-        stories.take(&item);
-        Ok(())
-    })?;
+    let options = explain::Options { udp_port: roce::PORT, keeps_repeats: false };
+    let (stories, results) = explain::read(vec![recording.as_slice()], options);
+    results.into_iter().try_for_each(|result| result.map(drop))?;
     let output = &mut io::stdout();
     writeln!(output, "Two managers, on the UDP sockets {client_socket} and {server_socket}.")?;
     for (story, notes) in stories.iter().zip(notes) {

@@ -1,10 +1,10 @@
-//! The file that a command reads: opening it, keeping it from harm, and showing progress.
+//! The files that a command reads: opening them, keeping them from harm, and showing progress.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use signal_hook::consts::SIGINT;
 use signal_hook::flag;
 
-use rdma_cep_diagnose::capture::{self, CaptureError, Item};
+use rdma_cep_diagnose::capture::{CaptureError, Summary};
 
 use crate::cli::Misuse;
 
@@ -24,6 +24,10 @@ pub(super) struct Input {
     name: String,
     /// `None` for a pipe, whose messages should be shown as they come.
     len: Option<u64>,
+}
+
+pub(super) struct Inputs {
+    all: Vec<Input>,
     is_stopped: Arc<AtomicBool>,
 }
 
@@ -61,49 +65,64 @@ impl Input {
             .into());
         }
         let len = metadata.is_file().then_some(metadata.len());
-        Ok(Self { file, name, len, is_stopped: Arc::default() })
+        Ok(Self { file, name, len })
+    }
+}
+
+impl Inputs {
+    pub(super) fn open(paths: &[PathBuf], output: Option<&Path>) -> anyhow::Result<Self> {
+        let all = paths.iter().map(|path| Input::open(path, output)).collect::<Result<_, _>>()?;
+        Ok(Self { all, is_stopped: Arc::default() })
     }
 
-    pub(super) fn is_live(&self) -> bool {
-        self.len.is_none()
+    pub(super) fn are_live(&self) -> bool {
+        self.all.iter().any(|input| input.len.is_none())
     }
 
-    /// Feeds `sink`. `progress` is whether a bar would disturb nothing else on the terminal.
+    /// Lets `read` take the files, and tells of what it found in each. `progress` is whether a bar would
+    /// disturb nothing else on the terminal.
     pub(super) fn read(
         self,
         udp_port: u16,
         progress: bool,
-        sink: &mut dyn FnMut(Item<'_>) -> io::Result<()>,
+        read: impl FnOnce(Vec<Box<dyn Read + '_>>) -> Vec<Result<Summary, CaptureError>>,
     ) -> anyhow::Result<()> {
-        if self.file.is_terminal() {
+        let is_typed = self.all.iter().any(|input| input.file.is_terminal());
+        if is_typed {
             writeln!(io::stderr(), "Paste a MAD or a frame in hex, then press Ctrl-D.")?;
         }
-        let shown = progress && !self.file.is_terminal();
-        let target =
-            if shown { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
-        let template = if self.is_live() {
+        let target = if progress && !is_typed {
+            ProgressDrawTarget::stderr()
+        } else {
+            ProgressDrawTarget::hidden()
+        };
+        let template = if self.are_live() {
             "{spinner} {bytes}"
         } else {
             "{wide_bar} {bytes}/{total_bytes}, {eta} left"
         };
-        let bar = ProgressBar::with_draw_target(self.len, target)
-            .with_style(ProgressStyle::with_template(template)?);
-        let reader: Box<dyn Read> = Box::new(bar.wrap_read(Stoppable(self.file, &self.is_stopped)));
-        let result = capture::read(reader, udp_port, sink);
+        let bar =
+            ProgressBar::with_draw_target(self.all.iter().map(|input| input.len).sum(), target)
+                .with_style(ProgressStyle::with_template(template)?);
+        let wrap = |input| Box::new(bar.wrap_read(Stoppable(input, &self.is_stopped))) as _;
+        let results = read(self.all.iter().map(|input| wrap(&input.file)).collect());
         bar.finish_and_clear();
         if self.is_stopped.load(Ordering::Relaxed) {
+            let name = if let [only] = &self.all[..] { &only.name } else { "the files" };
             bail!(
-                "interrupted, so this is only the first {} of {}",
-                HumanBytes(bar.position()),
-                self.name
+                "interrupted, so this is only the first {} of {name}",
+                HumanBytes(bar.position())
             );
         }
-        match result.and_then(|summary| summary.warnings(&self.name, udp_port)) {
-            Ok(warnings) => warnings.into_iter().for_each(warn),
-            Err(CaptureError::Sink(error)) => return Err(error.into()),
-            Err(error) => bail!("{}: {error}", self.name),
+        let mut failures = Vec::new();
+        for (Input { name, .. }, result) in self.all.iter().zip(results) {
+            match result.and_then(|summary| summary.warnings(name, udp_port)) {
+                Ok(warnings) => warnings.into_iter().for_each(warn),
+                Err(CaptureError::Sink(error)) => return Err(error.into()),
+                Err(error) => failures.push(format!("{name}: {error}")),
+            }
         }
-        Ok(())
+        if failures.is_empty() { Ok(()) } else { bail!(failures.join("; ")) }
     }
 
     /// From now on Ctrl-C ends the reading, and not the process. A second one ends that too.
@@ -115,14 +134,14 @@ impl Input {
 }
 
 /// A file that ends early once the flag is set, even if it is a silent pipe.
-struct Stoppable<'a>(File, &'a AtomicBool);
+struct Stoppable<'a>(&'a File, &'a AtomicBool);
 
 impl Read for Stoppable<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let moment = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
         while !self.1.load(Ordering::Relaxed) {
             if !matches!(
-                poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&moment)),
+                poll(&mut [PollFd::new(self.0, PollFlags::IN)], Some(&moment)),
                 Ok(0) | Err(Errno::INTR)
             ) {
                 return self.0.read(buffer);

@@ -107,7 +107,9 @@ fn a_client_connects_again_after_a_refusal_and_after_a_disconnect() {
     assert!(server.child.wait().unwrap().success());
     for _ in 0..2 {
         let mut server = Background::start(&mut cepctl(&format!("listen {address} --json")));
-        ["listening", "request", "established"].map(|event| server.expect(event));
+        for event in ["listening", "request", "established"] {
+            server.expect(event);
+        }
         server.signal(Signal::TERM);
         assert!(server.child.wait().unwrap().success());
     }

@@ -42,8 +42,11 @@ pub(super) fn frames(text: &str, lines_before: usize) -> Option<Vec<Vec<Row<'_>>
         // Wireshark's details show a field of bits as `0100 .... = Version: 4`.
         let is_bits =
             line.split_once('=').is_some_and(|(bits, _)| bits.chars().all(|c| "01. ".contains(c)));
-        if let (4..=8, Ok(offset), false) =
-            (digits.len(), usize::from_str_radix(digits, 16), is_bits)
+        // tshark's line about a frame begins with its number, which from 1,000 on is as long as an offset.
+        let is_words =
+            rest.split_whitespace().next().is_some_and(|word| const_hex::decode(word).is_err());
+        if let (4..=16, Ok(offset), false) =
+            (digits.len(), usize::from_str_radix(digits, 16), is_bits || is_words)
         {
             rows.push(Row { number: lines_before + index + 1, offset, rest, after_repeats });
         }

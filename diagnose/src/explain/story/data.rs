@@ -1,81 +1,89 @@
 //! A story's data packets.
 
-use rdma_cep::mad::QpType;
+use rdma_cep::mad::CommId;
 
 use super::{Gist, Story, offered_qpn};
 use crate::capture::{Data, Item};
 use crate::explain::finding::Finding;
-use crate::explain::traffic::{self, Agreed, Traffic};
+use crate::explain::traffic::{Agreed, Moment};
+use crate::explain::unannounced::Pair;
 
-#[derive(Default)]
-pub(super) struct DataStory {
-    /// The requests of the passive side, and of the active one.
-    traffic: [Traffic; 2],
-    /// Whether each of those has sent its first SEND, and whether the active side's was NVMe's Connect.
-    has_sent: [bool; 2],
-    awaits_nvme: bool,
-    refusal: Option<Finding>,
-}
+/// A REQ has its path's traffic class before this byte.
+const NEEDED_OF_REQ: usize = 120;
 
 impl Story {
+    /// The story of two QPs whose handshake is not in the capture.
+    pub(in crate::explain) fn of_pair(number: usize, pair: Pair, sees_answers: bool) -> Self {
+        let mut story = Self::blank(number, pair.ends, CommId::UNKNOWN);
+        let own = pair.qpns.0.map_or(String::new(), |qpn| format!("from QPN {qpn} "));
+        story.push(pair.first, true, None, Gist::None, format!("{own}to QPN {}", pair.qpns.1));
+        (story.data_packets, story.has_both_ways) =
+            (pair.traffic.packets.iter().sum(), sees_answers);
+        story.traffic = Some(pair.traffic.into());
+        story
+    }
+
     /// What was agreed for the requests of one side. A starting PSN is what its sender will receive.
     pub(in crate::explain) fn agreed(&self, from_active: bool) -> Option<Agreed> {
-        let (req, rep) = (self.req()?, self.reply.as_deref()?);
-        let offers =
-            [(req.local_qpn(), req.starting_psn()), (offered_qpn(rep), rep.starting_psn())];
-        let ((qpn, psn), (_, own_psn)) =
-            (offers[usize::from(from_active)], offers[usize::from(!from_active)]);
-        let (mtu, traffic_class) = (req.mtu().bytes(), req.primary_path().traffic_class());
+        let req = self.req().filter(|_| self.cut_to.is_none_or(|len| len >= NEEDED_OF_REQ))?;
+        let rep = self.reply.as_deref()?;
+        let offers = [
+            (req.local_qpn(), req.starting_psn(), req.responder_resources(), req.rnr_retry_count()),
+            (
+                offered_qpn(rep),
+                rep.starting_psn(),
+                rep.responder_resources(),
+                rep.rnr_retry_count(),
+            ),
+        ];
+        let (qpn, psn, reads, rnr_retry_count) = offers[usize::from(from_active)];
         Some(Agreed {
             qpn,
             psn,
-            own_psn,
-            mtu,
-            traffic_class,
-            is_reliable: req.qp_type() != Some(QpType::Uc),
+            own_psn: offers[usize::from(!from_active)].1,
+            mtu: req.mtu().bytes(),
+            traffic_class: req.primary_path().traffic_class(),
+            pkey: req.pkey(),
+            qp_type: req.qp_type(),
+            reads,
+            retry_count: req.retry_count(),
+            rnr_retry_count,
         })
     }
 
     pub(in crate::explain) fn has_data_from(&self, active: bool) -> bool {
-        self.data.as_ref().is_some_and(|data| data.traffic[usize::from(active)].has_begun())
+        self.traffic.as_ref().is_some_and(|traffic| traffic.has_begun(active))
     }
 
+    /// Gives `false` if the handshake is not known well enough to follow the data here.
     pub(in crate::explain) fn add_data(
         &mut self,
         item: &Item<'_>,
         data: &Data<'_>,
         from_active: bool,
-    ) {
+    ) -> bool {
         self.data_packets += 1;
         if self.data_packets == 1 {
-            self.push(item, from_active, None, Gist::None, "the first packet".into());
+            self.push(Moment::of(item), from_active, None, Gist::None, "the first packet".into());
         }
-        let Some(agreed) = self.agreed(from_active) else { return };
-        let (story, side) = (self.data.get_or_insert_default(), usize::from(from_active));
-        if traffic::is_response(data) {
-            return story.traffic[1 - side].response(item.number, data);
-        }
-        story.traffic[side].request(item.number, data, &agreed);
-        if traffic::is_send(data) && !std::mem::replace(&mut story.has_sent[side], true) {
-            if from_active {
-                story.awaits_nvme = traffic::is_nvme_connect(data);
-            } else if story.awaits_nvme {
-                story.refusal = traffic::nvme_refusal(item.number, data);
-            }
-        }
+        self.network.note_frame(item, from_active);
+        let Some(agreed) = self.agreed(from_active) else { return false };
+        let is_closing = self.ended_at.is_some_and(|time| item.time.is_none_or(|now| time <= now));
+        self.traffic.get_or_insert_default().take(
+            Moment::of(item),
+            data,
+            from_active,
+            Some(&agreed),
+            is_closing,
+        );
+        true
     }
 
     pub(in crate::explain) fn data_findings(&self) -> Vec<Finding> {
-        let Some(story) = &self.data else { return Vec::new() };
-        let of_side = |(from_active, side)| {
-            let agreed = self.agreed(from_active)?;
-            Some(story.traffic[usize::from(from_active)].findings(
-                side,
-                &agreed,
-                self.seen_side().is_none(),
-            ))
-        };
-        let sides = [(true, "active"), (false, "passive")].into_iter().filter_map(of_side);
-        sides.flatten().chain(story.refusal.clone()).collect()
+        let findings = self
+            .traffic
+            .as_ref()
+            .map(|it| it.findings(|side| self.agreed(side), self.has_both_ways));
+        findings.unwrap_or_default()
     }
 }

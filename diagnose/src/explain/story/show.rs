@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use rdma_cep::mad::{Kind, Mad};
+use rdma_cep::mad::{Kind, Mad, QpType};
 use serde_json::json;
 
 use super::{Gist, Story, offered_qpn};
@@ -27,9 +27,7 @@ impl Story {
     /// What the REQ and the REP settled.
     fn parameters(&self) -> Option<String> {
         let (req, rep) = (self.req()?, self.reply.as_ref()?);
-        let qp_type = req
-            .qp_type()
-            .map_or("unknown type".into(), |qp_type| format!("{qp_type:?}").to_uppercase());
+        let qp_type = req.qp_type().map_or("unknown type", QpType::name);
         Some(format!(
             "{qp_type}, MTU {}, retry count {}. Active side: QPN {}, expects PSN {}, initiator depth {}. \
              Passive side: QPN {}, expects PSN {}, initiator depth {}.",
@@ -92,6 +90,7 @@ impl Story {
             (self.omitted > 0)
                 .then(|| format!("{} are not shown.", text::count(self.omitted, "later message"))),
         );
+        notes.extend(diagnosis.notes);
         notes.extend(diagnosis.findings.into_iter().map(|finding| finding.words));
         let service = self
             .request
@@ -149,6 +148,7 @@ impl Story {
         }
         object
             .value("findings", findings.collect::<Vec<_>>())
+            .value("notes", diagnosis.notes)
             .value("messages", messages.collect::<Vec<_>>());
         object
     }
