@@ -10,6 +10,7 @@
 //! | [`sending`] | Queueing messages, and owing those that find no room |
 //! | [`lingering`] | CEPs that stay after their end, and making room by forgetting them |
 //! | [`waiting`] | The timers, and the turns in the send windows |
+//! | [`early`] | Timing the peers, and repeating early what they are late to answer |
 //! | [`keepalive`] | Probing the peers, and ending the connections of one that is gone |
 //! | [`paths`] | Finding the path of a request that names its peer by GID |
 //! | [`reserve`] | Tables that never grow, and tables that shrink |
@@ -21,6 +22,7 @@ mod admit;
 #[cfg(debug_assertions)]
 mod audit;
 mod commands;
+mod early;
 mod effects;
 mod entropy;
 pub(crate) mod fair_share;

@@ -82,12 +82,15 @@ pub struct Machine {
 impl Machine {
     fn serve(
         &mut self,
-        Opened { mut transport, name, adapter, config }: Opened,
+        Opened { mut transport, name, adapter, mut config }: Opened,
     ) -> io::Result<Adapter> {
         if let Some(recorder) = &self.recorder {
             transport = Box::new(Tap::sharing(transport, Arc::clone(recorder)));
         }
         let transport = Faulty::new(transport, self.faults.clone(), self.is_private);
+        // A fault is to show what Linux would, and a step of a test must not come twice by chance.
+        config.repeats_early =
+            !self.is_private && !self.faults.are_counted() && self.time_scale == 1.0;
         let driver = Driver::with_time_scale(transport, config, self.time_scale)?;
         self.last_key += 1;
         let adapter = Adapter { key: self.last_key, default_tos: self.default_tos, ..adapter };

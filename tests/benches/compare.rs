@@ -70,7 +70,6 @@ fn rate_in(report: &str) -> f64 {
 
 /// Whole connections a second, QPs included, by stock `cmtime`'s own times. `run` goes before it.
 fn cmtime(guest: &Host, run: &str, port: u16) -> f64 {
-    const CONNECTIONS: f64 = 200.0;
     let _server = guest.spawn(&format!("exec {run} cmtime -p {port}"));
     match run {
         "" => guest.await_listener(port),
@@ -81,10 +80,14 @@ fn cmtime(guest: &Host, run: &str, port: u16) -> f64 {
     let client = |count| guest.run(&format!("{run} cmtime -s {} -p {port} -c {count}", guest.ipv4));
     // The emulator translates each program's code as it first runs.
     client(10.0);
-    let report = client(CONNECTIONS);
+    cmtime_rate(&client(200.0))
+}
+
+/// Of a run with 200 connections.
+fn cmtime_rate(report: &str) -> f64 {
     let total_ms =
         |line: &str| line.split_once(':')?.1.split_whitespace().next()?.parse::<f64>().ok();
-    CONNECTIONS * 1000.0 / report.lines().filter_map(total_ms).sum::<f64>()
+    200.0 * 1000.0 / report.lines().filter_map(total_ms).sum::<f64>()
 }
 
 fn rate(cycles: &mut Cycles) -> f64 {
@@ -152,7 +155,7 @@ fn as_a_user(figures: &mut Figures, host: &Host) {
     }
     figures.load(host, "loads hold 100000", &["held", "idle_cpu", "left"]);
     let listen = "cepctl listen 127.0.0.1:1 >/dev/null & sleep 1; loads fill 100000 $!; kill -9 $!";
-    figures.load(host, listen, &["listen"]);
+    figures.load(host, listen, &["listen", "left_in_listen"]);
 }
 
 fn in_the_guest(figures: &mut Figures, guest: &Host) {
@@ -201,6 +204,92 @@ fn with_queue_pairs(figures: &mut Figures, guest: &Host) {
     }
 }
 
+/// Drops one RoCE packet in a hundred at `hook`, in a table of `family`, for as long as `work` runs.
+fn with_loss(host: &Host, family: &str, hook: &str, work: impl FnOnce()) {
+    host.run(&format!(
+        "nft 'add table {family} loss; add chain {family} loss on {{ type filter hook {hook} priority 0; }}; \
+         add rule {family} loss on udp dport 4791 numgen random mod 100 0 drop'"
+    ));
+    work();
+    host.run(&format!("nft delete table {family} loss"));
+}
+
+fn under_loss(figures: &mut Figures, host: &Host, client: &Host, server: &Host) {
+    let mut timed = |name: &str, report: String| {
+        let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+        for key in ["seconds", "latency_p99_us", "failed"] {
+            figures.add(format!("{name} {key}"), report[key].as_f64().unwrap());
+        }
+    };
+    let listener = host.spawn("exec cepctl listen 127.0.0.1:1 >/dev/null");
+    host.run("cepctl connect 127.0.0.1:1");
+    with_loss(host, "inet", "input", || {
+        for _ in 0..GUEST_ROUNDS {
+            timed(
+                "loopback",
+                host.run("cepctl bench --json 127.0.0.1:1 --window 16 --cycles 5000"),
+            );
+        }
+    });
+    drop(listener);
+
+    let (ip, mut kernels) = (server.ipv4, Vec::new());
+    server.set_kernel_cm(true);
+    let _listener = server.spawn(&format!("QUIET=1 rdmacm-bench serve {ip} 7200 accept"));
+    server.await_listener(7200);
+    with_loss(host, "bridge", "forward", || {
+        for _ in 0..3 {
+            client.set_kernel_cm(false);
+            timed(
+                "lossy",
+                client.run(&format!(
+                    "cepctl bench --json --via umad {ip}:7200 --window 16 --cycles 1000"
+                )),
+            );
+            client.set_kernel_cm(true);
+            kernels.push(
+                1000.0
+                    / printed_rate(&client.run(&format!("rdmacm-bench connect {ip} 7200 1000 16"))),
+            );
+        }
+    });
+    kernels.into_iter().for_each(|seconds| figures.add("lossy_kernel", seconds));
+}
+
+/// Both ends of perftest and of the ping-pong on `machine`, each script behind `run`.
+fn moving_data(figures: &mut Figures, name: &str, machine: &Host, run: &str, megabytes: u32) {
+    let ip = machine.ipv4;
+    let both = |program: &str| {
+        machine.run(&format!(
+            "{run} sh -c 'gid=$(ibv_devinfo -v | sed -n \"s/.*GID\\[ *\\([0-9]*\\).*ffff:{ip},.*/\\1/p\" | head -n 1); \
+             {program} >/dev/null & until ss -ltn | grep -q :18515; do sleep 0.1; done; {program} {ip} && wait $!'"
+        ))
+    };
+    let word = |output: &str, mark: &str, index: usize| {
+        let line = output.lines().find(|line| line.contains(mark));
+        line.and_then(|line| line.split_whitespace().nth(index)?.parse().ok()).expect(output)
+    };
+    let writes = format!("ib_write_bw -x $gid -F -s 65536 -n {}", megabytes * 16);
+    figures.add(format!("{name} bandwidth"), word(&both(&writes), " 65536 ", 3));
+    figures.add(
+        format!("{name} latency"),
+        word(&both("ibv_rc_pingpong -g $gid -e -n 2000"), "usec/iter", 6),
+    );
+}
+
+fn on_the_software_device(figures: &mut Figures, host: &Host, guest: &Host) {
+    const SOFT: &str = "cepctl run --soft --";
+    for _ in 0..GUEST_ROUNDS {
+        moving_data(figures, "rxe", guest, "", 60);
+        moving_data(figures, "soft_guest", guest, SOFT, 60);
+        moving_data(figures, "soft_host", host, SOFT, 1000);
+        let report = host.run(&format!(
+            "{SOFT} sh -c 'cmtime >/dev/null & until cepctl status | grep -q listening; do :; done; cmtime -s 127.0.0.1 -c 200; kill $!'"
+        ));
+        figures.add("soft_cmtime", cmtime_rate(&report));
+    }
+}
+
 fn main() {
     let Some(cache) = lab::cache() else {
         return eprintln!("skipped: run tests/compare, which sets the lab up");
@@ -212,6 +301,8 @@ fn main() {
     as_a_user(&mut figures, &lab.host);
     in_the_guest(&mut figures, guest);
     with_queue_pairs(&mut figures, guest);
+    under_loss(&mut figures, &lab.host, &lab.guests[0], guest);
+    on_the_software_device(&mut figures, &lab.host, guest);
 
     println!(
         "\n| What | Cycles a second | Compared with | Cycles a second | Ratio |\n|---|--:|---|--:|--:|"
@@ -252,6 +343,7 @@ fn main() {
         ("The same on `Endpoint`, with 100,000", "held"),
         ("What is left of them 20 s after the close", "left"),
         ("The same in `cepctl listen`", "listen"),
+        ("What is left of those 20 s after the close", "left_in_listen"),
         ("CPU µs in a second, idle with 100,000 connections", "idle_cpu"),
         ("µs for a connect on `Endpoint`, idle, median", "idle_p50"),
         ("The same, 99th percentile", "idle_p99"),
@@ -269,5 +361,32 @@ fn main() {
             "10,000 connections at once from {what}: {rate:.0} cycles a second, {retries} retransmissions in all rounds"
         );
     }
+    println!("\nWith 1% of the packets lost, and a window of 16:");
+    for (what, name) in [
+        ("Seconds for 5,000 cycles over loopback", "loopback seconds"),
+        ("µs for a connect there, 99th percentile", "loopback latency_p99_us"),
+        (
+            "Seconds for 1,000 cycles from one guest to another's `ib_cm`, over umad",
+            "lossy seconds",
+        ),
+        ("The same from `ib_cm`", "lossy_kernel"),
+    ] {
+        println!("{what}: {:.1}", figures.best(name).0);
+    }
+    let failed = ["loopback failed", "lossy failed"].iter().flat_map(|name| &figures.0[*name]);
+    println!("Cycles of ours that failed, in all rounds: {}", failed.sum::<f64>());
+    println!(
+        "\n| Device | `ib_write_bw` at 64 KiB, MB/s | `ibv_rc_pingpong -e`, µs |\n|---|--:|--:|"
+    );
+    for (what, name) in [
+        ("Soft-RoCE in the guest", "rxe"),
+        ("Ours in the guest", "soft_guest"),
+        ("Ours on the host", "soft_host"),
+    ] {
+        let [bandwidth, latency] =
+            ["bandwidth", "latency"].map(|kind| figures.best(&format!("{name} {kind}")).0);
+        println!("| {what} | {bandwidth:.0} | {latency:.0} |");
+    }
+    println!("`cmtime`'s connections a second on the host: {:.0}", figures.best("soft_cmtime").0);
     lab.discard_evidence();
 }

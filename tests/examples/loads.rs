@@ -5,7 +5,7 @@
 //! | `threads CLIENTS ACCEPTORS`, `tasks CLIENTS` | Cycles a second |
 //! | `latency STORM` | The median and 99th percentile of a connect in µs, beside that many other cycles at a time |
 //! | `hold N` | Resident bytes for each connection and side; CPU µs in an idle second; the bytes again, after the close |
-//! | `fill N PID` | The bytes that process `PID`, which listens, takes for each connection |
+//! | `fill N PID` | The bytes that process `PID`, which listens, takes for each connection; the bytes again, after the close |
 //! | `serve` | None: it is a `Driver` that accepts for ever |
 
 use std::net::SocketAddr;
@@ -163,7 +163,11 @@ fn fill(count: usize, listener: &str) -> ! {
     let (client, before) = (Endpoint::open(udp(2)).unwrap(), resident_bytes(listener));
     let batches = (0..count / BATCH).flat_map(|_| connect_a_batch(&client));
     let held: Vec<_> = batches.map(|wait| wait.wait().unwrap()).collect();
-    report(&[(resident_bytes(listener) - before) / held.len() as f64])
+    let bytes_each = || (resident_bytes(listener) - before) / count as f64;
+    let holding = bytes_each();
+    drop(held);
+    thread::sleep(20 * RUN);
+    report(&[holding, bytes_each()])
 }
 
 fn serve() -> ! {

@@ -154,6 +154,9 @@ pub(crate) struct OfferArgs {
     /// Probe each connected peer this often, as in 1s, and disconnect if it stops answering
     #[arg(long, value_name = "TIME", value_parser = parse_keepalive)]
     pub(crate) keepalive: Option<Duration>,
+    /// Repeat only at the protocol's interval, for a peer that takes an early repeat for a stale connection
+    #[arg(long)]
+    pub(crate) no_early_repeats: bool,
     /// Run this with JSON on its input before each REP or RTU, and after each connection's end
     #[arg(long, value_name = "PROGRAM", value_parser = Program::find)]
     pub(crate) exec: Option<Program>,

@@ -7,6 +7,7 @@ mod exec;
 pub(crate) mod link;
 pub(crate) mod listen;
 pub(crate) mod log;
+mod memory;
 pub(crate) mod metrics;
 pub(crate) mod ports;
 pub(crate) mod program;

@@ -77,7 +77,10 @@ pub struct rcep_config {
     pub keepalive_ms: u32,
     /// The largest path MTU that our QPs can take, in bytes. We offer no more, and refuse a request for
     /// more. By default 0: any, or for an endpoint what its interface carries.
-    pub max_mtu: u32,
+    pub max_mtu: u16,
+    /// 1 repeats a REQ or a DREQ after a few round trips, once the peer has been timed, and 0 only at the
+    /// protocol's interval. Default 1.
+    pub repeats_early: u16,
 }
 
 impl Default for rcep_config {
@@ -93,6 +96,7 @@ impl Default for rcep_config {
             max_cm_retries: max_cm_retries.get(),
             keepalive_ms: 0,
             max_mtu: 0,
+            repeats_early: 1,
         }
     }
 }
@@ -107,6 +111,7 @@ impl rcep_config {
         config.ca_guid = (self.ca_guid != 0).then_some(Guid::new(self.ca_guid));
         config.response_timeout = TimeExponent::new(self.response_timeout)?;
         config.max_cm_retries = CmRetries::new(self.max_cm_retries)?;
+        config.repeats_early = self.repeats_early != 0;
         config.keepalive =
             (self.keepalive_ms != 0).then(|| Duration::from_millis(self.keepalive_ms.into()));
         if self.max_connections != 0 {
@@ -116,7 +121,7 @@ impl rcep_config {
     }
 
     pub(crate) fn max_mtu(self) -> Result<Option<Mtu>> {
-        mtu_of(self.max_mtu as usize)
+        mtu_of(self.max_mtu.into())
     }
 }
 

@@ -29,6 +29,7 @@ class BaseEndpoint:
         response_timeout: int | None = None,
         max_cm_retries: int | None = None,
         ca_ack_delay: int | None = None,
+        repeats_early: bool | None = None,
         backlog: int | None = None,
         max_connections: int | None = None,
         keepalive: float | None = None,

@@ -62,6 +62,7 @@ pub(crate) fn config(options: &Options<'_>) -> PyResult<Config> {
                 config.max_cm_retries = CmRetries::new(value.extract()?).map_err(invalid)?
             }
             "ca_ack_delay" => config.ca_ack_delay = exponent(&value)?,
+            "repeats_early" => config.repeats_early = value.extract()?,
             "backlog" => config.backlog = value.extract()?,
             "max_connections" => config.max_connections = value.extract()?,
             "keepalive" => config.keepalive = Some(seconds(value.extract()?)?),

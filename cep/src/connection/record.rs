@@ -67,6 +67,20 @@ pub(crate) struct Times {
     /// When the wait for the current answer ends, whatever the retries and MRAs.
     pub(crate) deadline: Instant,
     pub(crate) deadline_is_callers: bool,
+    /// When the awaited message was first sent.
+    pub(crate) sent_at: Instant,
+    pub(crate) copies: Copies,
+}
+
+/// How often the awaited message has left.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Copies {
+    /// Once, so that its answer can be timed.
+    One,
+    /// So many early repeats have followed, which may be none, and the timer is set for another.
+    Early(u8),
+    /// Nothing is awaited, or only the protocol's own repeats are left.
+    Untimed,
 }
 
 #[derive(Default)]
@@ -113,6 +127,8 @@ impl Cep {
                 ack_timeout_is_callers: false,
                 deadline: Instant::ORIGIN,
                 deadline_is_callers: false,
+                sent_at: Instant::ORIGIN,
+                copies: Copies::Untimed,
             },
             alternate: None,
             search: None,

@@ -23,7 +23,7 @@ impl Manager {
         }
         let mut peer = self.peers.find(PeerAddress::of(route));
         if let Some(peer) = peer {
-            self.peers.set_unreachable(peer, None);
+            self.peers.note_heard(peer);
             let adapter = Adapter { peer, guid: negotiate::requester_guid(mad) };
             if let Some(slot) = self.ceps.with_remote_id(adapter, mad.local_comm_id()) {
                 return self.deliver(now, slot, arrival, message);

@@ -86,7 +86,7 @@ impl Manager {
         });
         if is_answer {
             if let Some(peer) = self.peers.find(PeerAddress::of(route)) {
-                self.peers.set_unreachable(peer, None);
+                self.peers.note_heard(peer);
             }
             self.watches.plan(Slot::new(index), None, now + self.keepalive_interval());
         }

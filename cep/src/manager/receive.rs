@@ -36,7 +36,7 @@ impl Manager {
         let Some(slot) = self.match_ids(arrival).or_else(|| self.match_withdrawal(arrival)) else {
             return self.on_unmatched(now, arrival);
         };
-        self.peers.set_unreachable(self.ceps[slot].peer, None);
+        self.peers.note_heard(self.ceps[slot].peer);
         let cep = &self.ceps[slot].cep;
         match mad.message() {
             Message::Rep(rep) if cep.machine.state() == State::ReqSent => {
@@ -68,7 +68,7 @@ impl Manager {
     /// and [`unreachable`](Self::unreachable) can tell why they fail.
     pub fn handle_unreachable(&mut self, route: &Route, why: Unreachable) {
         if let Some(peer) = self.peers.find(PeerAddress::of(route)) {
-            self.peers.set_unreachable(peer, Some(why));
+            self.peers.set_unreachable(peer, why);
         }
     }
 
@@ -148,7 +148,10 @@ impl Manager {
         let step = machine.receive(message);
         match step.verdict {
             // This comes before the step's event is queued.
-            Verdict::Accepted => self.cache(slot, arrival.mad, message),
+            Verdict::Accepted => {
+                self.cache(slot, arrival.mad, message);
+                self.time_answer(now, slot, before, message);
+            }
             Verdict::Duplicate => self.counters.count(Counter::Dup(arrival.mad.kind())),
             Verdict::Ignored => self.counters.count(Counter::Unexpected),
         }

@@ -8,6 +8,7 @@ use super::paths::PathWork;
 use super::tables::windows::Purpose;
 use crate::connection::machine::calls::Expiry;
 use crate::connection::machine::{Outgoing, Timer};
+use crate::connection::record::Copies;
 use crate::values::cid::Slot;
 use crate::{Counter, Instant, PathError};
 
@@ -37,6 +38,9 @@ impl Manager {
     fn expire(&mut self, now: Instant, slot: Slot) {
         if self.windows.queued_for(slot) == Some(Purpose::Closing) {
             return self.send_out_of_turn(now, slot);
+        }
+        if let (Copies::Early(copies), None) = (self.ceps[slot].cep.times.copies, self.closes_at) {
+            return self.repeat_early(now, slot, copies);
         }
         // A timer runs out this early only if the port had not been described when the request began.
         let cep = &self.ceps[slot].cep;
@@ -77,28 +81,37 @@ impl Manager {
         timer: Timer,
         arrival: Option<Arrival<'_>>,
     ) {
+        let times = &mut self.ceps[slot].cep.times;
+        let copies = times.copies;
+        times.copies = if timer == Timer::Keep { copies } else { Copies::Untimed };
         let (cep, config) = (&self.ceps[slot].cep, &self.settings.config);
         let due = match timer {
             Timer::Keep => return,
             Timer::Stop => return self.timers.stop(slot),
             Timer::Await => return self.take_turn(now, slot),
-            Timer::Retry => {
-                let due =
-                    cep.repeat_at(now, config, &mut self.counters, || self.entropy.draw() as u8);
-                self.closes_at
-                    .and_then(|end| cep.repeat_before(now, end))
-                    .map_or(due, |at| at.min(due))
-            }
+            Timer::Retry => self.ordinary_due(now, slot),
             Timer::Extend => {
                 let mra = arrival.and_then(|arrival| arrival.mad.get());
                 let asked = mra.map(Mra::service_timeout).unwrap_or_default();
                 let extended = cep.extended_until(now, asked, config, &mut self.counters);
-                self.timers.get(slot).map_or(extended, |due| due.max(extended))
+                let due = match copies {
+                    Copies::Early(_) => Some(self.ordinary_due(cep.times.sent_at, slot)),
+                    _ => self.timers.get(slot),
+                };
+                due.map_or(extended, |due| due.max(extended))
             }
             Timer::Timewait => now + cep.timewait(config, &mut self.counters),
             Timer::Outlast => now + cep.peers_retries(config, &mut self.counters),
         };
         self.timers.set(slot, due);
+    }
+
+    /// When the protocol repeats the message that was sent at `sent_at`.
+    #[inline]
+    pub(super) fn ordinary_due(&mut self, sent_at: Instant, slot: Slot) -> Instant {
+        let (cep, config) = (&self.ceps[slot].cep, &self.settings.config);
+        let due = cep.repeat_at(sent_at, config, &mut self.counters, || self.entropy.draw() as u8);
+        self.closes_at.and_then(|end| cep.repeat_before(sent_at, end)).map_or(due, |at| at.min(due))
     }
 
     /// Sends the message that the CEP now awaits an answer to, or queues it for the peer's window.
@@ -132,7 +145,9 @@ impl Manager {
     fn send_awaited(&mut self, now: Instant, slot: Slot) {
         if let Some(message) = self.ceps[slot].cep.machine.awaited() {
             self.send(slot, message, None);
-            self.run_timer(now, slot, Timer::Retry, None);
+            let ordinary = self.ordinary_due(now, slot);
+            let due = self.first_due(now, slot, message, ordinary);
+            self.timers.set(slot, due);
         }
     }
 

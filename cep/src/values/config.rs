@@ -27,6 +27,10 @@ pub struct Config {
     /// If set, each wait for an answer is twice the last, up to this, plus a random part of up to
     /// a quarter. Default none: the interval is fixed.
     pub backoff: Option<Duration>,
+    /// Whether a REQ or a DREQ is repeated after three of its peer's round trips, or 20 ms if that is
+    /// longer, once the peer's answers have been timed. Up to four such copies come before the
+    /// protocol's own first repeat, and use up no retry. Default true.
+    pub repeats_early: bool,
     /// The time that an MRA asks for, when a peer repeats a message that the application has not
     /// answered yet. With none, only [`delay`](crate::Manager::delay) sends MRAs. Default 24, 69 s.
     pub service_timeout: Option<TimeExponent>,
@@ -84,6 +88,7 @@ impl Default for Config {
             response_timeout: TimeExponent::masked(20),
             max_cm_retries: CmRetries::MAX,
             backoff: None,
+            repeats_early: true,
             service_timeout: Some(TimeExponent::masked(24)),
             ca_ack_delay: TimeExponent::masked(15),
             min_rnr_timer: RnrTimer::default(),

@@ -79,6 +79,8 @@ counters! {
         RejRxConsumer "rej_rx.consumer",
         /// REJs received with another reason.
         RejRxOther "rej_rx.other",
+        /// REQs and DREQs that were repeated ahead of the protocol's interval. `Retry` counts them too.
+        EarlyRepeats "early_repeats",
         /// Listens started.
         Listens "listens",
         /// Connections that we opened and that came up.

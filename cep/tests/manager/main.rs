@@ -3,6 +3,7 @@
 mod addresses;
 mod alternate_paths;
 mod bookkeeping;
+mod early;
 mod field_faults;
 mod keepalive;
 mod limits;

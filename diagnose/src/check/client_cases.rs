@@ -110,6 +110,9 @@ impl Client {
     }
 
     async fn stays_silent(&self, probe: &mut Probe, time: Duration) -> Result<(), Halt> {
+        // A client that repeats early may have sent a copy before our message reached it.
+        let end = probe.now() + time / 8;
+        while self.next(probe, &[Kind::Req], end.saturating_sub(probe.now())).await.is_some() {}
         match self.next(probe, &[Kind::Req], time).await {
             Some(_) => probe.fail("no more REQs", "the REQ again"),
             None => Ok(()),

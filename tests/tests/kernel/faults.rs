@@ -67,3 +67,22 @@ pub(crate) fn two_hundred_connections_under_loss(mut m: Meeting) {
         "nothing was lost"
     );
 }
+
+/// Linux's application is slow on purpose, so that a REQ is repeated while Linux holds it.
+pub(crate) fn early_repeats_end_no_connection_and_raise_no_second_request(mut m: Meeting) {
+    m.listen();
+    let pause = || std::thread::sleep(std::time::Duration::from_millis(1500));
+    for is_slow in [false; 20].into_iter().chain([true]).chain([false; 20]).chain([true]) {
+        m.connect(fresh_qpn());
+        m.passive.expect("request");
+        is_slow.then(pause);
+        m.passive.say(&format!("accept {}", fresh_qpn()));
+        m.active.expect("reply");
+        m.active.say("confirm").expect("established");
+        m.passive.expect("established");
+        m.active.say("disconnect").expect("disconnected");
+        m.passive.expect("disconnected");
+    }
+    let counters = m.ours().say("counters").expect("counters");
+    assert!(counters.get("early_repeats") != "0" && counters.get("rx.rej") == "0", "{counters:?}");
+}

@@ -132,6 +132,11 @@ fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
             }
         }
     }
+    let early = faults::early_repeats_end_no_connection_and_raise_no_second_request;
+    add(
+        "early_repeats_harm_nothing".into(),
+        Box::new(move |scene| early(Meeting::new(scene, Via::Udp4, Role::Active))),
+    );
     for &(name, case) in programs.iter().chain(once.iter().filter(|_| newest)) {
         add(name.into(), Box::new(case));
     }

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 
 use super::exec::{Choice, Exec, Facts};
 use super::link::{self, Opened, Recording, Side};
+use super::memory::Trim;
 use super::metrics;
 use super::report::{Report, Subject};
 use super::runtime::{SHUTDOWN_LIMIT, Stop};
@@ -197,7 +198,7 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
     let pdata = args.offer.pdata(kind, kind.pdata_len())?;
     let mut config = Config::default();
     config.backlog = args.backlog.map_or(config.backlog, |backlog| backlog as usize);
-    config.keepalive = args.offer.keepalive;
+    (config.keepalive, config.repeats_early) = (args.offer.keepalive, !args.offer.no_early_repeats);
     let (side, mut recording) = (Side::Listening(args.address), Recording::default());
     config.read_depth = args.offer.qp.initiator_depth.max(args.offer.qp.responder_resources);
     let Opened { provider, neighbours, .. } =
@@ -266,14 +267,16 @@ async fn serve<F: Future<Output = anyhow::Result<()>>>(
     answers: &mut FuturesUnordered<F>,
     answer: impl Fn(Request, Qpn) -> F,
 ) -> anyhow::Result<()> {
-    let (mut qpn, mut ended) = (args.offer.qpn(), 0);
+    let (mut qpn, mut ended, mut trim) = (args.offer.qpn(), 0, Trim::default());
     while Some(ended) != args.count {
         tokio::select! {
             biased;
             Some(result) = answers.next() => {
                 result?;
                 ended += 1;
+                trim.note(answers.len());
             }
+            Some(()) = trim.run() => {}
             request = listener.request() => {
                 answers.push(answer(request?, qpn));
                 qpn = next_qpn(qpn);

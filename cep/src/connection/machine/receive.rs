@@ -78,7 +78,8 @@ impl Machine {
             (ReqReceived, _) => self.acknowledge(MraSubject::REQ),
             (_, Some((subject, reason))) => Step::DUPLICATE.repeat(Outgoing::Rej(subject, reason)),
             (Timewait, None) => Step::DUPLICATE.send(Outgoing::StaleRej),
-            // A lost REP is sent again by its own timer.
+            // Our REP may be lost. Its own timer runs on as before.
+            (RepSent, _) => Step::DUPLICATE.repeat(Outgoing::Rep),
             _ => Step::DUPLICATE,
         }
     }

@@ -1,5 +1,6 @@
 //! How many CEPs each remote address has, and of which sorts, so that the limits can be shared.
 
+use alloc::vec::Vec;
 use core::ops;
 
 use rdma_mad::Unreachable;
@@ -7,9 +8,13 @@ use slab::Slab;
 
 use super::footprint::{Change, Footprint};
 use super::index::Index;
+use super::round_trip::RoundTrip;
 use crate::connection::peer_address::PeerAddress;
 use crate::manager::entropy::KeyedHash;
 use crate::values::cid::Slot;
+
+/// So many peers that have no CEP left may have their round trips remembered.
+const DEPARTED: usize = 1024;
 
 /// Names a peer for as long as it has CEPs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,6 +57,9 @@ struct Peer {
     tally: Tally,
     /// What the network has said of it since it was last heard from.
     unreachable: Option<Unreachable>,
+    round_trip: RoundTrip,
+    /// Whether it has been sent an early repeat since it was last heard from.
+    is_probed: bool,
 }
 
 /// Invariant: between calls, each peer has CEPs and a tally that is their sum, and `total` is the
@@ -61,16 +69,25 @@ pub(crate) struct Peers {
     by_address: Index,
     hash: KeyedHash,
     total: Tally,
+    /// Each has the one place that its hash names. A table that is reserved has none.
+    departed: Option<Vec<Option<(PeerAddress, RoundTrip)>>>,
 }
 
 impl Peers {
     pub(crate) fn new(hash: KeyedHash) -> Self {
-        Self { peers: Slab::new(), by_address: Index::default(), hash, total: Tally::default() }
+        Self {
+            peers: Slab::new(),
+            by_address: Index::default(),
+            hash,
+            total: Tally::default(),
+            departed: Some(Vec::new()),
+        }
     }
 
     pub(crate) fn reserve(&mut self, peers: usize) {
         self.peers.reserve_exact(peers.saturating_sub(self.peers.len()));
         self.by_address.reserve(peers);
+        self.departed = None;
     }
 
     /// Gives a number that every peer's index is below.
@@ -92,12 +109,16 @@ impl Peers {
     /// Adds a peer that is not here yet. Its first CEP must follow.
     pub(crate) fn add(&mut self, address: PeerAddress) -> PeerId {
         debug_assert_eq!(self.find(address), None);
+        let hash = self.hash.of(address.0);
+        let departed = self.departed.as_ref().and_then(|all| *all.get(hash as usize % DEPARTED)?);
         let slot = Slot::new(self.peers.insert(Peer {
+            round_trip: departed.filter(|it| it.0 == address).map(|it| it.1).unwrap_or_default(),
+            is_probed: false,
             address,
             tally: Tally::default(),
             unreachable: None,
         }));
-        self.by_address.insert(self.hash.of(address.0), slot);
+        self.by_address.insert(hash, slot);
         PeerId(slot)
     }
 
@@ -105,8 +126,22 @@ impl Peers {
         self.peers[id.0.index()].unreachable
     }
 
-    pub(crate) fn set_unreachable(&mut self, id: PeerId, why: Option<Unreachable>) {
-        self.peers[id.0.index()].unreachable = why;
+    pub(crate) fn set_unreachable(&mut self, id: PeerId, why: Unreachable) {
+        self.peers[id.0.index()].unreachable = Some(why);
+    }
+
+    pub(crate) fn note_heard(&mut self, id: PeerId) {
+        let peer = &mut self.peers[id.0.index()];
+        (peer.unreachable, peer.is_probed) = (None, false);
+    }
+
+    /// Notes an early repeat, and says whether it is the first since the peer was last heard from.
+    pub(crate) fn probe(&mut self, id: PeerId) -> bool {
+        !core::mem::replace(&mut self.peers[id.0.index()].is_probed, true)
+    }
+
+    pub(crate) fn round_trip(&mut self, id: PeerId) -> &mut RoundTrip {
+        &mut self.peers[id.0.index()].round_trip
     }
 
     /// Counts a change in one of the peer's CEPs, and forgets the peer with its last.
@@ -116,8 +151,16 @@ impl Peers {
         tally.update(change);
         self.total.update(change);
         if tally.ceps == 0 {
-            self.peers.remove(id.0.index());
-            self.by_address.remove(id.0);
+            self.remove(id);
+        }
+    }
+
+    fn remove(&mut self, id: PeerId) {
+        let Peer { address, round_trip, .. } = self.peers.remove(id.0.index());
+        self.by_address.remove(id.0);
+        if let Some(departed) = self.departed.as_mut().filter(|_| round_trip.is_known()) {
+            departed.resize(DEPARTED, None);
+            departed[self.hash.of(address.0) as usize % DEPARTED] = Some((address, round_trip));
         }
     }
 

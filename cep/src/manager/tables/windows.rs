@@ -20,6 +20,8 @@ enum Standing {
     #[default]
     Outside,
     Inside(Purpose),
+    /// Inside, and in its peer's list of those that wait for the peer to be timed.
+    Untimed(Purpose),
     Queued(Purpose),
     Lingering,
 }
@@ -68,15 +70,21 @@ impl Queue {
 
 #[derive(Clone, Copy, Default)]
 struct Window {
-    inside: usize,
+    inside: u32,
     queue: Queue,
+}
+
+#[derive(Clone, Copy, Default)]
+struct OfPeer {
+    windows: [Window; 2],
+    untimed: Queue,
 }
 
 /// Invariant: `inside` counts the CEPs that are, and is at most `size`. Each queue has exactly the
 /// CEPs whose standing says so.
 pub(crate) struct Windows {
-    size: usize,
-    by_peer: BySlot<[Window; 2]>,
+    size: u32,
+    by_peer: BySlot<OfPeer>,
     tickets: BySlot<Ticket>,
     lingering: Queue,
 }
@@ -84,7 +92,7 @@ pub(crate) struct Windows {
 impl Windows {
     pub(crate) fn new(size: usize) -> Self {
         let (by_peer, tickets, lingering) = Default::default();
-        Self { size: size.max(1), by_peer, tickets, lingering }
+        Self { size: size.max(1).try_into().unwrap_or(u32::MAX), by_peer, tickets, lingering }
     }
 
     pub(crate) fn reserve_all(&mut self, ceps: usize) {
@@ -106,7 +114,7 @@ impl Windows {
     /// Takes a place in the window, and says so, or else joins its queue.
     pub(crate) fn enter(&mut self, peer: PeerId, slot: Slot, purpose: Purpose) -> bool {
         debug_assert_eq!(self.tickets[slot].standing, Standing::Outside);
-        let window = &mut self.by_peer[peer.slot()][purpose as usize];
+        let window = &mut self.by_peer[peer.slot()].windows[purpose as usize];
         if window.inside < self.size {
             window.inside += 1;
             self.tickets[slot].standing = Standing::Inside(purpose);
@@ -118,9 +126,12 @@ impl Windows {
 
     /// Gives up a place in a window or in its queue, and says which window that was.
     pub(crate) fn leave(&mut self, peer: PeerId, slot: Slot) -> Option<Purpose> {
+        if let Standing::Untimed(_) = self.tickets[slot].standing {
+            self.unlist(peer, slot);
+        }
         let standing = self.tickets[slot].standing;
         let (Standing::Inside(purpose) | Standing::Queued(purpose)) = standing else { return None };
-        let window = &mut self.by_peer[peer.slot()][purpose as usize];
+        let window = &mut self.by_peer[peer.slot()].windows[purpose as usize];
         if standing == Standing::Inside(purpose) {
             window.inside -= 1;
             self.tickets[slot].standing = Standing::Outside;
@@ -130,15 +141,37 @@ impl Windows {
         Some(purpose)
     }
 
+    /// Lists a CEP that is in a window, for [`next_untimed`](Self::next_untimed).
+    pub(crate) fn list_as_untimed(&mut self, peer: PeerId, slot: Slot) {
+        if let Standing::Inside(purpose) = self.tickets[slot].standing {
+            self.by_peer[peer.slot()].untimed.push(
+                &mut self.tickets,
+                slot,
+                Standing::Untimed(purpose),
+            );
+        }
+    }
+
+    /// Takes a CEP off the peer's list.
+    pub(crate) fn next_untimed(&mut self, peer: PeerId) -> Option<Slot> {
+        self.by_peer[peer.slot()].untimed.first.inspect(|&slot| self.unlist(peer, slot))
+    }
+
+    fn unlist(&mut self, peer: PeerId, slot: Slot) {
+        let Standing::Untimed(purpose) = self.tickets[slot].standing else { return };
+        self.by_peer[peer.slot()].untimed.remove(&mut self.tickets, slot);
+        self.tickets[slot].standing = Standing::Inside(purpose);
+    }
+
     /// The CEP at the head of the queue, if the window has a place for it.
     pub(crate) fn next_in_turn(&self, peer: PeerId, purpose: Purpose) -> Option<Slot> {
-        let window = &self.by_peer[peer.slot()][purpose as usize];
+        let window = &self.by_peer[peer.slot()].windows[purpose as usize];
         window.queue.first.filter(|_| window.inside < self.size)
     }
 
     /// Whether the CEP is in a window, or in its queue.
     pub(crate) fn has(&self, slot: Slot) -> bool {
-        matches!(self.tickets[slot].standing, Standing::Inside(_) | Standing::Queued(_))
+        !matches!(self.tickets[slot].standing, Standing::Outside | Standing::Lingering)
     }
 
     /// The window that the CEP is queued for, if its request has yet to leave.
@@ -176,7 +209,10 @@ impl Windows {
     #[cfg(debug_assertions)]
     pub(crate) fn audit(&self, awaiting: impl Iterator<Item = (Slot, PeerId)> + Clone) {
         let mut accounted = 0;
-        for (peer, windows) in self.by_peer.values().iter().enumerate() {
+        for (peer, OfPeer { windows, untimed }) in self.by_peer.values().iter().enumerate() {
+            let is_untimed =
+                |slot: &Slot| matches!(self.tickets[*slot].standing, Standing::Untimed(_));
+            assert!(untimed.audit(&self.tickets).iter().all(is_untimed));
             for (window, purpose) in windows.iter().zip([Purpose::Opening, Purpose::Closing]) {
                 let own = awaiting.clone().filter(|(_, own)| own.slot().index() == peer);
                 let count = |standing| {
@@ -184,9 +220,10 @@ impl Windows {
                 };
                 let forward = window.queue.audit(&self.tickets);
                 assert!(window.inside <= self.size);
-                assert_eq!(window.inside, count(Standing::Inside(purpose)));
+                let inside = count(Standing::Inside(purpose)) + count(Standing::Untimed(purpose));
+                assert_eq!(window.inside as usize, inside);
                 assert_eq!(forward.len(), count(Standing::Queued(purpose)));
-                accounted += window.inside + forward.len();
+                accounted += inside + forward.len();
             }
         }
         let standings = self.tickets.values().iter().map(|ticket| ticket.standing);
