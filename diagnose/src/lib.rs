@@ -10,10 +10,10 @@
 //! | [`output`] | JSON lines, words and ladder diagrams |
 //!
 //! ```no_run
-//! use rdma_cep_diagnose::{capture, explain::Stories};
+//! use rdma_cep_diagnose::explain::{Options, read};
 //!
-//! let mut stories = Stories::default();
-//! capture::read(std::fs::File::open("a.pcap")?, 4791, &mut |item| Ok(stories.take(&item)))?;
+//! let file = std::fs::File::open("a.pcap")?;
+//! let (stories, _summaries) = read(vec![file], Options { udp_port: 4791, keeps_repeats: false });
 //! for story in stories.iter() {
 //!     story.ladder().write_text(&mut std::io::stdout())?;
 //! }

@@ -67,6 +67,7 @@ pub struct Machine {
     pub(crate) faults: Faults,
     pub(crate) time_scale: f64,
     default_tos: u8,
+    repeats_early: bool,
     recorder: Option<SharedRecorder>,
     /// The private device asks the kernel nothing.
     pub(crate) routing: Option<Routing>,
@@ -88,9 +89,7 @@ impl Machine {
             transport = Box::new(Tap::sharing(transport, Arc::clone(recorder)));
         }
         let transport = Faulty::new(transport, self.faults.clone(), self.is_private);
-        // A fault is to show what Linux would, and a step of a test must not come twice by chance.
-        config.repeats_early =
-            !self.is_private && !self.faults.are_counted() && self.time_scale == 1.0;
+        config.repeats_early = self.repeats_early;
         let driver = Driver::with_time_scale(transport, config, self.time_scale)?;
         self.last_key += 1;
         let adapter = Adapter { key: self.last_key, default_tos: self.default_tos, ..adapter };

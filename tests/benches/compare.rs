@@ -124,7 +124,7 @@ fn on_the_host(figures: &mut Figures, host: &Host) {
         figures.add("memory", rate(&mut roomy));
         figures.add("crowded", rate(&mut crowded));
         for (name, peers) in [("one", 1), ("many", 1000)] {
-            let report = storm(peers, 10_000 / peers);
+            let report = storm(peers, 10_000 / peers, &rdma_cep::Config::default());
             figures.add(
                 format!("storm {name}"),
                 report.completed as f64 / report.elapsed.as_secs_f64(),

@@ -170,7 +170,7 @@ def a_childs_calls_fail() -> None:
 def on_end_runs_before_the_drep() -> None:
     endpoint, seen = rdma_cep.Endpoint("127.0.0.1"), []
     listener = endpoint.listen("127.0.0.1:7471")
-    threading.Thread(target=kit.cepctl, args=("connect", "127.0.0.1:7471")).start()
+    threading.Thread(target=kit.cepctl, args=("connect", "127.0.0.1:7471", "--no-early-repeats")).start()
     request = listener.request()
     request.on_end(lambda: time.sleep(0.1) or seen.append(endpoint.counters()["tx.drep"]))
     request.accept(18).wait_closed(10)

@@ -26,8 +26,8 @@ pub struct Report {
     pub elapsed: Duration,
 }
 
-/// Each peer has a socket and a manager of its own, with the default settings.
-pub fn storm(peers: usize, connections_each: usize) -> Report {
+/// Each peer has a socket and a manager of its own.
+pub fn storm(peers: usize, connections_each: usize, config: &Config) -> Report {
     crate::raise_descriptor_limit();
     let total = peers * connections_each;
     let udp = UdpOptions::new().port(0).buffer_for(total).bind(Ipv4Addr::LOCALHOST.into()).unwrap();
@@ -35,11 +35,11 @@ pub fn storm(peers: usize, connections_each: usize) -> Report {
         SocketAddr::new(udp.local_addr().ip(), 7471),
         UdpOptions::new().port(udp.local_addr().port()),
     );
-    let mut server = Driver::new(udp, Config::default()).unwrap();
+    let mut server = Driver::new(udp, config.clone()).unwrap();
     server.manager_mut().listen(&ListenParams::new(ServiceId::tcp(listener.port()))).unwrap();
     let ips = (0x7f01_0001..).map(|bits| IpAddr::from(Ipv4Addr::from_bits(bits))).take(peers);
     let mut clients: Vec<_> =
-        ips.map(|ip| Driver::new(options.bind(ip).unwrap(), Config::default()).unwrap()).collect();
+        ips.map(|ip| Driver::new(options.bind(ip).unwrap(), config.clone()).unwrap()).collect();
 
     let start = Instant::now();
     let completed = thread::scope(|scope| {

@@ -62,5 +62,9 @@ fn neither_connections_nor_abandoned_requests_make_a_shutdown_need_memory() {
     let _accepting: Vec<_> = (0..CONNECTIONS).map(abandon).collect();
     let peak = peak_of_shutdown(&runtime, &server);
     assert!(peak < LIMIT, "{peak} bytes for requests");
-    assert_eq!(server.counters()[Counter::Tx(Kind::Rej)], CONNECTIONS.into());
+    let counters = server.counters();
+    assert_eq!(
+        counters[Counter::Tx(Kind::Rej)] - counters[Counter::Retry(Kind::Rej)],
+        CONNECTIONS.into()
+    );
 }

@@ -252,6 +252,9 @@ pub(crate) struct BenchArgs {
     /// The local address
     #[arg(long, value_name = "ADDR", value_parser = parse_ip)]
     pub(crate) from: Option<IpAddr>,
+    /// Repeat only at the protocol's interval
+    #[arg(long)]
+    pub(crate) no_early_repeats: bool,
     #[command(flatten)]
     pub(crate) link: LinkArgs,
     /// Print one JSON object

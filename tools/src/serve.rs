@@ -29,8 +29,14 @@ pub(crate) async fn run(args: ServeArgs) -> anyhow::Result<()> {
     let ports = ports(&args)?;
     let (file, recording) = args.link.pcap.as_deref().map(OutputFile::create).transpose()?.unzip();
     let (faults, time_scale) = (args.faults.injector(), args.faults.time_scale);
-    let settings =
-        Settings { ports, default_tos: args.tos, recording, faults: faults.clone(), time_scale };
+    let settings = Settings {
+        ports,
+        default_tos: args.tos,
+        repeats_early: !args.no_early_repeats,
+        recording,
+        faults: faults.clone(),
+        time_scale,
+    };
     let machine =
         Machine::open(settings, &std::path::absolute(&args.server.socket)?.with_file_name(""))?;
     let mut access = args

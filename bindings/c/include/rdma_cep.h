@@ -223,7 +223,10 @@ typedef struct rcep_config {
   uint32_t keepalive_ms;
   // The largest path MTU that our QPs can take, in bytes. We offer no more, and refuse a request for
   // more. By default 0: any, or for an endpoint what its interface carries.
-  uint32_t max_mtu;
+  uint16_t max_mtu;
+  // 1 repeats a REQ or a DREQ after a few round trips, once the peer has been timed, and 0 only at the
+  // protocol's interval. Default 1.
+  uint16_t repeats_early;
 } rcep_config;
 
 // Something happened to a connection. Later releases may add kinds and outcomes.

@@ -43,7 +43,8 @@ def test_a_thread_accepts_while_another_waits(endpoint):
         with reply.confirm() as connection:
             assert connection.pdata.startswith(b"welcome") and connection.peer == listener.address
         server.join()
-    assert endpoint.counters()["rx.dreq"] == 1
+    counters = endpoint.counters()
+    assert counters["rx.dreq"] - counters["dup.dreq"] == 1
 
 
 def test_each_outcome_is_an_exception(endpoint):

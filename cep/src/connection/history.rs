@@ -72,22 +72,31 @@ impl MessageStore {
         if matches!(kind, Kind::Mra | Kind::Lap | Kind::Apr) {
             self.forget(history, direction, kind);
         }
-        let slot = self.vacant.pop().unwrap_or(Slot::new(self.mads.len()));
-        if let Some(vacant) = self.mads.get_mut(slot.index()) {
-            *vacant = *mad;
-        } else {
-            self.mads.push(*mad);
-            self.vacant.reserve(self.mads.len());
-        }
+        let slot = self.vacant.pop().unwrap_or_else(|| self.grow(mad));
+        self.mads[slot.index()] = *mad;
         history.0.push(Kept { direction, kind, slot });
     }
 
+    /// Adds a slot.
+    #[cold]
+    fn grow(&mut self, filler: &Mad) -> Slot {
+        self.mads.push(*filler);
+        self.vacant.reserve(self.mads.len());
+        Slot::new(self.mads.len() - 1)
+    }
+
+    #[inline(never)]
     pub(crate) fn forget(&mut self, history: &mut History, direction: Direction, kind: Kind) {
         if let Some(at) =
             history.0.iter().position(|kept| (kept.direction, kept.kind) == (direction, kind))
         {
             self.vacant.push(history.0.remove(at).slot);
         }
+    }
+
+    pub(crate) fn forget_all(&mut self, history: &mut History) {
+        self.vacant.extend(history.0.iter().map(|kept| kept.slot));
+        history.0.clear();
     }
 
     /// Frees each message for which `keeps` is false.

@@ -17,8 +17,11 @@ pub(crate) const SHUTDOWN_TRIES: u8 = 8;
 
 /// Bounds a time that a peer had a say in.
 fn capped(time: Duration, config: &Config, counters: &mut Counters) -> Duration {
-    counters.add(Counter::TimeoutCapped, (time > config.max_peer_timeout).into());
-    time.min(config.max_peer_timeout).max(MIN_WAIT)
+    if time > config.max_peer_timeout {
+        counters.count(Counter::TimeoutCapped);
+        return config.max_peer_timeout.max(MIN_WAIT);
+    }
+    time.max(MIN_WAIT)
 }
 
 impl Cep {
@@ -53,16 +56,17 @@ impl Cep {
         random: impl FnOnce() -> u8,
     ) -> Instant {
         let timeout = self.times.our_timeout.duration();
-        let mut interval = match self.machine.role() {
-            Role::Passive => capped(timeout, config, counters),
-            Role::Active => timeout + self.times.packet_life.doubled().duration(),
-            Role::Resolver | Role::Answerer => timeout,
+        let mut due = match self.machine.role() {
+            Role::Passive => now + capped(timeout, config, counters),
+            Role::Active => now + timeout + self.times.packet_life.doubled().duration(),
+            Role::Resolver | Role::Answerer => now + timeout,
         };
         if let Some(ceiling) = config.backoff {
-            interval = (interval * (1 << self.machine.retries())).min(ceiling).max(interval);
-            interval += interval / 1024 * random().into();
+            let first = due.duration_since(now);
+            let interval = (first * (1 << self.machine.retries())).min(ceiling).max(first);
+            due = now + interval + interval / 1024 * random().into();
         }
-        (now + interval).min(self.times.deadline)
+        due.min(self.times.deadline)
     }
 
     /// When to repeat the message that is sent `now`, so that the rest of its [`SHUTDOWN_TRIES`] are

@@ -15,6 +15,7 @@ use crate::connection::{compose, negotiate};
 use crate::{Counter, Instant, State, rdma_cm};
 
 impl Manager {
+    #[inline(never)]
     pub(super) fn on_request(&mut self, now: Instant, arrival: Arrival<'_>, message: Received) {
         let Arrival { route, mad } = arrival;
         let req = mad.get::<Req>();

@@ -92,9 +92,9 @@ impl Manager {
                 | (State::DreqSent, Received::Drep)
         );
         let (peer, times) = (entry.peer, &entry.cep.times);
-        let round_trip = self.peers.round_trip(peer);
         match times.copies {
             Copies::One | Copies::Early(0) if is_answer => {
+                let round_trip = self.peers.round_trip(peer);
                 let was_known = round_trip.is_known();
                 round_trip.note_answer(now.duration_since(times.sent_at));
                 if !was_known {
@@ -103,7 +103,7 @@ impl Manager {
             }
             // Some hardware takes a repeat for a stale connection.
             Copies::Early(1..) if message == Received::Rej(RejectReason::STALE_CONNECTION) => {
-                round_trip.never_repeat_early();
+                self.peers.round_trip(peer).never_repeat_early();
             }
             _ => {}
         }

@@ -25,16 +25,18 @@ pub(super) struct Arrival<'a> {
 
 impl Manager {
     /// A CEP that is in no table yet, and its first step.
-    #[inline]
+    #[inline(always)]
     pub(super) fn new_cep(&mut self, role: Role, retries: CmRetries, route: &Route) -> (Cep, Step) {
         let config = &self.settings.config;
         let (machine, step) = Machine::start(role, retries, config.service_timeout.is_some());
-        let psn = Psn::masked(self.entropy.draw() as u32);
+        let psn = Psn::masked(self.entropy.draw_half());
         (Cep::new(machine, route, self.ceps.draw_comm_id(), psn, config), step)
     }
 
     /// Gives a new CEP its slot and its cid. `peer` is `None` for the first with its address.
-    #[inline]
+    // Inlining it spares two copies of the CEP, but keeps them on a small board's stack for longer.
+    #[cfg_attr(feature = "std", inline(always))]
+    #[cfg_attr(not(feature = "std"), inline(never))]
     pub(super) fn insert(&mut self, cep: Cep, peer: Option<PeerId>, listener: Option<Cid>) -> Cid {
         let peer = peer.unwrap_or_else(|| self.peers.add(PeerAddress::of(&cep.route)));
         let serial = self.serials.next();
@@ -68,19 +70,7 @@ impl Manager {
         let is_unknown_to_peer = before == State::ReqSent
             && (cep.awaits_path() || self.windows.queued_for(slot).is_some());
         if cep.search.is_some() && (arrival.is_some() || cep.machine.awaited().is_none()) {
-            // A LID that has passed to another port draws REJ 12, or REJ 8 if nothing listens there.
-            let was_path_wrong = matches!(
-                step.event,
-                Some(EventKind::Ended(
-                    Outcome::Unreachable
-                        | Outcome::TimedOut
-                        | Outcome::Refused(
-                            RejectReason::INVALID_GID | RejectReason::INVALID_SERVICE_ID
-                        )
-                ))
-            );
-            self.work_on_paths(now, PathWork::End { slot, was_path_wrong });
-            self.ceps[slot].cep.search = None;
+            self.end_path_search(now, slot, step.event);
         }
         // Linux may never answer a DREQ, so one that is repeated no longer holds others back.
         let still_awaits =
@@ -122,20 +112,38 @@ impl Manager {
         self.update_tables(slot);
     }
 
+    #[cold]
+    fn end_path_search(&mut self, now: Instant, slot: Slot, event: Option<EventKind>) {
+        // A LID that has passed to another port draws REJ 12, or REJ 8 if nothing listens there.
+        let was_path_wrong = matches!(
+            event,
+            Some(EventKind::Ended(
+                Outcome::Unreachable
+                    | Outcome::TimedOut
+                    | Outcome::Refused(
+                        RejectReason::INVALID_GID | RejectReason::INVALID_SERVICE_ID
+                    )
+            ))
+        );
+        self.work_on_paths(now, PathWork::End { slot, was_path_wrong });
+        self.ceps[slot].cep.search = None;
+    }
+
     #[cfg(feature = "std")]
     #[cold]
     fn trace(&self, slot: Slot, from: State, event: Option<EventKind>) {
         let Entry { serial, cep, .. } = &self.ceps[slot];
         if from != cep.machine.state() {
             let (peer, to) = (cep.route.remote_gid, cep.machine.state());
-            tracing::debug!(cid = %serial, %peer, ?from, ?to, "transition");
+            tracing::debug!(cid = serial.get(), %peer, ?from, ?to, "transition");
         }
         if let Some(kind) = event {
-            tracing::debug!(cid = %serial, ?kind, "event");
+            tracing::debug!(cid = serial.get(), ?kind, "event");
         }
     }
 
     /// Tells each table how the CEP's footprint has changed, and frees a CEP that has no more use.
+    #[inline(always)]
     pub(super) fn update_tables(&mut self, slot: Slot) {
         let after = self.ceps[slot].due_footprint();
         if after.contains(Footprint::LINGERING) && !self.linger(slot) {
@@ -144,18 +152,17 @@ impl Manager {
         self.set_footprint(slot, after);
     }
 
+    #[inline(always)]
     pub(super) fn set_footprint(&mut self, slot: Slot, after: Footprint) {
         let entry = &mut self.ceps[slot];
         let change = Change::between(mem::replace(&mut entry.footprint, after), after);
         if let Some(listener) = entry.listener.filter(|_| change.touches(Footprint::UNANSWERED)) {
             self.listeners.update(listener, change);
         }
-        if change.touches(!Footprint::INDEXES) {
+        if change.touches(Footprint::OF_PEER) {
             self.peers.update(entry.peer, change);
         }
-        if change.touches(Footprint::INDEXES | Footprint::EXISTS) {
-            self.ceps.update(slot, change);
-        }
+        self.ceps.update(slot, change);
     }
 
     /// The counter of a queue that the application has let fill up.

@@ -9,16 +9,26 @@ use siphasher::sip::SipHasher13;
 pub(crate) struct Entropy {
     secret: [u64; 2],
     draws: u64,
+    /// What is left of the last draw, if only half of it was used.
+    spare: Option<u32>,
 }
 
 impl Entropy {
     pub(crate) fn new(seed: u128) -> Self {
-        Self { secret: [seed as u64, (seed >> 64) as u64], draws: 0 }
+        Self { secret: [seed as u64, (seed >> 64) as u64], draws: 0, spare: None }
     }
 
     pub(crate) fn draw(&mut self) -> u64 {
         self.draws += 1;
         siphash(self.secret, [self.draws])
+    }
+
+    pub(crate) fn draw_half(&mut self) -> u32 {
+        self.spare.take().unwrap_or_else(|| {
+            let both = self.draw();
+            self.spare = Some((both >> 32) as u32);
+            both as u32
+        })
     }
 
     /// A hash function with a new secret.
@@ -41,8 +51,13 @@ impl KeyedHash {
     pub(crate) fn of(&mut self, key: (u64, u64)) -> u32 {
         match self.last {
             Some((last, hash)) if last == key => hash,
-            _ => self.last.insert((key, siphash(self.secret, [key.0, key.1]) as u32)).1,
+            _ => self.of_new(key),
         }
+    }
+
+    #[inline(never)]
+    fn of_new(&mut self, key: (u64, u64)) -> u32 {
+        self.last.insert((key, siphash(self.secret, [key.0, key.1]) as u32)).1
     }
 }
 

@@ -12,6 +12,7 @@ use crate::values::cid::Slot;
 
 impl Manager {
     /// Whether a CEP that is destroyed and over stays. If so, it keeps only what it may repeat.
+    #[inline(never)]
     pub(super) fn linger(&mut self, slot: Slot) -> bool {
         let Entry { cep, footprint, .. } = &mut self.ceps[slot];
         if !cep.machine.has_reason_to_linger() {
@@ -32,7 +33,7 @@ impl Manager {
 
     /// Frees a CEP that is destroyed and over.
     pub(super) fn forget(&mut self, slot: Slot) {
-        self.messages.retain(&mut self.ceps[slot].cep.history, |_, _| false);
+        self.messages.forget_all(&mut self.ceps[slot].cep.history);
         self.timers.stop(slot);
         self.windows.end_lingering(slot);
         self.set_footprint(slot, Footprint::empty());

@@ -140,7 +140,7 @@ impl Manager {
     /// How many DREQs, of destroyed CEPs too, have had no answer and are still being repeated.
     /// Before an exit, keep the manager running until there are none.
     pub fn unanswered_dreqs(&self) -> usize {
-        self.peers.total().disconnecting as usize
+        self.ceps.disconnecting() as usize
     }
 
     /// Whether nothing but listeners is left: no CEP, lingering or not, and nothing to send.

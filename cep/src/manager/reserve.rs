@@ -12,8 +12,8 @@ impl Manager {
     ///
     /// From then on, what would not fit is refused. A call fails with [`Busy`](crate::CallError::Busy),
     /// and a received MAD is dropped, as if it were lost. A call that succeeds never loses its message.
-    /// Only further listeners, alternate paths, paths found by GID,
-    /// the keepalive and a connection's sixth message still allocate, a little at a time.
+    /// Only further listeners, alternate paths, paths found by GID
+    /// and a connection's sixth message still allocate, a little at a time.
     ///
     /// # Panics
     ///
@@ -48,7 +48,7 @@ impl Manager {
         self.messages.compact(self.ceps.histories_mut());
         self.windows.shrink_to(peers, ceps);
         self.timers.shrink_to(ceps);
-        self.watches.shrink_to(peers);
+        self.watches.shrink_to(peers, ceps);
         self.outbox.shrink();
         self.events.shrink();
     }

@@ -34,7 +34,8 @@ impl Manager {
             }
         };
         count_sent(&mut self.counters, mad);
-        self.outbox.push(&route.map_or(cep.route, |route| cep.route_back(route)), mad);
+        let back = route.map(|route| cep.route_back(route));
+        self.outbox.push(back.as_ref().unwrap_or(&cep.route), mad);
     }
 
     /// Sends what the timer asks for, or the answer to a repeat that has arrived.

@@ -15,6 +15,7 @@ mod index;
 pub(crate) mod listeners;
 pub(crate) mod outbox;
 pub(crate) mod peers;
+mod queue;
 pub(crate) mod round_trip;
 pub(crate) mod timers;
 pub(crate) mod watches;

@@ -34,7 +34,7 @@ impl Cid {
     pub fn to_bits(self) -> u64 {
         let index = self.listener_index().unwrap_or(self.slot.index()) as u64;
         let place = index << 1 | u64::from(self.listener_index().is_some());
-        (place + 1) << SERIAL_BITS | self.serial.get() & ((1 << SERIAL_BITS) - 1)
+        (place + 1) << SERIAL_BITS | self.number() & ((1 << SERIAL_BITS) - 1)
     }
 
     /// The slot of the cid that gave `bits`.
@@ -51,7 +51,7 @@ impl Cid {
 
 impl fmt::Display for Cid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serial.fmt(f)
+        self.number().fmt(f)
     }
 }
 
@@ -62,7 +62,18 @@ impl fmt::Debug for Cid {
 }
 
 /// The part of a cid that is never used again.
-pub(crate) type Serial = NonZeroU64;
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+// A cid then needs no padding. Each event holds two cids, and a small board has little room.
+#[repr(Rust, packed(4))]
+pub(crate) struct Serial(NonZeroU64);
+
+impl Serial {
+    pub(crate) const MIN: Self = Self(NonZeroU64::MIN);
+
+    pub(crate) const fn get(self) -> u64 {
+        self.0.get()
+    }
+}
 
 /// Gives out serials, from 1.
 #[derive(Debug, Default)]
@@ -71,7 +82,7 @@ pub(crate) struct Serials(u64);
 impl Serials {
     pub(crate) fn next(&mut self) -> Serial {
         self.0 += 1;
-        Serial::new(self.0).unwrap_or(Serial::MAX)
+        Serial(NonZeroU64::new(self.0).unwrap_or(NonZeroU64::MAX))
     }
 }
 
@@ -99,8 +110,13 @@ impl<T: Default> BySlot<T> {
     /// Makes room for `slot`, and for all before it. New values are the default.
     pub(crate) fn cover(&mut self, slot: Slot) {
         if self.0.len() <= slot.index() {
-            self.0.resize_with(slot.index() + 1, T::default);
+            self.grow(slot);
         }
+    }
+
+    #[cold]
+    fn grow(&mut self, slot: Slot) {
+        self.0.resize_with(slot.index() + 1, T::default);
     }
 
     /// Allocates for `slots`, and no more.

@@ -190,8 +190,8 @@ fn each_state_and_each_message_of_the_handshake() {
         mra_rep_sent | .            | -       | -       | Timewait ev | Timewait ev | >MRA dup       | dup            | -                 | -
         req_rcvd     | >MRA dup     | -       | -       | -           | -           | -              | -              | >DREP dup         | -
         mra_req_sent | >MRA dup     | -       | -       | Timewait ev | Timewait ev | dup            | dup            | -                 | -
-        rep_sent     | dup          | -       | wait ev | Timewait ev | Timewait ev | dup            | Established ev | DreqReceived ev   | -
-        mra_rep_rcvd | dup          | -       | dup     | Timewait ev | Timewait ev | dup            | Established ev | DreqReceived ev   | -
+        rep_sent     | >REP dup     | -       | wait ev | Timewait ev | Timewait ev | dup            | Established ev | DreqReceived ev   | -
+        mra_rep_rcvd | >REP dup     | -       | dup     | Timewait ev | Timewait ev | dup            | Established ev | DreqReceived ev   | -
         up_active    | .            | -       | -       | Timewait ev | Timewait ev | >RTU dup       | dup            | DreqReceived ev   | -
         up_passive   | dup          | -       | -       | Timewait ev | Timewait ev | dup            | dup            | DreqReceived ev   | -
         dreq_sent    | .            | -       | -       | Timewait ev | Timewait ev | >RTU dup       | dup            | Timewait >DREP ev | Timewait ev

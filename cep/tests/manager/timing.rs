@@ -101,7 +101,7 @@ fn backoff_doubles_up_to_its_ceiling_with_jitter() {
 #[test]
 fn a_deadline_withdraws_the_req_and_ends_with_the_reply() {
     let params = ConnectParams::new(ACTIVE_QPN).timeout(Duration::from_secs(1));
-    let (mut a, mut p) = pair();
+    let (mut a, mut p) = pair_with(config(|config| config.repeats_early = false));
     a.open_to(&a.target(PORT), &params);
     pass(&mut a, Req, &mut p);
     assert_eq!((a.waits(), a.events()), (Duration::from_secs(1), vec![Ended(Outcome::TimedOut)]));
@@ -157,7 +157,8 @@ fn the_window_is_for_each_peer_and_opens_in_order() {
 
 #[test]
 fn unanswered_dreqs_hold_no_other_back_for_long_and_all_are_sent() {
-    let (mut a, mut p) = pair_with(config(|config| config.window = 1));
+    let (mut a, mut p) =
+        pair_with(config(|config| (config.window, config.repeats_early) = (1, false)));
     let connect = |qpn| {
         let cid = a.open(qpn);
         handshake(&mut a, &mut p, &AcceptParams::new(Qpn::masked(qpn)));

@@ -203,7 +203,7 @@ impl<'a> Tally<'a> {
             .value("skipped", self.stories.skipped)
             .value("outcomes", json!(self.outcomes))
             .value("findings", json!(findings))
-            .value("copies", self.stories.copy_count)
+            .value("copies", self.stories.copy_count + self.stories.twin_count)
             .value("seen_at_both_ends", self.stories.twin_count)
             .value("clock_offset", self.stories.clock_offset.map(|it| it.as_secs_f64()))
             .value("cut", self.stories.cut_count)

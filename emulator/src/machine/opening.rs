@@ -40,6 +40,8 @@ pub struct Settings {
     pub ports: Ports,
     /// The type of service of a RoCE connection whose program sets none.
     pub default_tos: u8,
+    /// As in [`Config`]. A private device, faults and a time scale each turn it off.
+    pub repeats_early: bool,
     /// Where packets are recorded.
     pub recording: Option<BufWriter<File>>,
     /// What is to go wrong.
@@ -51,7 +53,14 @@ pub struct Settings {
 impl Settings {
     /// The defaults.
     pub fn of(ports: Ports) -> Self {
-        Self { ports, default_tos: 0, recording: None, faults: Faults::default(), time_scale: 1.0 }
+        Self {
+            ports,
+            default_tos: 0,
+            repeats_early: true,
+            recording: None,
+            faults: Faults::default(),
+            time_scale: 1.0,
+        }
     }
 }
 
@@ -89,7 +98,7 @@ impl Opened {
 impl Machine {
     /// Claims the ports. The software device keeps a few files in `folder`.
     pub fn open(
-        Settings { ports, default_tos, recording, faults, time_scale }: Settings,
+        Settings { ports, default_tos, repeats_early, recording, faults, time_scale }: Settings,
         folder: &Path,
     ) -> anyhow::Result<Self> {
         let is_private = matches!(ports, Ports::Private);
@@ -110,6 +119,9 @@ impl Machine {
             Fabric::default(),
             (!is_private).then(Routing::open).transpose()?,
         );
+        // A fault is to show what Linux would, and a step of a test must not come twice by chance.
+        let repeats_early =
+            repeats_early && !is_private && !faults.are_counted() && time_scale == 1.0;
         let mut machine = Self {
             began,
             served,
@@ -121,6 +133,7 @@ impl Machine {
             faults,
             time_scale,
             default_tos,
+            repeats_early,
             recorder,
             routing,
             routes,

@@ -115,9 +115,7 @@ pub(crate) fn a_disconnect_before_the_accept_is_seen_loses_neither(via: Via) {
     let connecting = scene.client.connect(scene.address, &offer());
     let accepting = scene.request().accept(&grant());
     assert_disconnected(finish(connecting).unwrap().disconnect());
-    eventually("the DREQ", || {
-        (scene.server.counters()[Counter::Rx(Kind::Dreq)] == 1).then_some(())
-    });
+    eventually("the DREQ", || (received(&scene.server, Kind::Dreq) == 1).then_some(()));
 
     let late = finish(accepting).unwrap();
     assert_eq!(
@@ -133,7 +131,7 @@ pub(crate) fn disconnecting_twice_sends_one_dreq(via: Via) {
         .into_iter()
         .for_each(assert_disconnected);
     assert_disconnected(ours.disconnect());
-    assert_eq!(scene.client.counters()[Counter::Tx(Kind::Dreq)], 1);
+    assert_eq!(sent(&scene.client, Kind::Dreq), 1);
 }
 
 pub(crate) fn the_races_hold_under_many_threads(via: Via) {
@@ -222,9 +220,7 @@ pub(crate) fn a_dropped_request_or_listener_rejects_with_empty_data(via: Via) {
     let taken = scene.client.connect(scene.address, &offer());
     drop(scene.request());
     let untaken = scene.client.connect(scene.address, &offer());
-    eventually("the second request", || {
-        (scene.server.counters()[Counter::Rx(Kind::Req)] == 2).then_some(())
-    });
+    eventually("the second request", || (received(&scene.server, Kind::Req) == 2).then_some(()));
     let waiting = scene.listener.request();
     drop(scene.listener);
     assert!(matches!(finish(waiting), Err(Error::Closed)));
@@ -384,7 +380,7 @@ pub(crate) fn data_that_is_too_long_is_refused_with_the_limit(via: Via) {
         }),
         "{error}"
     );
-    assert_eq!(scene.client.counters()[Counter::Tx(Kind::Req)], 0);
+    assert_eq!(sent(&scene.client, Kind::Req), 0);
 }
 
 pub(crate) fn tokio_tasks_connect_and_their_futures_can_be_dropped(via: Via) {

@@ -79,7 +79,7 @@ fn a_shutdown_sends_its_dreqs_in_the_first_half_of_its_time_and_not_all_at_once(
     let _connections: Vec<_> =
         connect_many(&client, server.accepting()).into_iter().map(finish).collect();
     drop(client.shutdown(Duration::from_secs(86_400)));
-    assert!(client.counters()[Counter::Tx(Kind::Dreq)] < MANY as u64);
+    assert!(sent(&client, Kind::Dreq) < MANY as u64);
 
     let closing = watch(client.shutdown(Duration::from_secs(4)));
     await_dreqs(&server, MANY);
@@ -94,7 +94,7 @@ fn a_disconnect_does_not_wait_behind_requests_that_nobody_answers() {
     let connection = finish(client.connect(server.accepting(), &offer())).unwrap();
     let unanswered = connect_many(&client, server.ignoring());
     drop(connection);
-    assert_eq!(client.counters()[Counter::Tx(Kind::Dreq)], 1);
+    assert_eq!(sent(&client, Kind::Dreq), 1);
     await_dreqs(&server, 1);
 
     // Those that never left are not sent now, only to be withdrawn.
@@ -102,7 +102,7 @@ fn a_disconnect_does_not_wait_behind_requests_that_nobody_answers() {
     let sent =
         |counters: Counters| counters[Counter::Tx(Kind::Req)] - counters[Counter::Retry(Kind::Req)];
     finish(client.shutdown(PATIENCE)).unwrap();
-    assert_eq!(sent(client.counters()), 1 + client.counters()[Counter::Tx(Kind::Rej)]);
+    assert_eq!(sent(client.counters()), 1 + sent(&client, Kind::Rej));
     assert!(sent(client.counters()) < MANY as u64 / 2);
     assert!(unanswered.into_iter().all(|wait| ending(wait).outcome == Outcome::Cancelled));
 }

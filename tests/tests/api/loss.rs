@@ -77,7 +77,7 @@ fn an_end_action_runs_before_the_drep_and_may_drop_its_connection_or_panic() {
         let (request, endpoint) = (finish(listener.request()).unwrap(), server.clone());
         let ((give, take), (tell, told)) = (mpsc::channel::<Connection>(), mpsc::channel());
         request.on_end(move || {
-            tell.send(endpoint.counters()[Counter::Tx(Kind::Drep)]).unwrap();
+            tell.send(sent(&endpoint, Kind::Drep)).unwrap();
             drop(take.recv());
             assert!(!panics, "on purpose");
         });

@@ -156,6 +156,18 @@ impl Scene {
 }
 
 /// A runtime that runs only while a test blocks on it.
+/// How many messages of `kind` were sent, leaving out repeats, which a busy machine can cause at any time.
+pub(crate) fn sent(endpoint: &Endpoint, kind: mad::Kind) -> u64 {
+    let counters = endpoint.counters();
+    counters[Counter::Tx(kind)] - counters[Counter::Retry(kind)]
+}
+
+/// How many messages of `kind` were received, leaving out duplicates.
+pub(crate) fn received(endpoint: &Endpoint, kind: mad::Kind) -> u64 {
+    let counters = endpoint.counters();
+    counters[Counter::Rx(kind)] - counters[Counter::Dup(kind)]
+}
+
 pub(crate) fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }

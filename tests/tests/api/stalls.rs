@@ -124,7 +124,7 @@ fn a_tap_that_blocks_stops_no_other_thread_and_loses_nothing() {
     let (done, calls) = channel();
     thread::scope(|scope| {
         scope.spawn(|| {
-            assert_eq!(scene.client.counters()[Counter::Tx(Kind::Req)], 2);
+            assert_eq!(sent(&scene.client, Kind::Req), 2);
             other.qp_attrs(QpStage::ReadyToSend).unwrap();
             let started = (other.disconnect(), scene.client.connect(scene.address, &offer()));
             done.send(started).unwrap();

@@ -132,7 +132,7 @@ fn a_request_that_is_withdrawn_unseen_is_never_offered() {
     drop(scene.client.connect(scene.address, &offer().pdata(b"withdrawn")));
     let _connecting = scene.client.connect(scene.address, &offer().pdata(b"kept"));
     rdma_cep_tests::lab::eventually("both", || {
-        (scene.server.counters()[Counter::Rx(Kind::Req)] == 2).then_some(())
+        (received(&scene.server, Kind::Req) == 2).then_some(())
     });
     assert!(scene.request().pdata().data().starts_with(b"kept"));
 }
@@ -168,7 +168,7 @@ fn the_next_event_sends_what_the_last_command_queued() {
     assert!(client.next_event(None).unwrap().is_some());
 
     assert_eq!(client.manager_mut().poll_transmit(), None);
-    while server.counters()[Counter::Rx(Kind::Rej)] == 0 {
+    while received(&server, Kind::Rej) == 0 {
         assert_ne!(server.turn(Some(PATIENCE)).unwrap(), 0);
     }
 }

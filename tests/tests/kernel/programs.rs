@@ -59,7 +59,7 @@ pub(crate) fn offloaded_batches_are_accepted(Scene { host, kernel, .. }: Scene) 
     kernel.await_listener(port);
     let bench = |count| {
         let output = host.run(&format!(
-            "cepctl bench {}:{port} --window {count} --cycles {count} --json",
+            "cepctl bench {}:{port} --window {count} --cycles {count} --no-early-repeats --json",
             kernel.ipv4
         ));
         let report: Value = serde_json::from_str(&output).unwrap();

@@ -32,6 +32,9 @@ pub(crate) struct ServeArgs {
     /// The type of service, or traffic class, of a RoCE connection whose program sets none
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub(crate) tos: u8,
+    /// Repeat only at the protocol's interval, for a peer that takes an early repeat for a stale connection
+    #[arg(long)]
+    pub(crate) no_early_repeats: bool,
     #[command(flatten)]
     pub(crate) link: LinkArgs,
     #[command(flatten)]

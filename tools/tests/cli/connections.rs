@@ -28,7 +28,7 @@ fn listen_and_connect_exchange_full_private_data_and_wireshark_reads_the_capture
         ("a1".repeat(56), "b2".repeat(196), tempfile::NamedTempFile::new().unwrap());
     let (mut server, address) = listener(&format!("--count 1 --qpn 0x22 --pdata-hex {rep}"));
     let client = run(&format!(
-        "connect {address} --json --qpn 17 --pdata-hex {req} --pcap {}",
+        "connect {address} --json --no-early-repeats --qpn 17 --pdata-hex {req} --pcap {}",
         pcap.path().display()
     ))
     .json();

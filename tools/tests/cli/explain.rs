@@ -68,8 +68,13 @@ fn other_peoples_captures_tell_theirs() {
 #[test]
 fn lost_repeated_and_late_messages_are_named() {
     let frames = own_frames();
-    let pick =
-        |indexes: &[usize]| indexes.iter().map(|&index| frames[index].clone()).collect::<Vec<_>>();
+    let pick = |indexes: &[usize]| {
+        let in_turn = |(&index, turn): (&usize, u64)| Frame {
+            micros: frames[0].micros + turn * 5000,
+            ..frames[index].clone()
+        };
+        indexes.iter().zip(0..).map(in_turn).collect::<Vec<_>>()
+    };
     let mut late = pick(&[0, 1, 2, 3, 4]);
     late[4].micros += 12_000_000;
     for (frames, expected) in [
@@ -78,7 +83,7 @@ fn lost_repeated_and_late_messages_are_named() {
         (pick(&[0, 1, 2, 1, 2]), "established lost_rtu"),
         (pick(&[0, 1]), "half_open no_rtu"),
         (pick(&[0, 1, 1, 1]), "half_open lost_rtu"),
-        (pick(&[0, 1, 3, 4]), "disconnected lost_rtu"),
+        (pick(&[0, 1, 3, 4]), "disconnected no_rtu"),
         (pick(&[0, 1, 2, 3, 3]), "disconnected no_drep"),
         (late, "disconnected late_drep"),
         (pick(&[3, 4]), "disconnected no_request"),
@@ -113,8 +118,11 @@ fn a_req_that_linux_would_drop_or_refuse_says_why() {
 #[test]
 fn ten_thousand_connections_stay_readable() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    run(&format!("bench --cycles 10000 --window 64 --json --pcap {}", file.path().display()))
-        .json();
+    run(&format!(
+        "bench --cycles 10000 --window 64 --no-early-repeats --json --pcap {}",
+        file.path().display()
+    ))
+    .json();
     let text = Ran::of(cepctl("explain").arg(file.path())).stdout;
     assert!(
         text.starts_with("10,000 connections in 50,000 CM messages: 10000 disconnected.")

@@ -116,7 +116,7 @@ fn each_fault_is_told_with_its_values() {
         ),
         (
             "rc-psn-behind",
-            "disconnected psn_mismatch",
+            "disconnected psn_mismatch never_acknowledged",
             "5 behind, so its packets are taken for duplicates",
         ),
         (

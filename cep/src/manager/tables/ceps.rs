@@ -66,6 +66,7 @@ pub(crate) struct Ceps {
     qp_hash: KeyedHash,
     comm_ids: CommIds,
     established: u32,
+    disconnecting: u32,
 }
 
 impl Ceps {
@@ -79,6 +80,7 @@ impl Ceps {
             qp_hash: entropy.keyed_hash(),
             comm_ids: CommIds::new(entropy.draw()),
             established: 0,
+            disconnecting: 0,
         }
     }
 
@@ -110,6 +112,10 @@ impl Ceps {
         self.established
     }
 
+    pub(crate) fn disconnecting(&self) -> u32 {
+        self.disconnecting
+    }
+
     /// The comm ID of the next CEP to be inserted. One can be in use only after they have gone round.
     pub(crate) fn draw_comm_id(&mut self) -> CommId {
         loop {
@@ -128,10 +134,18 @@ impl Ceps {
         Slot::new(self.entries.insert(entry))
     }
 
-    /// Lists, unlists or removes the CEP.
+    /// Counts, lists, unlists or removes the CEP.
     #[inline]
-    pub(crate) fn update(&mut self, slot: Slot, change @ Change { gained, lost }: Change) {
+    pub(crate) fn update(&mut self, slot: Slot, change: Change) {
         change.apply(Footprint::ESTABLISHED, &mut self.established);
+        change.apply(Footprint::DISCONNECTING, &mut self.disconnecting);
+        if change.touches(Footprint::LISTINGS) {
+            self.relist(slot, change);
+        }
+    }
+
+    #[inline(never)]
+    fn relist(&mut self, slot: Slot, Change { gained, lost }: Change) {
         let entry = &self.entries[slot.index()];
         if gained.contains(Footprint::BY_LOCAL_ID) {
             debug_assert_eq!(self.comm_ids.count_of(entry.cep.local_id), self.comm_ids.count());
@@ -229,9 +243,9 @@ impl Ceps {
             assert_eq!(found.map(|found| found == Some(slot)), expected, "{:?}", cep.machine);
             (0..3).for_each(|index| counts[index] += usize::from(expected[index]));
         }
-        let established =
-            self.iter().filter(|(_, it)| it.footprint.contains(Footprint::ESTABLISHED));
-        assert_eq!(established.count(), self.established as usize);
+        let count = |flag| self.iter().filter(|(_, it)| it.footprint.contains(flag)).count() as u32;
+        assert_eq!(count(Footprint::ESTABLISHED), self.established);
+        assert_eq!(count(Footprint::DISCONNECTING), self.disconnecting);
         let indexes = [&self.by_local_id, &self.by_remote_id, &self.by_remote_qp];
         indexes.into_iter().zip(counts).for_each(|(index, count)| index.audit(count));
     }

@@ -17,6 +17,7 @@ impl CommIds {
         Self { cipher: Speck32_64::new(&key.to_be_bytes().into()), counter: 0 }
     }
 
+    #[inline(never)]
     pub(crate) fn next(&mut self) -> CommId {
         self.counter = self.counter.wrapping_add(1);
         let mut block = self.counter.to_be_bytes().into();

@@ -24,11 +24,12 @@ bitflags::bitflags! {
 }
 
 impl Footprint {
-    /// The flags that only the table of CEPs keeps. The others are counted for each peer.
-    pub(crate) const INDEXES: Self = Self::BY_LOCAL_ID
-        .union(Self::BY_REMOTE_ID)
-        .union(Self::BY_REMOTE_QP)
-        .union(Self::ESTABLISHED);
+    /// The flags that say where the table of CEPs lists one.
+    pub(crate) const LISTINGS: Self =
+        Self::EXISTS.union(Self::BY_LOCAL_ID).union(Self::BY_REMOTE_ID).union(Self::BY_REMOTE_QP);
+    /// The flags that are counted for each peer.
+    pub(crate) const OF_PEER: Self =
+        Self::EXISTS.union(Self::UNANSWERED).union(Self::HALF_OPEN).union(Self::LINGERING);
 
     #[inline]
     pub(crate) fn of(machine: Machine) -> Self {
@@ -40,16 +41,16 @@ impl Footprint {
             State::Established => Self::BY_REMOTE_QP | Self::ESTABLISHED,
             State::DreqSent => Self::BY_REMOTE_QP | Self::DISCONNECTING,
             // The peer's QPN is free from here on, since Linux may use it again at once.
-            State::Timewait | State::Closed if machine.is_destroyed() => Self::LINGERING,
+            State::Timewait | State::Closed => Self::LINGERING,
             _ => Self::empty(),
         };
+        let own = if machine.is_destroyed() { own } else { own - Self::LINGERING };
         let ids = match machine.role() {
-            _ if !machine.takes_messages() => Self::empty(),
             Role::Active | Role::Resolver => Self::BY_LOCAL_ID,
             // The ID of a request outlasts it, so that a late repeat is not taken for a new one.
             Role::Passive | Role::Answerer => Self::BY_LOCAL_ID | Self::BY_REMOTE_ID,
         };
-        Self::EXISTS | own | ids
+        Self::EXISTS | own | if machine.takes_messages() { ids } else { Self::empty() }
     }
 }
 
@@ -72,7 +73,8 @@ impl Change {
     /// Brings up to date a count of the CEPs that have `flag`.
     #[inline]
     pub(crate) fn apply(self, flag: Footprint, count: &mut u32) {
-        *count =
-            *count + u32::from(self.gained.contains(flag)) - u32::from(self.lost.contains(flag));
+        if self.touches(flag) {
+            *count = if self.gained.contains(flag) { *count + 1 } else { *count - 1 };
+        }
     }
 }

@@ -59,8 +59,7 @@ impl Outbox {
     ) -> Option<&mut Datagram> {
         // A caller that never takes the last one would otherwise make it grow for ever.
         if self.start > self.len() || Some(self.end) == self.limit {
-            self.places.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.len());
+            self.move_to_front();
             if Some(self.end) == self.limit {
                 return None;
             }
@@ -71,6 +70,12 @@ impl Outbox {
         }
         self.end += 1;
         self.places.get_mut(self.end - 1)
+    }
+
+    #[cold]
+    fn move_to_front(&mut self) {
+        self.places.copy_within(self.start..self.end, 0);
+        (self.start, self.end) = (0, self.len());
     }
 
     /// Whether a new message would find no room, or would overtake one that is owed.

@@ -32,7 +32,6 @@ pub(crate) struct Tally {
     pub(crate) ceps: u32,
     pub(crate) unanswered: u32,
     pub(crate) half_open: u32,
-    pub(crate) disconnecting: u32,
     pub(crate) lingering: u32,
 }
 
@@ -47,7 +46,6 @@ impl Tally {
         change.apply(Footprint::EXISTS, &mut self.ceps);
         change.apply(Footprint::UNANSWERED, &mut self.unanswered);
         change.apply(Footprint::HALF_OPEN, &mut self.half_open);
-        change.apply(Footprint::DISCONNECTING, &mut self.disconnecting);
         change.apply(Footprint::LINGERING, &mut self.lingering);
     }
 }
@@ -155,6 +153,7 @@ impl Peers {
         }
     }
 
+    #[cold]
     fn remove(&mut self, id: PeerId) {
         let Peer { address, round_trip, .. } = self.peers.remove(id.0.index());
         self.by_address.remove(id.0);

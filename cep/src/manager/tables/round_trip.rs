@@ -3,8 +3,8 @@
 use core::time::Duration;
 
 /// The least wait before an early repeat. A busy host's scheduler can hold an answer back nearly this long.
-const MIN_WAIT: Duration = Duration::from_millis(20);
-const ROUND_TRIPS_TO_WAIT: u32 = 3;
+const MIN_WAIT_MICROS: u64 = 20_000;
+const ROUND_TRIPS_TO_WAIT: u64 = 3;
 /// Each answer that is quicker than usual takes this share off the usual time.
 const DECAY: u32 = 16;
 /// The usual time of a peer that is never sent an early repeat.
@@ -29,14 +29,18 @@ impl RoundTrip {
         self.usual != 0
     }
 
+    fn overdue_micros(self) -> u64 {
+        (u64::from(self.usual) * ROUND_TRIPS_TO_WAIT).max(MIN_WAIT_MICROS)
+    }
+
     /// After how long an answer is overdue.
     pub(crate) fn overdue_after(self) -> Duration {
-        Duration::from_micros(u64::from(self.usual) * u64::from(ROUND_TRIPS_TO_WAIT)).max(MIN_WAIT)
+        Duration::from_micros(self.overdue_micros())
     }
 
     /// How long a new message waits for its first early repeat.
     pub(crate) fn first_wait(self) -> Duration {
-        self.overdue_after().max(Duration::from_micros(self.floor.into()))
+        Duration::from_micros(self.overdue_micros().max(self.floor.into()))
     }
 
     pub(crate) fn note_answer(&mut self, time: Duration) {

@@ -80,10 +80,11 @@ impl Timers {
 
     fn sink(&mut self, mut at: usize, due: Instant) -> usize {
         loop {
-            let children = at * FAN_OUT + 1..self.heap.len().min((at + 1) * FAN_OUT + 1);
-            match children.min_by_key(|&child| self.heap[child].0) {
-                Some(child) if self.heap[child].0 < due => {
-                    self.put(at, self.heap[child]);
+            let first = at * FAN_OUT + 1;
+            let children = self.heap.get(first..).unwrap_or_default().iter().take(FAN_OUT);
+            match children.zip(first..).min_by_key(|(timer, _)| timer.0) {
+                Some((&timer, child)) if timer.0 < due => {
+                    self.put(at, timer);
                     at = child;
                 }
                 _ => return at,

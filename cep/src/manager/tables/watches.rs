@@ -1,9 +1,8 @@
 //! The peers that the keepalive watches. It is empty unless there is a keepalive.
 
-use alloc::collections::BTreeSet;
-
 use rdma_mad::{CommId, Route};
 
+use super::queue::{Queue, Ticket};
 use super::timers::Timers;
 use crate::Instant;
 use crate::values::cid::{BySlot, Slot};
@@ -16,47 +15,55 @@ pub(crate) struct Probe {
     pub(crate) transmissions: u8,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Watch {
+    established: Queue,
+    probe: Option<Probe>,
+}
+
 /// A peer is named by the slot of its `PeerId`.
 ///
 /// Invariant: a peer has a timer exactly if it has an established CEP, and only then a probe.
 #[derive(Default)]
 pub(crate) struct Watches {
-    /// Each peer, with each of its established CEPs.
-    established: BTreeSet<(Slot, Slot)>,
-    probes: BySlot<Option<Probe>>,
+    by_peer: BySlot<Watch>,
+    tickets: BySlot<Ticket<()>>,
     timers: Timers,
 }
 
 impl Watches {
     /// Notes that a CEP came up. That is as good as an answer, so the next probe is due at `due`.
     pub(crate) fn add(&mut self, peer: Slot, cep: Slot, due: Instant) {
-        self.probes.cover(peer);
+        self.by_peer.cover(peer);
+        self.tickets.cover(cep);
         self.timers.reserve(peer);
         self.plan(peer, None, due);
-        self.established.insert((peer, cep));
+        self.by_peer[peer].established.push(&mut self.tickets, cep, ());
     }
 
     pub(crate) fn remove(&mut self, peer: Slot, cep: Slot) {
-        self.established.remove(&(peer, cep));
-        if self.ceps_of(peer).next().is_none() {
-            self.probes[peer] = None;
+        let watch = &mut self.by_peer[peer];
+        watch.established.remove(&mut self.tickets, cep);
+        if watch.established.first.is_none() {
+            watch.probe = None;
             self.timers.stop(peer);
         }
     }
 
-    pub(crate) fn reserve(&mut self, peers: usize) {
-        self.probes.reserve(peers);
-        self.timers.reserve_all(peers);
+    pub(crate) fn reserve(&mut self, ceps: usize) {
+        self.by_peer.reserve(ceps);
+        self.tickets.reserve(ceps);
+        self.timers.reserve_all(ceps);
     }
 
-    pub(crate) fn shrink_to(&mut self, peers: usize) {
-        self.probes.shrink_to(peers);
+    pub(crate) fn shrink_to(&mut self, peers: usize, ceps: usize) {
+        self.by_peer.shrink_to(peers);
+        self.tickets.shrink_to(ceps);
         self.timers.shrink_to(peers);
     }
 
     pub(crate) fn ceps_of(&self, peer: Slot) -> impl Iterator<Item = Slot> {
-        let from_its_first = self.established.range((peer, Slot::new(0))..);
-        from_its_first.take_while(move |(owner, _)| *owner == peer).map(|&(_, cep)| cep)
+        self.by_peer[peer].established.iter(&self.tickets)
     }
 
     /// The peer whose turn is next.
@@ -67,24 +74,27 @@ impl Watches {
 
     /// The probe of the peer with this index, which may be any number.
     pub(crate) fn probe(&self, index: usize) -> Option<Probe> {
-        *self.probes.values().get(index)?
+        self.by_peer.values().get(index)?.probe
     }
 
     /// Sets what a watched peer has yet to answer, and the time of its next turn.
     pub(crate) fn plan(&mut self, peer: Slot, probe: Option<Probe>, due: Instant) {
-        self.probes[peer] = probe;
+        self.by_peer[peer].probe = probe;
         self.timers.set(peer, due);
     }
 
     /// Panics unless the invariant holds, given the established CEPs and their peers.
     #[cfg(debug_assertions)]
     pub(crate) fn audit(&self, established: impl Iterator<Item = (Slot, Slot)>) {
-        assert_eq!(self.established, established.collect());
-        let peers: BTreeSet<_> = self.established.iter().map(|&(peer, _)| peer).collect();
-        assert!(peers.iter().all(|&peer| self.timers.get(peer).is_some()));
-        self.timers.audit(peers.len());
-        for (index, probe) in self.probes.values().iter().enumerate() {
-            assert!(probe.is_none() || peers.contains(&Slot::new(index)));
+        let (mut listed, mut watched) = (alloc::collections::BTreeSet::new(), 0);
+        for (index, watch) in self.by_peer.values().iter().enumerate() {
+            let (peer, ceps) = (Slot::new(index), watch.established.audit(&self.tickets));
+            assert_eq!(self.timers.get(peer).is_none(), ceps.is_empty());
+            assert!(watch.probe.is_none() || !ceps.is_empty());
+            watched += usize::from(!ceps.is_empty());
+            listed.extend(ceps.into_iter().map(|cep| (peer, cep)));
         }
+        assert_eq!(listed, established.collect());
+        self.timers.audit(watched);
     }
 }

@@ -1,9 +1,8 @@
 //! The send windows, which bound our unanswered requests to each peer, and the queue of lingering
 //! CEPs. A CEP is in at most one queue, so they all share one pair of links for each.
 
-use core::mem;
-
 use super::peers::PeerId;
+use super::queue::{Queue, Ticket};
 use crate::values::cid::{BySlot, Slot};
 
 /// Each peer has a window for each, so that closing never queues behind opening.
@@ -26,48 +25,6 @@ enum Standing {
     Lingering,
 }
 
-/// A CEP's standing, and its neighbours if it is queued. The queues are lists through these, and not
-/// containers of their own, so that a request can leave from the middle, and so that queueing a
-/// DREQ for every connection at once needs no new memory.
-#[derive(Clone, Copy, Default)]
-struct Ticket {
-    standing: Standing,
-    earlier: Option<Slot>,
-    later: Option<Slot>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Queue {
-    first: Option<Slot>,
-    last: Option<Slot>,
-}
-
-impl Queue {
-    fn push(&mut self, tickets: &mut BySlot<Ticket>, slot: Slot, standing: Standing) {
-        let earlier = self.last.replace(slot);
-        *earlier.map_or(&mut self.first, |earlier| &mut tickets[earlier].later) = Some(slot);
-        tickets[slot] = Ticket { standing, earlier, later: None };
-    }
-
-    fn remove(&mut self, tickets: &mut BySlot<Ticket>, slot: Slot) {
-        let Ticket { earlier, later, .. } = mem::take(&mut tickets[slot]);
-        *earlier.map_or(&mut self.first, |slot| &mut tickets[slot].later) = later;
-        *later.map_or(&mut self.last, |slot| &mut tickets[slot].earlier) = earlier;
-    }
-
-    /// The CEPs, oldest first. Panics unless the links agree in both directions.
-    #[cfg(debug_assertions)]
-    fn audit(&self, tickets: &BySlot<Ticket>) -> alloc::vec::Vec<Slot> {
-        use core::iter::successors;
-        let forward: alloc::vec::Vec<_> =
-            successors(self.first, |&slot| tickets[slot].later).collect();
-        assert!(
-            successors(self.last, |&slot| tickets[slot].earlier).eq(forward.iter().rev().copied())
-        );
-        forward
-    }
-}
-
 #[derive(Clone, Copy, Default)]
 struct Window {
     inside: u32,
@@ -85,7 +42,7 @@ struct OfPeer {
 pub(crate) struct Windows {
     size: u32,
     by_peer: BySlot<OfPeer>,
-    tickets: BySlot<Ticket>,
+    tickets: BySlot<Ticket<Standing>>,
     lingering: Queue,
 }
 
