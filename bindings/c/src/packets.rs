@@ -69,8 +69,7 @@ pub unsafe extern "C" fn rcep_poll_packet(
     size: usize,
 ) -> c_int {
     let give = |it: &mut rcep_manager, output: Output| {
-        let Some(datagram) = it.manager().poll_transmit() else { return Ok(0) };
-        put_packet(&datagram, output)
+        it.manager().poll_transmit().as_ref().map_or(Ok(0), |datagram| put_packet(datagram, output))
     };
     // SAFETY: as the header demands.
     unsafe { enter(manager, |it| give(it, Output::new(packet, size, RCEP_MAX_PACKET)?)) }
@@ -79,7 +78,7 @@ pub unsafe extern "C" fn rcep_poll_packet(
 /// Framing has a stack frame of its own, which firmware then does not pay for while a message is composed.
 #[inline(never)]
 fn put_packet(datagram: &rdma_cep::mad::Datagram, output: Output) -> Result<c_int> {
-    output.put_bytes(datagram.packet()?.as_bytes())
+    output.put_bytes(datagram.packet().as_ref().map_err(|error| *error)?.as_bytes())
 }
 
 /// The same, as a MAD and its route. It gives `RCEP_MAD_LEN`, or 0.

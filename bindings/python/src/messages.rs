@@ -2,8 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::sync::OnceLock;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -113,10 +113,17 @@ impl Read for Interruptible<'_> {
 
 /// Gives each connection as a line of JSON, and the warnings.
 #[pyfunction]
-pub(crate) fn explain(py: Python<'_>, paths: Vec<PathBuf>, keeps_repeats: bool) -> PyResult<(Vec<Vec<u8>>, Vec<String>)> {
-    let named = |path: &PathBuf, error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
+pub(crate) fn explain(
+    py: Python<'_>,
+    paths: Vec<PathBuf>,
+    keeps_repeats: bool,
+) -> PyResult<(Vec<Vec<u8>>, Vec<String>)> {
+    let named = |path: &PathBuf, error: io::Error| {
+        io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+    };
     let interrupt = OnceLock::new();
-    let open = |path| Ok(Interruptible(File::open(path).map_err(|error| named(path, error))?, &interrupt));
+    let open =
+        |path| Ok(Interruptible(File::open(path).map_err(|error| named(path, error))?, &interrupt));
     let files = paths.iter().map(open).collect::<io::Result<_>>()?;
     let (stories, results) = py.detach(|| read(files, Options { udp_port: PORT, keeps_repeats }));
     interrupt.into_inner().map_or(Ok(()), Err)?;

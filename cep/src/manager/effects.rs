@@ -34,9 +34,7 @@ impl Manager {
     }
 
     /// Gives a new CEP its slot and its cid. `peer` is `None` for the first with its address.
-    // Inlining it spares two copies of the CEP, but keeps them on a small board's stack for longer.
-    #[cfg_attr(feature = "std", inline(always))]
-    #[cfg_attr(not(feature = "std"), inline(never))]
+    #[inline(always)]
     pub(super) fn insert(&mut self, cep: Cep, peer: Option<PeerId>, listener: Option<Cid>) -> Cid {
         let peer = peer.unwrap_or_else(|| self.peers.add(PeerAddress::of(&cep.route)));
         let serial = self.serials.next();

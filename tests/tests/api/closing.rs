@@ -99,11 +99,9 @@ fn a_disconnect_does_not_wait_behind_requests_that_nobody_answers() {
 
     // Those that never left are not sent now, only to be withdrawn.
     server.answer_disconnects();
-    let sent =
-        |counters: Counters| counters[Counter::Tx(Kind::Req)] - counters[Counter::Retry(Kind::Req)];
     finish(client.shutdown(PATIENCE)).unwrap();
-    assert_eq!(sent(client.counters()), 1 + sent(&client, Kind::Rej));
-    assert!(sent(client.counters()) < MANY as u64 / 2);
+    assert_eq!(sent(&client, Kind::Req), 1 + sent(&client, Kind::Rej));
+    assert!(sent(&client, Kind::Req) < MANY as u64 / 2);
     assert!(unanswered.into_iter().all(|wait| ending(wait).outcome == Outcome::Cancelled));
 }
 

@@ -168,7 +168,7 @@ fn the_next_event_sends_what_the_last_command_queued() {
     assert!(client.next_event(None).unwrap().is_some());
 
     assert_eq!(client.manager_mut().poll_transmit(), None);
-    while received(&server, Kind::Rej) == 0 {
+    while server.counters()[Counter::Rx(Kind::Rej)] == 0 {
         assert_ne!(server.turn(Some(PATIENCE)).unwrap(), 0);
     }
 }

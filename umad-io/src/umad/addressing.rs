@@ -48,9 +48,15 @@ impl Addressing {
 
     pub(super) fn has_gid(&mut self, gid: Gid) -> bool {
         if self.port.gid_index(gid).is_none() {
-            self.port.read_gids();
+            self.read_table();
         }
         self.port.gid_index(gid).is_some()
+    }
+
+    /// An address may have moved to any entry, so what was known of the entries' interfaces is void.
+    fn read_table(&mut self) {
+        self.port.read_gids();
+        self.gids_read.fill(None);
     }
 
     /// The interface in which a link-local peer is sought: that of the port's first GID.
@@ -188,9 +194,9 @@ impl Addressing {
     fn index_of(&mut self, gid: Gid, now: Instant) -> Option<u8> {
         let known = self.first_live_index(gid, now);
         if known.is_none() && is_due(&mut self.table_read, now) {
-            self.port.read_gids();
+            self.read_table();
         }
-        known.or_else(|| self.port.gid_index(gid))
+        known.or_else(|| self.first_live_index(gid, now))
     }
 
     fn gid_at(&mut self, index: u8, now: Instant) -> Option<Gid> {
@@ -334,6 +340,25 @@ mod tests {
         let mut arrived = Header::new_zeroed();
         (arrived.grh_present, arrived.gid_index) = (1, 1);
         assert_eq!(roce.route(&arrived, Instant::now() + 2 * FRESH).unwrap().scope_id, 0);
+    }
+
+    /// A bond's failover does that to its addresses.
+    #[test]
+    fn an_address_that_moves_in_the_table_keeps_its_interface() {
+        let gid = "0000:0000:0000:0000:0000:ffff:c000:0201";
+        let (mut roce, root) = addressing(&[
+            ("link_layer", "Ethernet"),
+            ("gids/0", gid),
+            ("gid_attrs/types/0", "RoCE v2"),
+            ("gids/1", "::"),
+            ("gid_attrs/types/1", "RoCE v2"),
+            ("gid_attrs/ndevs/1", "lo"),
+            ("pkeys/0", "0xffff"),
+        ]);
+        rewrite(&root, &[("gids/0", "::"), ("gids/1", gid)]);
+        let route = Route::ip([192, 0, 2, 1].into(), [192, 0, 2, 2].into());
+        let index = roce.header(&route, Instant::now()).unwrap().gid_index;
+        assert_eq!((index, roce.interface(index)), (1, 1));
     }
 
     #[test]
