@@ -108,6 +108,11 @@ impl Socket for Descriptor<'_> {
         }
     }
 
+    fn has_signal(&self) -> bool {
+        let flags = sys::MSG_PEEK | sys::MSG_DONTWAIT;
+        sys::receive(self.channel.fd, &mut [0], flags).is_ok() && self.channel.check_open().is_ok()
+    }
+
     fn take_signal(&self) -> Option<u64> {
         let mut signal = [0; 8];
         self.channel.check_open().ok()?;

@@ -34,6 +34,8 @@ pub trait Socket {
     /// Returns once there is a signal or the server has gone, and takes nothing. It fails as a read
     /// would, with EAGAIN or EINTR, and with EBADF if the descriptor is no longer this channel.
     fn await_signal(&self) -> Result<(), Errno>;
+    /// Whether [`await_signal`](Self::await_signal) would return at once.
+    fn has_signal(&self) -> bool;
     /// Takes the oldest signal off the channel, without waiting.
     fn take_signal(&self) -> Option<u64>;
     /// This process's ID.
@@ -94,10 +96,16 @@ impl<S: Socket> Caller<'_, S> {
         }
         let awaits_event = command.code == GET_EVENT && command.room >= SHORTEST_EVENT;
         loop {
-            if awaits_event {
+            let sleeps = awaits_event && !self.socket.has_signal();
+            if sleeps {
                 self.socket.await_signal()?;
             }
-            match self.exchange(Request::Write { command: command.bytes, option }) {
+            let result = self.exchange(Request::Write { command: command.bytes, option });
+            // A signal wakes only one sleeper. If it stands for more events, a new one must wake the next.
+            if sleeps && self.socket.take_signal().is_some() {
+                let _ = self.exchange(Request::Resignal);
+            }
+            match result {
                 // Another thread took the event.
                 Ok(Err(EAGAIN)) if awaits_event => {}
                 Ok(result) => return result,

@@ -20,6 +20,9 @@ use crate::ucma::tests::{CHANNEL, device};
 struct Queues {
     requests: VecDeque<Vec<u8>>,
     signals: VecDeque<u64>,
+    /// Threads that wait for a signal and have not been woken. As on a socket, each signal wakes one.
+    sleepers: u32,
+    wake_ups: u32,
     is_closed: bool,
 }
 
@@ -59,7 +62,12 @@ impl World {
                 .for_each(|update| rows.apply(self.area.get(), update));
             let (raised, stale_signal) =
                 signal.after_call(device.has_events(CHANNEL), request, &result);
-            self.change(|queues| queues.signals.extend(raised));
+            self.change(|queues| {
+                queues.signals.extend(raised);
+                if raised.is_some() && queues.sleepers > 0 {
+                    (queues.sleepers, queues.wake_ups) = (queues.sleepers - 1, queues.wake_ups + 1);
+                }
+            });
             let result =
                 result.map(|bytes| Response::new(&bytes)).map_err(|errno| errno.raw_os_error());
             self.change(|_| self.area.get().put_reply(ticket, &Reply { result, stale_signal }));
@@ -118,8 +126,17 @@ impl Socket for Descriptor<'_> {
     }
 
     fn await_signal(&self) -> Result<(), Errno> {
-        let queues = self.world.wait_until(|queues| !self.blocks || !queues.signals.is_empty());
+        let mut queues = self.world.queues.lock().unwrap();
+        while self.blocks && queues.signals.is_empty() {
+            queues.sleepers += 1;
+            queues = self.world.changed.wait_while(queues, |it| it.wake_ups == 0).unwrap();
+            queues.wake_ups -= 1;
+        }
         queues.signals.front().map(drop).ok_or(EAGAIN)
+    }
+
+    fn has_signal(&self) -> bool {
+        self.world.is_readable()
     }
 
     fn take_signal(&self) -> Option<u64> {

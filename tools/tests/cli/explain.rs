@@ -70,7 +70,7 @@ fn lost_repeated_and_late_messages_are_named() {
     let frames = own_frames();
     let pick = |indexes: &[usize]| {
         let in_turn = |(&index, turn): (&usize, u64)| Frame {
-            micros: frames[0].micros + turn * 5000,
+            micros: frames[0].micros + turn * 50_000,
             ..frames[index].clone()
         };
         indexes.iter().zip(0..).map(in_turn).collect::<Vec<_>>()

@@ -28,9 +28,9 @@ impl Side {
         let bad_icrc = self.bad_icrc.filter(|_| !self.is_answered).map(|frame| {
             ("data_bad_icrc", format!("'s data has a wrong ICRC, from frame {frame} on, so its peer drops it in silence."))
         });
-        let facts = [
-            agreed.and_then(|agreed| self.first_psn(agreed)),
-            bad_icrc,
+        let first_psn = agreed.and_then(|agreed| self.first_psn(agreed));
+        let breaches = agreed.into_iter().flat_map(|agreed| self.breaches(agreed));
+        let effects = [
             self.refusal(agreed),
             self.progress
                 .stall
@@ -39,9 +39,9 @@ impl Side {
             self.rnr_stalls(),
             self.repeats(sees_answers),
         ];
-        let facts =
-            facts.into_iter().chain(agreed.into_iter().flat_map(|agreed| self.breaches(agreed)));
-        facts
+        let causes = [first_psn, bad_icrc].into_iter().chain(breaches);
+        causes
+            .chain(effects)
             .flatten()
             .map(|(name, words)| Finding { name, words: format!("The {side} side{words}") })
             .collect()
