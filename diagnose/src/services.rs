@@ -1,5 +1,5 @@
 //! The services that run over the CM: telling which one a connection is for, and reading its
-//! private data. [`table`] describes them.
+//! private data. The module `table` describes them.
 
 mod table;
 

@@ -91,7 +91,8 @@ def routes():
     resolved("on a VLAN", sockaddr("10.5.0.2", 1))
     resolved("link-local on a VLAN", sockaddr("fe80::55", 1, socket.if_nametoindex("v0.5")))
     id = resolved("with a flow label", sockaddr("2001:db8:1::2", 1), sockaddr("2001:db8:1::1", flow=0x12345))
-    print(f"  label {int.from_bytes(id.query(1, 440)[60:63], 'big'):x}")
+    # On RoCE, Linux leaves a bit of the peer's MAC in the field before the label.
+    print(f"  label {int.from_bytes(id.query(1, 440)[60:63], 'big') & 0xFFFFF:x}")
 
 
 def neighbours():

@@ -35,6 +35,8 @@ while event := channel.event():
         id.accept(offer(port + 1))
     elif event.kind == "response":
         id.accept()
+        if "brief" in sys.argv:
+            id.disconnect()
     elif event.kind == "established":
         say("established")
         if "hold" not in sys.argv:

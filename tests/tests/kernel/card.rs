@@ -53,7 +53,7 @@ pub(crate) fn a_card_on_a_tap_is_found_over_ipv6_and_through_a_gateway(
         "cepctl listen [2001:db8::200]:{port} {card} --count 1 --exec 'sh -c \"cat >&2\"' 2>&1"
     ));
     server.expect("listening");
-    kernel.run(&format!("python3 /job/ucma_ladder.py client 2001:db8::200 {port}"));
+    kernel.run(&format!("python3 /job/ucma_ladder.py client 2001:db8::200 {port} brief"));
     assert!(server.succeed().contains(r#""peer_mac":"02:00:00:00:00:0"#));
 
     host.run("ip link set card0 nomaster && ip address add 203.0.113.65/26 dev card0 && echo 1 >/proc/sys/net/ipv4/ip_forward");

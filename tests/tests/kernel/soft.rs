@@ -114,7 +114,7 @@ pub(crate) fn our_verbs_answers_are_soft_roces(Scene { kernel, other, .. }: Scen
         .lines()
         .zip(others.lines())
         .map(|(line, other)| if is_wrong(line) { other } else { line });
-    assert_as_linux(&theirs.collect::<Vec<_>>().join("\n"), &ours, 80);
+    assert_as_linux(&theirs.collect::<Vec<_>>().join("\n"), &ours, 75);
     let ping = "rping -s -C 2 & until cepctl status | grep -q listening; do :; done; rping -c -a 127.0.0.1 -C 2 -V && wait $!";
     kernel.run(&format!("cepctl run --soft -- sh -c '{ping}'"));
 }
