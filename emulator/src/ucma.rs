@@ -4,16 +4,16 @@
 //! | File | Job |
 //! |---|---|
 //! | [`abi`] | The layouts of commands and responses |
-//! | [`binding`] | Local addresses and options |
-//! | [`listening`] | The managers' listeners, and requests that come just before their program listens |
-//! | [`resolving`] | Peers' addresses, and routes |
-//! | [`calls`] | Connecting, accepting and ending |
-//! | [`multicast`] | Joining and leaving groups |
-//! | [`reactions`], [`requests`] | Turning the managers' events into those of the IDs |
-//! | [`changes`] | What happens to the host: adapters come and go, and links fail over |
-//! | [`endings`] | The messages with which a peer would end a connection, for faults |
-//! | [`reporting`], [`queries`] | Events, addresses, paths and QP attributes, as the program reads them |
-//! | [`id`], [`events`], [`ports`] | The tables |
+//! | `binding` | Local addresses and options |
+//! | `listening` | The managers' listeners, and requests that come just before their program listens |
+//! | `resolving` | Peers' addresses, and routes |
+//! | `calls` | Connecting, accepting and ending |
+//! | `multicast` | Joining and leaving groups |
+//! | `reactions`, `requests` | Turning the managers' events into those of the IDs |
+//! | `changes` | What happens to the host: adapters come and go, and links fail over |
+//! | `endings` | The messages with which a peer would end a connection, for faults |
+//! | `reporting`, `queries` | Events, addresses, paths and QP attributes, as the program reads them |
+//! | `id`, `events`, `ports` | The tables |
 
 pub mod abi;
 mod binding;
