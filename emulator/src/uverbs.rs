@@ -208,7 +208,7 @@ impl Verbs {
     pub(crate) fn run_next(&mut self, now: Duration, network: &mut impl Network) -> bool {
         let Some(&(_, qpn)) = self.due.first().filter(|(due, _)| *due <= now) else { return false };
         let pair = self.qps.get_mut(&qpn).expect("only QPs that exist are due");
-        let due = if pair.run(now, network) { Some(now) } else { pair.qp.deadline() };
+        let due = if pair.run(now, network) { Some(now) } else { pair.deadline(now) };
         self.schedule(qpn, due);
         true
     }

@@ -130,6 +130,11 @@ def a_region_stays_with_its_process_and_a_broken_bound_is_named():
 
 
 @as_nobody
+def a_receive_that_is_posted_to_a_failed_qp_is_flushed():
+    soft("verbs_uses drained")
+
+
+@as_nobody
 def a_process_whose_first_thread_has_ended_can_register():
     soft("verbs_uses orphan")
 

@@ -1,4 +1,4 @@
-/* Uses of the software device that no stock program makes: verbs_uses thousand|gigabyte|forked|scribble. */
+/* Uses of the software device that no stock program makes: verbs_uses CASE. */
 #include <infiniband/verbs.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -118,6 +118,16 @@ static void scribble(void) {
   }
 }
 
+/* A program drains a QP that has failed by posting a last receive, and waiting until that is flushed. */
+static void drained(void) {
+  struct ibv_qp *qp = looped();
+  CHECK(!ibv_modify_qp(qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE));
+  usleep(100000);
+  CHECK(!ibv_post_recv(qp, &(struct ibv_recv_wr){0}, &(struct ibv_recv_wr *){0}));
+  alarm(20);
+  CHECK(next_status() == IBV_WC_WR_FLUSH_ERR);
+}
+
 static void *write_and_exit(void *first) {
   CHECK(!pthread_join(*(pthread_t *)first, NULL));
   struct ibv_mr *mr = region(4096);
@@ -134,10 +144,10 @@ static void orphan(void) {
 }
 
 int main(int count, char **words) {
-  static const struct { const char *name; void (*run)(void); } cases[] = {{"thousand", thousand}, {"gigabyte", gigabyte}, {"forked", forked}, {"scribble", scribble}, {"orphan", orphan}};
+  static const struct { const char *name; void (*run)(void); } cases[] = {{"thousand", thousand}, {"gigabyte", gigabyte}, {"forked", forked}, {"scribble", scribble}, {"drained", drained}, {"orphan", orphan}};
   struct ibv_context *context = ibv_open_device(*ibv_get_device_list(NULL));
   pd = ibv_alloc_pd(context), cq = ibv_create_cq(context, 4000, NULL, NULL, 0);
-  for (int at = 0; count == 2 && at < 5; at++)
+  for (size_t at = 0; count == 2 && at < sizeof cases / sizeof *cases; at++)
     if (!strcmp(words[1], cases[at].name)) return cases[at].run(), 0;
   return 2;
 }

@@ -23,6 +23,10 @@ use crate::ucma::abi::qp_type;
 /// The most requests that are copied out of the ring at a time. It covers the QP's window and its READs.
 const MAX_SENDS_TAKEN: u32 = 256;
 
+/// The least and the most time between a failed QP's looks at its receive queue.
+const FIRST_LOOK: Duration = Duration::from_millis(1);
+const SLOWEST_LOOK: Duration = Duration::from_secs(1);
+
 /// What a QP is lent while it runs.
 pub(super) struct Queues {
     pub(super) qpn: Qpn,
@@ -53,7 +57,7 @@ pub(super) struct QueuePair {
     pub(super) attachments: Vec<Charge>,
     pub(super) due: Option<Duration>,
     signals_all: bool,
-    has_failed: bool,
+    failed_at: Option<Duration>,
 }
 
 impl QueuePair {
@@ -117,7 +121,7 @@ impl QueuePair {
             attachments: Vec::new(),
             due: None,
             signals_all: command.signals_all != 0,
-            has_failed: false,
+            failed_at: None,
         })
     }
 
@@ -139,10 +143,10 @@ impl QueuePair {
         self.queues.flushes_left = self.sizes.receive_wr;
         let has_more = self.qp.run(now, &mut Lending { queues: &mut self.queues, network });
         let has_failed = self.qp.state() == State::Error;
-        if has_failed && !self.has_failed && self.queues.receives.is_shared() {
+        if has_failed && self.failed_at.is_none() && self.queues.receives.is_shared() {
             self.events.raise(event::LAST_WQE_REACHED);
         }
-        self.has_failed = has_failed;
+        self.failed_at = has_failed.then(|| self.failed_at.unwrap_or(now));
         self.owed_event
             .take_if(|_| !self.qp.is_sending())
             .into_iter()
@@ -150,6 +154,15 @@ impl QueuePair {
         let Queues { sends, sends_taken, .. } = &self.queues;
         has_more
             || (self.may_post() && *sends_taken < MAX_SENDS_TAKEN && *sends_taken < sends.posted())
+    }
+
+    /// When it must run again. Posting a receive rings no doorbell, so a QP that has failed looks for
+    /// new ones to flush, ever less often.
+    pub(super) fn deadline(&self, now: Duration) -> Option<Duration> {
+        match self.failed_at.filter(|_| !self.queues.receives.is_shared()) {
+            Some(failed_at) => Some(now + (now - failed_at).clamp(FIRST_LOOK, SLOWEST_LOOK)),
+            None => self.qp.deadline(),
+        }
     }
 
     pub(super) fn query(&self) -> QueriedQp {
