@@ -105,10 +105,14 @@ impl Server {
         self.cm.host.served.values_mut().for_each(|port| port.driver.begin_shutdown(scaled));
         self.clients.keys().into_iter().for_each(|key| self.drop_client(key));
         let end = Instant::now() + limit;
-        while self.turn_until(Some(end))?
+        // The first turn only sends, since there may be nothing to wait for.
+        let mut until = Instant::now();
+        while self.turn_until(Some(until))?
             && Instant::now() < end
             && !self.cm.host.served.values().all(|port| port.driver.is_shut_down())
-        {}
+        {
+            until = end;
+        }
         Ok(())
     }
 

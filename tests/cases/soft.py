@@ -124,9 +124,9 @@ def a_region_costs_the_server_no_memory():
 @as_nobody
 def a_region_stays_with_its_process_and_a_broken_bound_is_named():
     log = soft("verbs_uses forked", "-v").stderr
-    assert re.search(
-        r"the region with the key 0x\w+ ends at 0x\w+000, before the 97 bytes at 0x\w+fa0 do", log
-    ), log
+    assert re.search(r"the region with the key 0x\w+ ends at 0x\w+000, but 97 bytes at 0x\w+fa0 were", log), (
+        log
+    )
 
 
 @as_nobody
@@ -183,7 +183,7 @@ def explain_names_each_fault_that_shows_on_the_wire():
         "drop:rep": "lost_rtu",
         "drop:rtu": "RTU",
         "drop:dreq@1": "DREQ",
-        "drop:drep": "DREP",
+        "drop:drep": "lost_drep",
         "drop:data@5": "retransmitted",
         "drop:data": "never_acknowledged",
         "duplicate:rep": "duplicate them: the REP",
@@ -265,6 +265,17 @@ def the_sound_twin_survives_everything():
     assert len(actions) == 8 and {0, 1} <= {run["status"] for run in runs}
     for command, words in ("false", "fails with no fault"), ("true", "nothing can fail"):
         assert words in kit.cepctl("faults", command).stderr
+
+
+@as_nobody
+def a_sweep_names_every_process_that_crashed_by_the_events_that_it_saw():
+    script = f"cmtime & {LISTENING}; cmtime -s 127.0.0.1 -c 1; kill $!; true"
+    runs = kit.objects(kit.cepctl("faults", "--json", "--timeout", "2s", "--", "sh", "-c", script).stdout)
+    events = {run["fault"]: [it["events"] for it in run["processes"]] for run in runs}
+    assert events["reject=28:rep@1"] == [["CONNECT_REQUEST", "REJECTED (28)"]], events
+    assert ["ADDR_RESOLVED", "ROUTE_RESOLVED", "ESTABLISHED", "DEVICE_REMOVAL"] in events[
+        "remove-device:established@2"
+    ], events
 
 
 @as_nobody

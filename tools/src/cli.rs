@@ -34,7 +34,7 @@ pub(crate) struct Misuse(pub(crate) String);
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
-    /// Log each transition to standard error
+    /// Log each transition, and the cause of each error completion of the software device, to standard error
     #[arg(short, long, global = true)]
     pub(crate) verbose: bool,
 }

@@ -6,6 +6,7 @@ mod live;
 mod reading;
 mod serve;
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -28,9 +29,14 @@ fn main() -> ExitCode {
     {
         return ExitCode::SUCCESS;
     }
-    let _ = writeln!(io::stderr(), "cepctl: {error:#}");
+    complain(format_args!("{error:#}"));
     let not_run = error.downcast_ref::<launch::NotRun>().map(|error| error.status);
     ExitCode::from(not_run.unwrap_or(if error.is::<Misuse>() { 2 } else { 1 }))
+}
+
+/// The line is one write, so that it does not mix with another process's output.
+fn complain(words: impl Display) {
+    let _ = io::stderr().write_all(format!("cepctl: {words}\n").as_bytes());
 }
 
 fn run(command: Command) -> anyhow::Result<()> {

@@ -4,7 +4,7 @@ pub(crate) mod run;
 pub(crate) mod status;
 pub(crate) mod sweep;
 
-use std::io::{self, Write};
+use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -80,11 +80,7 @@ pub(crate) async fn run(args: ServeArgs) -> anyhow::Result<()> {
 fn report_unfired(faults: &Faults) {
     for (rule, count) in faults.unfired() {
         let times = rdma_cep_diagnose::output::text::count(count as usize, "time");
-        let _ = writeln!(
-            io::stderr(),
-            "cepctl: fault {rule} never fired: {} came up {times}",
-            rule.subject
-        );
+        crate::complain(format!("fault {rule} never fired: {} came up {times}", rule.subject));
     }
 }
 

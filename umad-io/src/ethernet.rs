@@ -16,7 +16,7 @@ use rdma_mad::{Datagram, Guid, Mtu, Route};
 
 pub use self::card::{Card, Mac};
 use self::interface::Interface;
-pub use self::station::Station;
+pub use self::station::{Ignored, Station};
 use crate::{Deliver, Stats, Transport};
 
 /// The most frames that one `receive` takes.
@@ -115,7 +115,7 @@ impl Transport for Ethernet {
             && let Some(frame) = self.interface.receive(&mut self.buffer)?
         {
             taken += 1;
-            let Some(bytes) = self.station.lock().handle_frame(now, frame) else { continue };
+            let Ok(Some(bytes)) = self.station.lock().handle_frame(now, frame) else { continue };
             match Packet::receive(bytes) {
                 Ok(packet) => {
                     let mut route = packet.route();

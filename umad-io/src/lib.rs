@@ -30,7 +30,7 @@ mod transport;
 mod udp;
 mod umad;
 
-pub use ethernet::{Card, Ethernet, Mac, Neighbours, Station};
+pub use ethernet::{Card, Ethernet, Ignored, Mac, Neighbours, Station};
 pub use open::Via;
 pub use output_file::OutputFile;
 pub use tap::{Recorder, Tap};

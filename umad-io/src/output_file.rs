@@ -16,7 +16,12 @@ use tempfile::TempPath;
 pub struct OutputFile(Option<(TempPath, PathBuf)>);
 
 fn cannot_write(path: &Path, error: &io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("cannot create {}: {}", path.display(), error.kind()))
+    // The error's own text would name the temporary file.
+    let why = match error.kind() {
+        ErrorKind::NotFound => "its folder does not exist".into(),
+        kind => kind.to_string(),
+    };
+    io::Error::new(error.kind(), format!("cannot create {}: {why}", path.display()))
 }
 
 impl OutputFile {

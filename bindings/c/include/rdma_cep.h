@@ -507,7 +507,7 @@ int rcep_get_counter(struct rcep_manager *manager, size_t index, char *name, siz
 uint32_t rcep_version(void);
 
 // Writes the cause and the remedy of the manager's last failure into `text`, and gives `text`. With a
-// null manager, that is this thread's last `RCEP_ERR_IO`, as from `rcep_open`.
+// null manager, on Linux, that is this thread's last failure to make one, or its last `RCEP_ERR_IO`.
 const char *rcep_last_error(const struct rcep_manager *manager, char *text, size_t size);
 
 // The address a.b.c.d:port.

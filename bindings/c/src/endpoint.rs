@@ -1,6 +1,6 @@
 //! A manager that has a transport and a clock of its own. It has no thread.
 
-use core::cell::RefCell;
+use core::cell::{Cell, RefCell};
 use core::ffi::c_int;
 use core::fmt::Write;
 use core::net::SocketAddr;
@@ -29,11 +29,14 @@ pub(crate) type Driver = rdma_cep::Driver<Box<dyn Transport>>;
 std::thread_local! {
     /// A C string. It has no destructor, so it can still be used while the process exits.
     pub(crate) static LAST_IO_ERROR: RefCell<[u8; 1024]> = const { RefCell::new([0; 1024]) };
+    /// The last failure that was the system's, or had no manager to keep it.
+    pub(crate) static LAST_ERROR: Cell<Error> = const { Cell::new(Error::Code(RCEP_ERR_IO)) };
 }
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         let _ = LAST_IO_ERROR.with_borrow_mut(|text| write!(Text::over(text), "{error}"));
+        LAST_ERROR.set(Self::Code(RCEP_ERR_IO));
         Self::Code(RCEP_ERR_IO)
     }
 }
@@ -81,7 +84,7 @@ pub unsafe extern "C" fn rcep_open(
             Box::into_raw(Box::new(rcep_manager::new(inner, ptr::null_mut(), u32::MAX, max_mtu)));
         Ok(0)
     };
-    guarded(open).unwrap_or_else(Error::code)
+    guarded(open).unwrap_or_else(Error::without_manager)
 }
 
 /// Sends what the calls have queued, then serves the packets and timers. If there are none, it first

@@ -42,6 +42,13 @@ pub(crate) enum Error {
 pub(crate) type Result<T> = core::result::Result<T, Error>;
 
 impl Error {
+    /// Gives the code of a failure to make a manager. On Linux, the thread keeps the failure.
+    pub(crate) fn without_manager(self) -> c_int {
+        #[cfg(feature = "linux")]
+        crate::endpoint::LAST_ERROR.set(self);
+        self.code()
+    }
+
     pub(crate) fn code(self) -> c_int {
         match self {
             Self::Code(code) => code,

@@ -189,5 +189,5 @@ pub unsafe extern "C" fn rcep_manager_init(
         }
         Ok(0)
     };
-    guarded(init).unwrap_or_else(Error::code)
+    guarded(init).unwrap_or_else(Error::without_manager)
 }

@@ -195,7 +195,7 @@ pub extern "C" fn rcep_version() -> u32 {
 }
 
 /// Writes the cause and the remedy of the manager's last failure into `text`, and gives `text`. With a
-/// null manager, that is this thread's last `RCEP_ERR_IO`, as from `rcep_open`.
+/// null manager, on Linux, that is this thread's last failure to make one, or its last `RCEP_ERR_IO`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rcep_last_error(
     manager: *const rcep_manager,
@@ -213,6 +213,8 @@ pub unsafe extern "C" fn rcep_last_error(
             Text::over(core::slice::from_raw_parts_mut(text.cast(), size)),
         )
     };
+    #[cfg(feature = "linux")]
+    let error = error.or_else(|| Some(crate::endpoint::LAST_ERROR.get()));
     let _ = match error.unwrap_or(Error::Code(RCEP_ERR_IO)) {
         #[cfg(feature = "linux")]
         Error::Code(RCEP_ERR_IO) => {

@@ -289,6 +289,7 @@ static void an_endpoint_is_polled_and_passes_on_a_refusal(void) {
     config.udp_port = 0;
     CHECK(rcep_open(&cm, RCEP_VIA_UDP, rcep_ipv4(203, 0, 113, 77, 0), &config) == RCEP_ERR_IO);
     CHECK(strstr(rcep_last_error(NULL, text, sizeof text), "203.0.113.77"));
+    CHECK(rcep_open(&cm, 9, here, &config) == RCEP_ERR_INVALID && strstr(rcep_last_error(NULL, text, sizeof text), "RCEP_VIA_"));
     CHECK(rcep_open(&cm, RCEP_VIA_UDP, here, &config) == 0 && rcep_listen(cm, here, &listener) == 0);
     CHECK(rcep_listen(cm, here, &cid) == RCEP_ERR_IN_USE && rcep_connect(cm, 0, here, here, &params, &cid) == 0);
     rcep_cid asked = polled(cm, RCEP_EVENT_REQUEST).cid;

@@ -8,7 +8,7 @@ from typing import Literal
 
 from . import _native
 from ._ethernet import Ethernet, Path, Port
-from ._simulation import Pending
+from ._simulation import SEEDS, Pending
 from ._values import Address, Data, host_and_port, to_bytes
 
 Result = Literal["pass", "fail", "skip"]
@@ -29,7 +29,7 @@ class Check(Pending[list[Verdict]]):
 
     The design listens on the address `peer`. To test a client, give the `port` that it keeps connecting to instead.
     `reset` is called before each case. The design's timers take `time_scale` times as long as the protocol says,
-    and each answer may take `timeout` seconds, by default 5 times the scale.
+    and each answer may take `timeout` seconds, by default 5 times the scale. `dropped` is as for a `Host`.
     """
 
     LISTENER_CASES = tuple(_native.cases(False))
@@ -47,7 +47,7 @@ class Check(Pending[list[Verdict]]):
         timeout: float | None = None,
         pdata: Data = b"",
         pcap: Path | None = None,
-        seed: int = 0,
+        seed: int | None = None,
     ) -> None:
         super().__init__()
         if (peer is None) == (port is None):
@@ -58,8 +58,11 @@ class Check(Pending[list[Verdict]]):
         )
         address, local = ((ip, port or 0), None) if peer is None else (host_and_port(peer), ip)
         times = 5 * time_scale if timeout is None else timeout, time_scale
-        self._native = _native.Check(address, local, names, times, to_bytes(pdata), seed)
+        self._native = _native.Check(
+            address, local, names, times, to_bytes(pdata), next(SEEDS) if seed is None else seed
+        )
         self._port, self._reset, self._now = Port(own, pcap), reset, 0
+        self.dropped = self._port.dropped
         self.verdicts: list[Verdict] = []
 
     @property

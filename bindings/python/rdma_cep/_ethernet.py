@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import ipaddress
 import os
+from collections import deque
 from collections.abc import Iterable
 
 from . import _native
-from ._values import Data, to_bytes
+from ._values import Data, PacketError, to_bytes
 
 Path = str | os.PathLike[str]
+# Where a packet of each IP version has its destination.
+_DESTINATION = {4: slice(16, 20), 6: slice(24, 40)}
 
 
 class Ethernet:
@@ -28,7 +32,10 @@ class Ethernet:
 
     def handle_frame(self, now: int, frame: Data) -> bytes | None:
         """Takes a frame, and gives its IP packet if that is for us. Call `frames` afterwards."""
-        return self._native.handle_frame(now, to_bytes(frame))
+        try:
+            return self._native.handle_frame(now, to_bytes(frame))
+        except ValueError:
+            return None
 
     def frames(self, now: int, packets: Iterable[Data] = ()) -> list[bytes]:
         """Sends `packets`, and takes all frames that are ready. A packet waits until its peer's MAC is known."""
@@ -58,12 +65,29 @@ class Port:
         self.ip = own if isinstance(own, str) else own.ip
         self.ethernet = None if isinstance(own, str) else own
         self._recording = None if pcap is None else Recording(pcap, ethernet=self.ethernet is not None)
+        self._address = ipaddress.ip_address(self.ip)
+        self.dropped: deque[PacketError] = deque(maxlen=16)
 
     def receive(self, now: int, received: Iterable[Data]) -> list[bytes]:
-        taken = self._record(now, [to_bytes(data) for data in received])
-        if not self.ethernet:
-            return taken
-        return [packet for frame in taken if (packet := self.ethernet.handle_frame(now, frame))]
+        packets = []
+        for data in self._record(now, [to_bytes(data) for data in received]):
+            try:
+                packets.append(
+                    self.ethernet._native.handle_frame(now, data) if self.ethernet else self._ours(data)
+                )
+            except ValueError as error:
+                self.dropped.append(PacketError(str(error)))
+        return [packet for packet in packets if packet]
+
+    def _ours(self, packet: bytes) -> bytes:
+        if len(packet) < _DESTINATION[self._address.version].stop or packet[0] >> 4 != self._address.version:
+            raise ValueError(
+                f"the bytes are no IPv{self._address.version} packet: for frames, use an Ethernet"
+            )
+        destination = ipaddress.ip_address(packet[_DESTINATION[self._address.version]])
+        if destination != self._address:
+            raise ValueError(f"the packet is for {destination}, which is not our address")
+        return packet
 
     def send(self, now: int, packets: list[bytes]) -> list[bytes]:
         return self._record(now, self.ethernet.frames(now, packets) if self.ethernet else packets)

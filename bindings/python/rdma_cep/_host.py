@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -11,7 +10,7 @@ from . import _native
 from ._ethernet import Ethernet, Path, Port
 from ._link import Link, Queue
 from ._manager import Event, Manager
-from ._simulation import Pending
+from ._simulation import SEEDS, Pending
 from ._values import (
     Address,
     CallError,
@@ -33,7 +32,7 @@ class Host:
 
     Its `memory` is one region of `size` bytes, from the address 0, which its peers may read and write with `rkey`.
     `pcap` records all that passes. `manager` is for other settings than the defaults. `dropped` has the reasons
-    for the latest packets that were no sound RoCEv2.
+    for the latest packets that were not for this host, or no sound RoCEv2.
     """
 
     def __init__(
@@ -46,9 +45,9 @@ class Host:
         manager: Manager | None = None,
     ) -> None:
         self._port, self._qpns = Port(own, pcap), itertools.count(_FIRST_QPN)
-        self.manager = manager or Manager(seed=int(ipaddress.ip_address(self._port.ip)))
+        self.manager = manager or Manager(seed=next(SEEDS))
         self.memory, self.rkey = bytearray(size), rkey
-        self.dropped: deque[PacketError] = deque(maxlen=16)
+        self.dropped = self._port.dropped
         # Calls on the manager wait for the next step, which knows the time.
         self._calls: deque[Callable[[int], None]] = deque()
         self._connecting: dict[int, tuple[int, Pending[Link]]] = {}
@@ -182,8 +181,12 @@ class Host:
             link._run(now)
             link.closed._succeed(event.why)
         if event.cid in self._connecting:
-            words = f"the connect to {event.peer[0]} ended as {event.outcome}"
-            words += f", with the reason {event.reason}" if event.reason else ""
+            (ip, port), ethernet = event.peer, self._port.ethernet
+            words = f"the connect to port {port} of {ip} ended as {event.outcome}"
+            words += f", with the reason {_native.reject_reason(event.reason)}" if event.reason else ""
+            words += (
+                "; nobody answered when its MAC was asked for" if ethernet and not ethernet.mac_of(ip) else ""
+            )
             words += f"; the last packet that was dropped: {self.dropped[-1]}" if self.dropped else ""
             pdata = self.manager.get_pdata(event.cid) or b""
             self._connecting.pop(event.cid)[1]._fail(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, Protocol, TypeVar
@@ -9,6 +10,8 @@ from typing import Generic, Protocol, TypeVar
 from ._values import Data, Error, to_bytes
 
 T = TypeVar("T")
+# Each node takes the next seed. So a program repeats itself, and yet a design sees no node's IDs again in the next.
+SEEDS = itertools.count(1)
 
 
 class Pending(Generic[T]):

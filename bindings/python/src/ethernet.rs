@@ -32,8 +32,8 @@ impl Station {
             .ok_or_else(|| invalid("that is no packet of our address's IP version"))
     }
 
-    fn handle_frame(&mut self, now: u64, frame: &[u8]) -> Option<Vec<u8>> {
-        self.0.handle_frame(Duration::from_nanos(now), frame).map(Vec::from)
+    fn handle_frame(&mut self, now: u64, frame: &[u8]) -> PyResult<Option<Vec<u8>>> {
+        Ok(self.0.handle_frame(Duration::from_nanos(now), frame).map_err(invalid)?.map(Vec::from))
     }
 
     fn frames(&mut self) -> Vec<Vec<u8>> {

@@ -21,7 +21,7 @@ mod _native {
     use crate::manager::Manager;
     #[pymodule_export]
     use crate::messages::{
-        blank, explain, fields, frame, ip_cm_header, kind_of, unframe, with_field,
+        blank, explain, fields, frame, ip_cm_header, kind_of, reject_reason, unframe, with_field,
     };
     #[pymodule_export]
     use crate::qp::Qp;

@@ -148,3 +148,9 @@ pub(crate) fn ip_cm_header(source: values::Address, destination: &str) -> PyResu
         .as_bytes()
         .to_vec())
 }
+
+/// The number of a REJ's reason, with its name.
+#[pyfunction]
+pub(crate) fn reject_reason(number: u16) -> String {
+    rdma_cep::mad::RejectReason::masked(number).to_string()
+}

@@ -2,6 +2,7 @@
 
 import array
 import inspect
+import re
 import subprocess
 
 import pytest
@@ -79,10 +80,39 @@ def test_failures_name_their_causes():
         wire.run(link.write(len(design.memory) - 1, design.rkey, b"xy"))
     with pytest.raises(rdma_cep.WorkError, match="2 bytes at 0xffff"):
         wire.run(far.receive())
-    with pytest.raises(rdma_cep.Refused, match="reason 8"):
+    with pytest.raises(rdma_cep.Refused, match="port 1 of .* reason 8 .invalid service"):
         wire.run(design.connect(f"{A}:1"))
     with pytest.raises(TimeoutError, match="cannot end"):
         wire.run(design.accept())
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "peer", "words"),
+    [
+        (A, B, "192.0.2.3", "for 192.0.2.3, which is not our address"),
+        (Ethernet(A, MAC_A), Ethernet(B, MAC_B), "192.0.2.3", "for 192.0.2.3, which is not our address"),
+        (Ethernet(A, MAC_A, vlan=5), Ethernet(B, MAC_B), B, "VLAN ID 5"),
+        (Ethernet(A, MAC_A), B, B, "use an Ethernet"),
+        (A, Ethernet(B, MAC_B), B, "the frame is for|no Ethernet frame"),
+    ],
+)
+def test_a_host_that_is_wired_wrongly_says_why_it_is_silent(ours, theirs, peer, words):
+    host, design = Host(ours), Host(theirs)
+    design.listen(7471)
+    with pytest.raises(rdma_cep.Unreachable):
+        Wire(host, design).run(host.connect((peer, 7471)))
+    assert re.search(words, str(design.dropped[-1]))
+
+
+def test_a_design_takes_no_new_host_or_check_for_the_one_before():
+    design = Host(B)
+    design.listen(7471)
+    for _ in range(2):
+        wire = Wire(host := Host(A), design)
+        wire.run(wire.run(host.connect(f"{B}:7471")).disconnect())
+    for name in rdma_cep.Check.LISTENER_CASES[:4]:
+        wire._nodes = (check := rdma_cep.Check(A, f"{B}:7471", cases=[name])), design
+        assert [verdict.result for verdict in wire.run(check)] == ["pass"]
 
 
 def test_data_a_bad_icrc_and_garbage_are_told_apart():

@@ -12,6 +12,8 @@ use super::story::{Gist, Step, Story};
 use crate::output::text;
 
 const LATE: Duration = Duration::from_secs(1);
+/// So many repeats may be under way when their answer leaves.
+const MAX_EARLY_REPEATS: usize = 4;
 
 pub(super) struct Diagnosis {
     pub(super) outcome: &'static str,
@@ -145,7 +147,9 @@ impl Story {
         let answer = [Kind::Rep, Kind::Rej, Kind::SidrRep]
             .into_iter()
             .find_map(|kind| self.all(kind).find(|step| !step.from_active));
-        let mra = self.all(Kind::Mra).find_map(|step| {
+        let is_before_answer =
+            |step: &&Step| answer.is_none_or(|it| self.position(step) < self.position(it));
+        let mra = self.all(Kind::Mra).filter(is_before_answer).find_map(|step| {
             if let Gist::Mra(MraSubject::REQ, time) = step.gist { Some(time) } else { None }
         });
         let went_on = self.steps.iter().any(|step| {
@@ -178,7 +182,7 @@ impl Story {
                 let words = format!("The listener was slow: its CM asked for {} more with an MRA. {came}.", text::time(asked));
                 diagnosis.add("slow_listener", words);
             }
-            (None, None) if !self.steps.iter().any(|step| step.repeat) => diagnosis.add("no_answer", format!(
+            (None, None) if !self.steps.iter().any(|step| step.repeat) && self.rejection().is_none() => diagnosis.add("no_answer", format!(
                 "The capture has no answer to the {kind}, and no repeat of it, so it may only have ended too soon."
             )),
             (None, None) => diagnosis.add("no_answer", format!(
@@ -329,9 +333,16 @@ impl Story {
         for dreq in dreqs {
             let drep = self.all(Kind::Drep).find(|step| step.from_active != dreq.from_active);
             let why = "Linux answers a DREQ only once its application disconnects or lets go";
-            let sent =
-                self.all(Kind::Dreq).filter(|step| step.from_active == dreq.from_active).count();
+            let copies: Vec<_> =
+                self.all(Kind::Dreq).filter(|step| step.from_active == dreq.from_active).collect();
+            let (sent, last) = (copies.len(), copies[copies.len() - 1]);
+            let is_needless =
+                |copy: &&&Step| drep.is_some_and(|it| self.position(it) < self.position(copy));
             match drep.map(|drep| drep.time.saturating_sub(dreq.time)) {
+                Some(_) if copies.iter().filter(is_needless).count() > MAX_EARLY_REPEATS => diagnosis.add("lost_drep", format!(
+                    "The {} side's DREQ was answered, yet sent {sent} times: the DREPs are being lost, or that side drops them.",
+                    side(dreq)
+                )),
                 Some(wait) if wait >= LATE => {
                     diagnosis.add(
                         "late_drep",
@@ -345,7 +356,7 @@ impl Story {
                 Some(wait) if sent > 1 => diagnosis.notes.push(format!(
                     "The {} side's DREQ was sent {sent} times in {}: it or its DREP was lost or late.",
                     side(dreq),
-                    text::time(wait)
+                    text::time(wait.max(last.time.saturating_sub(dreq.time)))
                 )),
                 None if sent == 1 && (crossed || self.seen_side().is_some()) => {}
                 None if sent == 1 => diagnosis.notes.push(

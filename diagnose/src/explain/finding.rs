@@ -23,7 +23,7 @@ pub const OUTCOMES: [&str; 9] = [
 ];
 
 /// The name of every finding.
-pub const FINDINGS: [&str; 44] = [
+pub const FINDINGS: [&str; 45] = [
     "no_request",
     "one_direction",
     "no_rtu",
@@ -66,6 +66,7 @@ pub const FINDINGS: [&str; 44] = [
     "data_traffic_class",
     "crossed_dreqs",
     "late_drep",
+    "lost_drep",
     "no_drep",
     "wrong_qpn",
 ];

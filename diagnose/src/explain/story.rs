@@ -63,6 +63,8 @@ pub struct Story {
     pub(super) service: Option<Recognised>,
     pub(super) traffic: Option<Box<Traffic>>,
     pub(super) network: Network,
+    /// A hex dump has none.
+    has_times: bool,
     /// Whether the capture has packets of both sides.
     has_both_ways: bool,
     /// The time of the first DREQ, DREP or REJ.
@@ -114,6 +116,7 @@ impl Story {
             service: None,
             traffic: None,
             network: Network::default(),
+            has_times: true,
             has_both_ways: false,
             ended_at: None,
             cut_to: None,
@@ -173,6 +176,7 @@ impl Story {
     /// `cut_to` is how much of the message the capture has, if that is not all.
     pub(super) fn add(&mut self, item: &Item<'_>, seen: &Seen<'_>, cut_to: Option<usize>) {
         let mad = seen.mad;
+        self.has_times &= item.time.is_some();
         self.cut_to = self.cut_to.into_iter().chain(cut_to).min();
         if self.request.is_none() && mad.requested_service().is_some() {
             self.take_request(item, seen);

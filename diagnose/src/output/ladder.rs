@@ -10,7 +10,7 @@ use crate::output::text;
 pub(crate) struct Rung {
     pub(crate) frame: u64,
     /// Since the first rung.
-    pub(crate) time: Duration,
+    pub(crate) time: Option<Duration>,
     pub(crate) rightward: bool,
     pub(crate) label: String,
     pub(crate) detail: String,
@@ -40,7 +40,7 @@ impl Ladder {
             let line = format!(
                 "{:>7} {:>10}  |{arrow}|  {}",
                 rung.frame,
-                text::time(rung.time),
+                rung.time.map(text::time).unwrap_or_default(),
                 rung.detail
             );
             writeln!(output, "{}", line.trim_end())?;
@@ -128,7 +128,13 @@ impl Page {
             )?;
             self.text((LEFT + RIGHT) / 2, y - 5, colour, CENTRED, &rung.label)?;
             self.text(MARGIN, y + 4, FAINT, "", &format!("#{}", rung.frame))?;
-            self.text(LEFT - 14, y + 4, FAINT, r#" text-anchor="end""#, &text::time(rung.time))?;
+            self.text(
+                LEFT - 14,
+                y + 4,
+                FAINT,
+                r#" text-anchor="end""#,
+                &rung.time.map(text::time).unwrap_or_default(),
+            )?;
             self.text(RIGHT + 14, y + 4, FAINT, "", &rung.detail)?;
         }
         self.y = bottom + 4;

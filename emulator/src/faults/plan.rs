@@ -22,6 +22,7 @@ const ACTIONS: [Action; 9] = [
 
 /// Each fault at each step that a clean run has reached, by its `counts`, and how many those are.
 /// Where that is more than `budget`, every fault keeps as many steps as any other, spread over the run.
+/// If even one step of each is too much, the faults are thinned out evenly.
 pub(super) fn plan(counts: &BTreeMap<Subject, u64>, budget: usize) -> (Vec<Rule>, u64) {
     let mut faults = Vec::new();
     for (&subject, &count) in counts.iter().filter(|(subject, _)| **subject != Subject::AnyMessage)
@@ -49,7 +50,9 @@ pub(super) fn plan(counts: &BTreeMap<Subject, u64>, budget: usize) -> (Vec<Rule>
             _ => Rule { when: When::Nth(1 + index * (count - 1) / (taken - 1).max(1)), ..rule },
         })
     };
-    (faults.iter().flat_map(steps).take(budget).collect(), runs(u64::MAX))
+    let rules: Vec<_> = faults.iter().flat_map(steps).collect();
+    let kept = rules.len().min(budget);
+    ((0..kept).map(|index| rules[index * rules.len() / kept]).collect(), runs(u64::MAX))
 }
 
 #[cfg(test)]
@@ -65,5 +68,12 @@ mod tests {
             ["fail:addr@1", "fail:addr@2", "fail:access@1", "fail:access@501", "fail:access@1001"]
         );
         assert_eq!(all, 1003);
+    }
+
+    #[test]
+    fn a_small_budget_is_not_spent_on_the_first_subjects_alone() {
+        let subjects = [Subject::Address, Subject::Route, Subject::Rnr, Subject::Access];
+        let (rules, _) = plan(&subjects.map(|subject| (subject, 1)).into(), 2);
+        assert_eq!([rules[0].subject, rules[1].subject], [Subject::Address, Subject::Rnr]);
     }
 }

@@ -138,7 +138,7 @@ impl FromStr for Action {
                 let words = reason.replace(['-', '_'], " ");
                 let named = (1..100).find(|&number| RejectReason::masked(number).name().is_some_and(|it| it.eq_ignore_ascii_case(&words)));
                 let number = named.or(reason.parse().ok()).filter(|number| *number > 0);
-                Self::Reject(RejectReason::masked(number.ok_or("a reject takes its reason, as in reject=28 for the consumer's, or reject=8 for no listener")?))
+                Self::Reject(RejectReason::masked(number.ok_or("a reject takes its reason, from 1 to 65535, as in reject=28 for the consumer's, or reject=8 for no listener")?))
             }
             _ => [Self::Drop, Self::Duplicate, Self::Fail, Self::Disconnect, Self::RemoveDevice, Self::ChangeAddress]
                 .into_iter()

@@ -1,6 +1,6 @@
 //! Running a command once cleanly, and then under each fault that its run could have met.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
@@ -19,6 +19,7 @@ use crate::machine::{Ports, Settings};
 use crate::protocol::CRASH_VARIABLE;
 use crate::report::LogEntry;
 use crate::ucma::Milestone;
+use crate::ucma::abi::response::EventKind;
 
 /// How many of a process's events are kept.
 const LAST_EVENTS: usize = 6;
@@ -43,6 +44,8 @@ pub struct Process {
     pub pid: i32,
     /// Its name.
     pub name: String,
+    /// Whether the first event that it took was a request.
+    is_server: bool,
     /// The events that it last took, oldest first, as librdmacm names them.
     pub events: VecDeque<String>,
 }
@@ -52,7 +55,7 @@ pub struct Process {
 pub struct Run {
     /// How it ended.
     pub ending: Ending,
-    /// The process that crashed, or those that were left when it hung.
+    /// The processes that crashed, or those that were left when it hung.
     pub suspects: Vec<Process>,
     /// Whether its fault fired.
     pub has_fired: bool,
@@ -64,12 +67,13 @@ pub struct Run {
 
 impl Run {
     /// Runs that have the same signature have failed alike. An event's status is no part of it.
-    pub fn signature(&self) -> (Ending, Vec<(&str, Option<&str>)>) {
+    pub fn signature(&self) -> (Ending, Vec<(&str, bool, Option<&str>)>) {
         let mut last: Vec<_> = self
             .suspects
             .iter()
             .map(|process| {
-                (&*process.name, process.events.back().and_then(|event| event.split(' ').next()))
+                let event = process.events.back().and_then(|event| event.split(' ').next());
+                (&*process.name, process.is_server, event)
             })
             .collect();
         last.sort();
@@ -123,7 +127,7 @@ impl Sweep {
         let is_used = counts.keys().any(|subject| *subject != Subject::Listening);
         ensure!(
             is_used,
-            "the command made no connection and sent nothing, so nothing can fail: let it start both ends"
+            "the command made no connection and sent nothing, so nothing can fail: let it start both ends, with no `cepctl run` of its own"
         );
         let (rules, all) = plan::plan(&counts, budget);
         Ok((time, rules, all))
@@ -162,17 +166,21 @@ impl Sweep {
         self.descendants.end();
         let (status, _device) = served?;
 
-        let noted: Option<[i32; 2]> = fs::read(&crash_log)?
-            .first_chunk()
-            .map(|record: &[u8; 8]| zerocopy::transmute!(*record));
+        let crashes: Vec<[i32; 2]> = (fs::read(&crash_log)?.as_chunks().0.iter())
+            .map(|record: &[u8; 8]| zerocopy::transmute!(*record))
+            .collect();
         let own = status
             .and_then(|it| it.signal())
             .filter(|it| [SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT].contains(it));
-        let (ending, suspects) = match (noted, own, status) {
-            (Some([pid, signal]), ..) => (
-                Ending::Crashed(signal),
-                vec![processes.remove(&pid).unwrap_or(Process { pid, ..Process::default() })],
-            ),
+        let (ending, suspects) = match (crashes.first(), own, status) {
+            (Some(&[_, signal]), ..) => {
+                // Several threads of one process may have crashed.
+                let pids: BTreeSet<_> = crashes.iter().map(|&[pid, _]| pid).collect();
+                let unknown = |pid| Process { pid, ..Process::default() };
+                let crashed =
+                    pids.into_iter().map(|pid| processes.remove(&pid).unwrap_or(unknown(pid)));
+                (Ending::Crashed(signal), crashed.collect())
+            }
             (_, Some(signal), _) => (Ending::Crashed(signal), processes.into_values().collect()),
             (.., Some(status)) => (Ending::Survived(status), Vec::new()),
             _ => (Ending::Hung, left),
@@ -202,17 +210,23 @@ fn note(processes: &mut BTreeMap<i32, Process>, entry: &LogEntry) {
         )
         .into()
     };
-    let process = processes.entry(pid).or_insert_with(|| Process {
-        pid,
-        name: name(),
-        events: VecDeque::new(),
-    });
-    if let Milestone::Taken(kind, status) = milestone {
-        process.events.drain(..(process.events.len() + 1).saturating_sub(LAST_EVENTS));
-        process.events.push_back(if *status == 0 {
-            kind.name().into()
-        } else {
-            format!("{} ({status})", kind.name())
-        });
+    let process =
+        processes.entry(pid).or_insert_with(|| Process { pid, name: name(), ..Process::default() });
+    let events = &mut process.events;
+    match *milestone {
+        Milestone::Taken(kind, status) => {
+            process.is_server |= events.is_empty() && kind == EventKind::Request;
+            events.drain(..(events.len() + 1).saturating_sub(LAST_EVENTS));
+            events.push_back(match status {
+                0 => kind.name().into(),
+                _ => format!("{} ({status})", kind.name()),
+            });
+        }
+        // librdmacm confirms a response itself, and gives the program this event in its place.
+        Milestone::Event(kind @ EventKind::Established, _) => {
+            let response = events.iter_mut().rfind(|it| *it == EventKind::Response.name());
+            response.into_iter().for_each(|it| *it = kind.name().into());
+        }
+        _ => {}
     }
 }

@@ -99,9 +99,9 @@ impl Grant {
         let (first, end) = (self.first, self.first + self.len);
         let why = match address.checked_sub(first) {
             _ if self.access & flag != flag => format!("lacks {name}"),
-            None => format!("begins at {first:#x}, after the {len} bytes at {address:#x} do"),
+            None => format!("begins at {first:#x}, but {len} bytes at {address:#x} were asked for"),
             Some(offset) if offset.saturating_add(len) > self.len => {
-                format!("ends at {end:#x}, before the {len} bytes at {address:#x} do")
+                format!("ends at {end:#x}, but {len} bytes at {address:#x} were asked for")
             }
             Some(offset) => return Ok(self.target + offset),
         };

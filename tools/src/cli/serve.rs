@@ -106,7 +106,7 @@ impl FaultArgs {
 
 #[derive(Debug, Args)]
 pub(crate) struct SweepArgs {
-    /// How long a run may take before it has hung [default: 5s, and three times the clean run's time]
+    /// How long a run may take before it has hung [default: 5s plus three times the clean run's time]
     #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
     pub(crate) timeout: Option<Duration>,
     /// The most faulted runs; a command with more steps has them sampled

@@ -182,7 +182,8 @@ impl Report {
         if !self.json {
             let used = counters.iter().filter(|(_, value)| *value != 0);
             let used: Vec<_> = used.map(|(counter, value)| format!("{counter} {value}")).collect();
-            return writeln!(io::stdout(), "counters: {}", used.join(", "));
+            let used = if used.is_empty() { "all 0".into() } else { used.join(", ") };
+            return writeln!(io::stdout(), "counters: {used}");
         }
         let mut object = Object::new();
         object.value("event", "counters");

@@ -1,6 +1,5 @@
 //! `cepctl run`.
 
-use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
 
 use rdma_cep::transport::OutputFile;
@@ -24,7 +23,7 @@ pub(crate) fn run(args: &RunArgs) -> anyhow::Result<()> {
     file.map(OutputFile::keep).transpose()?;
     let status = private.serve(|entry| {
         if let LogEntry::Fault(_) = entry {
-            let _ = io::stderr().write_all(format!("cepctl: {entry}\n").as_bytes());
+            crate::complain(entry);
         }
     })?;
     super::report_unfired(&faults);

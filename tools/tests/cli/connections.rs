@@ -84,7 +84,7 @@ fn each_bad_input_gives_one_line_and_its_status() {
         (format!("connect {}", address.replace(":7471", ":9")), 1, "reason 8 (invalid service ID)"),
         (format!("connect {silent}:1 --udp-port {port} --timeout 50ms"), 1, "no answer in time"),
         (format!("connect {address} --from ::1"), 1, "one IP version"),
-        (format!("connect {address} --pcap /nonexistent/file"), 1, "cannot create"),
+        (format!("connect {address} --pcap /nonexistent/file"), 1, "its folder does not exist"),
     ] {
         run(&args).complains(status, words);
     }

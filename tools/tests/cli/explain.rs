@@ -86,11 +86,22 @@ fn lost_repeated_and_late_messages_are_named() {
         (pick(&[0, 1, 3, 4]), "disconnected no_rtu"),
         (pick(&[0, 1, 2, 3, 3]), "disconnected no_drep"),
         (late, "disconnected late_drep"),
+        (pick(&[0, 1, 2, 3, 4, 3, 4]), "disconnected"),
+        (pick(&[0, 1, 2, 3, 4, 3, 4, 3, 4, 3, 4, 3, 4, 3, 4]), "disconnected lost_drep"),
+        // An MRA that comes after the REP shows no slow listener.
+        (pick(&[9, 12, 11, 13]), "established"),
         (pick(&[3, 4]), "disconnected no_request"),
         (pick(&[37, 38, 40, 39]), "established data_before_rtu"),
     ] {
         assert_eq!(told_of(&frames), [expected]);
     }
+}
+
+#[test]
+fn hex_is_given_no_times() {
+    let hex = run_on("encode", b"{\"message\": \"DREQ\"}\n{\"message\": \"DREP\"}").stdout;
+    let told = run_on("explain", hex.as_bytes()).stdout;
+    assert!(told.contains("DREP") && !told.contains("0 us"), "{told}");
 }
 
 #[test]

@@ -154,6 +154,14 @@ fn what_cannot_be_run_says_why() {
 }
 
 #[test]
+fn a_server_with_no_peer_waits_for_none_when_it_stops() {
+    let (mut server, began) = (Server::start(""), std::time::Instant::now());
+    server.process.signal(Signal::TERM);
+    assert!(server.process.child.wait().unwrap().success());
+    assert!(began.elapsed().as_secs() < 6, "it waited out its whole limit");
+}
+
+#[test]
 fn the_socket_is_private_unless_it_is_opened_up_and_has_one_server() {
     for (options, mode) in [("", 0o600), ("--socket-mode 666", 0o666)] {
         let mut server = Server::start(options);

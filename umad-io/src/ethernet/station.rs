@@ -20,6 +20,23 @@ const MAX_QUEUED: usize = 4096;
 /// A shorter frame is padded. This does not count the frame check sequence, which is never included.
 const MIN_FRAME: usize = 60;
 
+/// Why a frame is not for a [`Station`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Ignored {
+    /// It is cut short, or of another protocol.
+    #[error("the bytes are no Ethernet frame with ARP or a packet of our IP version")]
+    NoPacket,
+    /// The ID 0 stands for no tag.
+    #[error("the frame has the VLAN ID {0}, which is not ours")]
+    OtherVlan(u16),
+    /// It is sent to this MAC.
+    #[error("the frame is for {0}, which is not our MAC")]
+    OtherMac(Mac),
+    /// It is sent to this address, or asks for it.
+    #[error("the frame is for {0}, which is not our address")]
+    OtherIp(IpAddr),
+}
+
 #[derive(Debug, Clone, Copy)]
 struct Neighbour {
     mac: Mac,
@@ -95,20 +112,25 @@ impl Station {
         true
     }
 
-    /// Takes a frame, and gives its IP packet if that is for the card's address.
-    pub fn handle_frame<'a>(&mut self, now: Duration, frame: &'a [u8]) -> Option<&'a [u8]> {
-        let (header, mut bytes) = Ethernet2Header::from_slice(frame).ok()?;
+    /// Takes a frame, and gives its IP packet. ARP and neighbour discovery give none.
+    pub fn handle_frame<'a>(
+        &mut self,
+        now: Duration,
+        frame: &'a [u8],
+    ) -> Result<Option<&'a [u8]>, Ignored> {
+        let (header, mut bytes) = Ethernet2Header::from_slice(frame).or(Err(Ignored::NoPacket))?;
         let (sender, recipient) = (Mac(header.source), Mac(header.destination));
         let (mut kind, mut vlan) = (header.ether_type, 0);
         if kind == EtherType::VLAN_TAGGED_FRAME {
-            let (tag, rest) = SingleVlanHeader::from_slice(bytes).ok()?;
+            let (tag, rest) = SingleVlanHeader::from_slice(bytes).or(Err(Ignored::NoPacket))?;
             (kind, vlan, bytes) = (tag.ether_type, tag.vlan_id.value(), rest);
         }
         // The VLAN ID 0 only carries a priority.
-        if vlan != self.card.vlan.unwrap_or(0)
-            || (recipient.is_unicast() && recipient != self.card.mac)
-        {
-            return None;
+        if vlan != self.card.vlan.unwrap_or(0) {
+            return Err(Ignored::OtherVlan(vlan));
+        }
+        if recipient.is_unicast() && recipient != self.card.mac {
+            return Err(Ignored::OtherMac(recipient));
         }
         if let Some(heard) = discovery::read(sender, kind, bytes) {
             let is_for_us = heard.asks_for == Some(self.card.ip) && heard.mac != self.card.mac;
@@ -119,17 +141,22 @@ impl Station {
             if is_for_us || is_awaited || self.neighbours.contains_key(&heard.ip) {
                 self.learn(now, heard.ip, heard.mac);
             }
-            return None;
+            let other = heard.asks_for.filter(|ip| *ip != self.card.ip);
+            return other.map_or(Ok(None), |ip| Err(Ignored::OtherIp(ip)));
         }
-        let ip = IpSlice::from_slice(bytes).ok().filter(|ip| {
-            kind == self.ether_type()
-                && (ip.destination_addr(), recipient) == (self.card.ip, self.card.mac)
-        })?;
+        let ip = IpSlice::from_slice(bytes).ok().filter(|_| kind == self.ether_type());
+        let ip = ip.ok_or(Ignored::NoPacket)?;
+        if ip.destination_addr() != self.card.ip {
+            return Err(Ignored::OtherIp(ip.destination_addr()));
+        }
+        if recipient != self.card.mac {
+            return Err(Ignored::OtherMac(recipient));
+        }
         // An answer goes back the way that its request came.
         if receive_data(bytes).is_ok() {
             self.learn(now, ip.source_addr(), sender);
         }
-        Some(bytes)
+        Ok(Some(bytes))
     }
 
     fn learn(&mut self, now: Duration, ip: IpAddr, mac: Mac) {

@@ -38,7 +38,8 @@ impl Port {
         let ports = Self::all()?;
         if ports.is_empty() {
             let why = "no umad device: this host needs an RDMA port and `modprobe ib_umad`; \
-                       for QPs of your own on RoCE, use the UDP transport";
+                       for QPs of your own on RoCE, use the UDP transport, and for RDMA programs \
+                       the software device of `cepctl run --soft` or `cepctl serve ADDR --soft`";
             return Err(io::Error::new(ErrorKind::NotFound, why));
         }
         let fits = |port: &&Self| match ip.is_unspecified() {

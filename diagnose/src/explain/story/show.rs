@@ -72,7 +72,7 @@ impl Story {
             let flags = [step.repeat.then_some(" again"), step.bad_icrc.then_some(", bad ICRC")];
             Rung {
                 frame: step.frame,
-                time: step.time,
+                time: self.has_times.then_some(step.time),
                 rightward: step.from_active,
                 label: flags.into_iter().flatten().fold(name.into(), |label, flag| label + flag),
                 detail: step.detail.to_string(),
@@ -89,6 +89,10 @@ impl Story {
         notes.extend(
             (self.omitted > 0)
                 .then(|| format!("{} are not shown.", text::count(self.omitted, "later message"))),
+        );
+        notes.extend(
+            (!self.has_times && self.steps.len() > 1)
+                .then(|| "The input has no times, so every delay counts as 0.".into()),
         );
         notes.extend(diagnosis.notes);
         notes.extend(diagnosis.findings.into_iter().map(|finding| finding.words));
