@@ -11,6 +11,7 @@ use crate::pointers::{self, NULL, Output};
 use crate::types::{Params, rcep_address, rcep_cid, rcep_params};
 
 /// The Q_Key of librdmacm's datagram QPs.
+#[allow(dead_code, reason = "it is for the header")]
 pub const RCEP_RDMA_CM_QKEY: u32 = 0x0123_4567;
 const _: () = assert!(RCEP_RDMA_CM_QKEY == QKey::RDMA_CM.get());
 

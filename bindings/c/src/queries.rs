@@ -11,6 +11,7 @@ use crate::pointers::{Growable, NULL, Output, Text};
 use crate::types::{RCEP_QP_RC, RCEP_QP_UC, RCEP_QP_XRC, rcep_address, rcep_cid, rcep_route};
 
 /// The longest private data that `rcep_get_pdata` gives.
+#[allow(dead_code, reason = "it is for the header")]
 pub const RCEP_MAX_PDATA: usize = 224;
 const _: () = assert!(RCEP_MAX_PDATA == rdma_cep::mad::Kind::Rtu.pdata_len());
 

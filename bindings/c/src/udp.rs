@@ -12,6 +12,7 @@ use crate::pointers::{self, Growable, Output};
 use crate::types::{rcep_address, rcep_route};
 
 /// The UDP port of RoCEv2.
+#[allow(dead_code, reason = "it is for the header")]
 pub const RCEP_UDP_PORT: u16 = 4791;
 /// The size of the UDP payload that carries a MAD.
 pub const RCEP_UDP_LEN: usize = 280;
