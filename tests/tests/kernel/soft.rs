@@ -75,7 +75,7 @@ pub(crate) fn stock_programs_reach_linux(Scene { host, kernel, .. }: Scene) {
     let names = if std::env::var_os("RDMA_CEP_ALL_PROGRAMS").is_some() {
         ""
     } else {
-        "rping udaddy ib_read_bw ibv_uc ib_atomic_bw"
+        "rping udaddy ib_read_bw libfabric ibv_uc ib_atomic_bw"
     };
     meet_with_stock_programs(kernel, host, names);
 
