@@ -61,14 +61,14 @@ impl Manager {
             _ if ordinary <= now => ordinary,
             // The peer's answers have become slower since this message left.
             _ if now < overdue_at => overdue_at,
-            Some(message) if self.peers.probe(peer) || copies > 0 => {
+            Some(message) if self.peers.allows_repeat(peer, sent_at) || copies > 0 => {
                 copies += 1;
                 self.peers.round_trip(peer).note_repeat(waited);
                 self.counters.count(Counter::EarlyRepeats);
                 self.send_again(slot, message, None, true);
                 sent_at + waited * BACKOFF
             }
-            // A silent peer may be overloaded, so the others wait for one message to get through.
+            // Another message is to get through first.
             _ => sent_at + waited * 2,
         };
         let due = self.early_or(slot, next, copies, ordinary);
@@ -97,6 +97,7 @@ impl Manager {
                 let round_trip = self.peers.round_trip(peer);
                 let was_known = round_trip.is_known();
                 round_trip.note_answer(now.duration_since(times.sent_at));
+                self.peers.note_answered(peer, times.sent_at);
                 if !was_known {
                     self.shorten_waits(slot);
                 }
@@ -105,6 +106,7 @@ impl Manager {
             Copies::Early(1..) if message == Received::Rej(RejectReason::STALE_CONNECTION) => {
                 self.peers.round_trip(peer).never_repeat_early();
             }
+            Copies::Early(1..) if is_answer => self.peers.note_answered(peer, now),
             _ => {}
         }
     }

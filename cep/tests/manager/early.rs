@@ -81,6 +81,17 @@ fn a_silent_peer_gets_the_copies_of_one_request_until_it_answers() {
 }
 
 #[test]
+fn a_burst_that_is_lost_whole_is_repeated_once_its_first_copy_is_answered() {
+    let (mut a, mut p) = acquainted(ms(1), Config::default());
+    (2..18).for_each(|qpn| _ = a.open(qpn));
+    assert_eq!((a.sent().len(), a.waits()), (16, ms(20)));
+    pass(&mut a, Req, &mut p);
+    p.accepts();
+    a.hears(&p.sends(Rep));
+    assert_eq!((a.waits(), a.sent().len()), (ms(20), 15));
+}
+
+#[test]
 fn a_peer_that_has_become_slower_is_soon_timed_again() {
     let (mut a, mut p) = acquainted(ms(1), Config::default());
     let copies = (2..8).map(|qpn| {

@@ -9,6 +9,7 @@ use slab::Slab;
 use super::footprint::{Change, Footprint};
 use super::index::Index;
 use super::round_trip::RoundTrip;
+use crate::Instant;
 use crate::connection::peer_address::PeerAddress;
 use crate::manager::entropy::KeyedHash;
 use crate::values::cid::Slot;
@@ -58,6 +59,8 @@ struct Peer {
     round_trip: RoundTrip,
     /// Whether it has been sent an early repeat since it was last heard from.
     is_probed: bool,
+    /// It has got as far as what we sent at this time.
+    answered_until: Instant,
 }
 
 /// Invariant: between calls, each peer has CEPs and a tally that is their sum, and `total` is the
@@ -112,6 +115,7 @@ impl Peers {
         let slot = Slot::new(self.peers.insert(Peer {
             round_trip: departed.filter(|it| it.0 == address).map(|it| it.1).unwrap_or_default(),
             is_probed: false,
+            answered_until: Instant::ORIGIN,
             address,
             tally: Tally::default(),
             unreachable: None,
@@ -133,9 +137,17 @@ impl Peers {
         (peer.unreachable, peer.is_probed) = (None, false);
     }
 
-    /// Notes an early repeat, and says whether it is the first since the peer was last heard from.
-    pub(crate) fn probe(&mut self, id: PeerId) -> bool {
-        !core::mem::replace(&mut self.peers[id.0.index()].is_probed, true)
+    /// Notes an answer to what left at `sent_at`.
+    pub(crate) fn note_answered(&mut self, id: PeerId, sent_at: Instant) {
+        let until = &mut self.peers[id.0.index()].answered_until;
+        *until = sent_at.max(*until);
+    }
+
+    /// Whether to repeat early what left at `sent_at`. That is lost if the peer has answered something
+    /// later. Otherwise the peer may be overloaded, and gets one repeat until it is heard from.
+    pub(crate) fn allows_repeat(&mut self, id: PeerId, sent_at: Instant) -> bool {
+        let peer = &mut self.peers[id.0.index()];
+        sent_at < peer.answered_until || !core::mem::replace(&mut peer.is_probed, true)
     }
 
     pub(crate) fn round_trip(&mut self, id: PeerId) -> &mut RoundTrip {
