@@ -1,5 +1,6 @@
 //! What reading a capture gives.
 
+use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 use std::time::Duration;
 use std::{fmt, io};
@@ -9,13 +10,25 @@ use rdma_cep::mad::sa::SaMad;
 use rdma_cep::mad::{Lid, MAD_LEN, Mad, Psn, Qpn};
 use rdma_cep::transport::Mac;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Address {
     /// An IP address or a GID.
     Ip(IpAddr),
     Lid(Lid),
     /// The MAD came without a packet.
     Unknown,
+}
+
+/// The addresses of every packet are hashed, so each takes one write, where a derived hash takes three.
+impl Hash for Address {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        match self {
+            Self::Ip(IpAddr::V4(ip)) => ip.to_bits().hash(hasher),
+            Self::Ip(IpAddr::V6(ip)) => ip.to_bits().hash(hasher),
+            Self::Lid(lid) => lid.hash(hasher),
+            Self::Unknown => {}
+        }
+    }
 }
 
 impl fmt::Display for Address {

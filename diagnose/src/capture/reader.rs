@@ -1,7 +1,10 @@
 //! From the frames of any form of file to items.
 
+use std::hash::BuildHasher;
 use std::ops;
 use std::time::Duration;
+
+use foldhash::fast::FixedState;
 
 use super::Sink;
 use super::dissect::{self, Dissector, Found};
@@ -41,11 +44,8 @@ impl Reader<'_, '_> {
                 let is_cooked =
                     [dissect::LINUX_COOKED, dissect::LINUX_COOKED_2].contains(&record.link_type);
                 let outer = &record.bytes[..record.bytes.len().min(32)];
-                let vantage = (!is_cooked).then(|| {
-                    outer
-                        .iter()
-                        .fold(record.interface, |sum, &byte| sum.wrapping_mul(31) ^ u32::from(byte))
-                });
+                let vantage = (!is_cooked)
+                    .then(|| FixedState::default().hash_one((record.interface, outer)) as u32);
                 return self.found(record.time, vantage, found);
             }
             Ok(_)
