@@ -67,7 +67,7 @@ pub struct Run {
 
 impl Run {
     /// Runs that have the same signature have failed alike. An event's status is no part of it.
-    pub fn signature(&self) -> (Ending, Vec<(&str, bool, Option<&str>)>) {
+    pub fn signature(&self) -> impl PartialEq {
         let mut last: Vec<_> = self
             .suspects
             .iter()
