@@ -30,8 +30,11 @@ fn impatient() -> Config {
 fn answer_all(udp: Udp) {
     let mut server = Driver::new(udp, Config::default()).unwrap();
     server.manager_mut().listen(&ListenParams::new(ServiceId::tcp(1))).unwrap();
-    for _ in 0..MANY {
-        let (request, now) = (server.next_event(Some(PATIENCE)).unwrap().unwrap(), server.now());
+    // It takes no turn after its first REP, or it might give up on that and send a REJ.
+    let requests: Vec<_> =
+        (0..MANY).map(|_| server.next_event(Some(PATIENCE)).unwrap().unwrap()).collect();
+    for request in requests {
+        let now = server.now();
         server.manager_mut().accept(now, request.cid, &grant()).unwrap();
         server.flush().unwrap();
     }
