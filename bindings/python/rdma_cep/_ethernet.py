@@ -80,11 +80,11 @@ class Port:
         return [packet for packet in packets if packet]
 
     def _ours(self, packet: bytes) -> bytes:
-        if len(packet) < _DESTINATION[self._address.version].stop or packet[0] >> 4 != self._address.version:
-            raise ValueError(
-                f"the bytes are no IPv{self._address.version} packet: for frames, use an Ethernet"
-            )
-        destination = ipaddress.ip_address(packet[_DESTINATION[self._address.version]])
+        version = self._address.version
+        field = _DESTINATION[version]
+        if len(packet) < field.stop or packet[0] >> 4 != version:
+            raise ValueError(f"the bytes are no IPv{version} packet: for frames, use an Ethernet")
+        destination = ipaddress.ip_address(packet[field])
         if destination != self._address:
             raise ValueError(f"the packet is for {destination}, which is not our address")
         return packet

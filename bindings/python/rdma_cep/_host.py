@@ -184,9 +184,8 @@ class Host:
             (ip, port), ethernet = event.peer, self._port.ethernet
             words = f"the connect to port {port} of {ip} ended as {event.outcome}"
             words += f", with the reason {_native.reject_reason(event.reason)}" if event.reason else ""
-            words += (
-                "; nobody answered when its MAC was asked for" if ethernet and not ethernet.mac_of(ip) else ""
-            )
+            if ethernet and not ethernet.mac_of(ip):
+                words += "; nobody answered when its MAC was asked for"
             words += f"; the last packet that was dropped: {self.dropped[-1]}" if self.dropped else ""
             pdata = self.manager.get_pdata(event.cid) or b""
             self._connecting.pop(event.cid)[1]._fail(
