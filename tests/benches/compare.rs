@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use rdma_cep_tests::cycles::Cycles;
-use rdma_cep_tests::lab::{self, Host, Lab, eventually};
+use rdma_cep_tests::lab::{self, Host, Lab, Link, Loss, eventually};
 use rdma_cep_tests::storm::storm;
 
 /// A shared host's speed swings from second to second, and its rounds are short, so it has more.
@@ -204,16 +204,6 @@ fn with_queue_pairs(figures: &mut Figures, guest: &Host) {
     }
 }
 
-/// Drops one RoCE packet in a hundred at `hook`, in a table of `family`, for as long as `work` runs.
-fn with_loss(host: &Host, family: &str, hook: &str, work: impl FnOnce()) {
-    host.run(&format!(
-        "nft 'add table {family} loss; add chain {family} loss on {{ type filter hook {hook} priority 0; }}; \
-         add rule {family} loss on udp dport 4791 numgen random mod 100 0 drop'"
-    ));
-    work();
-    host.run(&format!("nft delete table {family} loss"));
-}
-
 fn under_loss(figures: &mut Figures, host: &Host, client: &Host, server: &Host) {
     let mut timed = |name: &str, report: String| {
         let report: serde_json::Value = serde_json::from_str(&report).unwrap();
@@ -223,36 +213,30 @@ fn under_loss(figures: &mut Figures, host: &Host, client: &Host, server: &Host) 
     };
     let listener = host.spawn("exec cepctl listen 127.0.0.1:1 >/dev/null");
     host.run("cepctl connect 127.0.0.1:1");
-    with_loss(host, "inet", "input", || {
-        for _ in 0..GUEST_ROUNDS {
-            timed(
-                "loopback",
-                host.run("cepctl bench --json 127.0.0.1:1 --window 16 --cycles 5000"),
-            );
-        }
-    });
-    drop(listener);
+    let loss = Loss::random(host, Link::Loopback, 1);
+    for _ in 0..GUEST_ROUNDS {
+        timed("loopback", host.run("cepctl bench --json 127.0.0.1:1 --window 16 --cycles 5000"));
+    }
+    drop((listener, loss));
 
     let (ip, mut kernels) = (server.ipv4, Vec::new());
     server.set_kernel_cm(true);
     let _listener = server.spawn(&format!("QUIET=1 rdmacm-bench serve {ip} 7200 accept"));
     server.await_listener(7200);
-    with_loss(host, "bridge", "forward", || {
-        for _ in 0..3 {
-            client.set_kernel_cm(false);
-            timed(
-                "lossy",
-                client.run(&format!(
-                    "cepctl bench --json --via umad {ip}:7200 --window 16 --cycles 1000"
-                )),
-            );
-            client.set_kernel_cm(true);
-            kernels.push(
-                1000.0
-                    / printed_rate(&client.run(&format!("rdmacm-bench connect {ip} 7200 1000 16"))),
-            );
-        }
-    });
+    let _loss = Loss::random(host, Link::Guests, 1);
+    for _ in 0..3 {
+        client.set_kernel_cm(false);
+        timed(
+            "lossy",
+            client.run(&format!(
+                "cepctl bench --json --via umad {ip}:7200 --window 16 --cycles 1000"
+            )),
+        );
+        client.set_kernel_cm(true);
+        kernels.push(
+            1000.0 / printed_rate(&client.run(&format!("rdmacm-bench connect {ip} 7200 1000 16"))),
+        );
+    }
     kernels.into_iter().for_each(|seconds| figures.add("lossy_kernel", seconds));
 }
 

@@ -4,6 +4,7 @@
 //! nothing that it starts can outlive it.
 
 mod host;
+mod loss;
 mod process;
 
 use std::os::unix::fs::PermissionsExt;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 pub use host::Host;
+pub use loss::{Link, Loss};
 pub use process::{Line, Process};
 
 /// The longest wait for anything. It is only ever reached by a failure.

@@ -58,7 +58,8 @@ impl Process {
         let read = self.stream.read_until(b'\n', &mut bytes);
         assert!(matches!(read, Ok(1..)), "no more output ({read:?}) {}", self.transcript);
         let line = String::from_utf8_lossy(&bytes);
-        self.transcript += &line;
+        // A long line is cut, so that a failure's last words are not buried.
+        self.transcript += &format!("{:.300}\n", line.trim_end());
         Line(line.trim_end().into())
     }
 

@@ -4,39 +4,13 @@ use std::collections::BTreeSet;
 use std::thread::sleep;
 use std::time::Duration;
 
-use rdma_cep_tests::lab::{Host, Process};
+use rdma_cep::mad::Kind;
+use rdma_cep_tests::lab::{Host, Link, Loss, Process};
 use serde_json::Value;
 
 use crate::Scene;
 use crate::meeting::fresh_port;
 use crate::umad::{PINGS, stock_rping_client};
-
-/// Loses a share of the RoCE packets to and from the lab's own machine, until it is dropped.
-struct Loss(&'static Host);
-
-impl Loss {
-    fn new(host: &'static Host, percent: u8) -> Self {
-        let chains = ["input", "output"].map(|hook| {
-            format!(
-                "add chain bridge loss {hook} {{ type filter hook {hook} priority 0; }}; \
-                 add rule bridge loss {hook} udp dport 4791 numgen random mod 100 <= {} counter drop",
-                percent - 1
-            )
-        });
-        host.run(&format!("nft 'add table bridge loss; {}'", chains.join("; ")));
-        Self(host)
-    }
-
-    fn has_struck_both_ways(&self) -> bool {
-        !self.0.run("nft list table bridge loss").contains("packets 0 ")
-    }
-}
-
-impl Drop for Loss {
-    fn drop(&mut self) {
-        self.0.spawn("nft delete table bridge loss").finish();
-    }
-}
 
 fn soft_rping_in_both_roles(Scene { host, kernel, .. }: Scene, ipv6: bool, count: usize) {
     let [ours, theirs] = [host, kernel].map(|side| if ipv6 { side.ipv6 } else { side.ipv4 });
@@ -60,9 +34,12 @@ pub(crate) fn soft_rping_meets_the_stock_one(scene: Scene) {
 }
 
 pub(crate) fn soft_rping_survives_loss(scene: Scene) {
-    let loss = Loss::new(scene.host, 5);
+    let loss = Loss::random(scene.host, Link::HostAndGuest, 5);
+    // The stock client exits as soon as it has sent its DREQ, and Linux then never repeats it. No
+    // server could tell the loss of that one packet from an idle client.
+    loss.spare_arriving(Kind::Dreq);
     soft_rping_in_both_roles(scene, false, 15);
-    assert!(loss.has_struck_both_ways());
+    assert!(loss.has_struck());
 }
 
 pub(crate) fn a_loop_that_owns_the_socket_serves_rping(Scene { host, kernel, .. }: Scene) {
@@ -132,7 +109,7 @@ pub(crate) fn the_keepalive_tells_a_live_guest_from_a_lost_one(Scene { host, ker
     sleep(Duration::from_secs(12));
     assert_eq!(kernel.run("dmesg"), logged);
 
-    let _cut = Loss::new(host, 100);
+    let _cut = Loss::random(host, Link::HostAndGuest, 100);
     let (status, output) = client.finish();
     let lines: Vec<Value> = output.lines().flat_map(serde_json::from_str).collect();
     assert_eq!((status, lines[0]["why"].as_str()), (1, Some("keepalive")), "{output}");

@@ -1,6 +1,7 @@
 //! The software device and its faults, against Soft-RoCE and the kernel's CM.
 
-use rdma_cep_tests::lab::{Host, Process, eventually};
+use rdma_cep::mad::Kind;
+use rdma_cep_tests::lab::{Host, Link, Loss, Process, eventually};
 
 use crate::Scene;
 use crate::meeting::fresh_port;
@@ -155,18 +156,12 @@ pub(crate) fn faults_show_the_events_that_linux_would(Scene { host, kernel, othe
         server.expect("listening");
         (server, end(other, "client", port, client))
     };
-    for (name, attribute) in
-        [("req", 0x10), ("rep", 0x13), ("rtu", 0x14), ("dreq", 0x15), ("drep", 0x16)]
-    {
-        let rule = format!(
-            "udp dport 4791 @th,{},16 {attribute} numgen inc mod 1000 0 drop",
-            (8 + 20 + 16) * 8
-        );
-        host.run(&format!("nft 'add table bridge once; add chain bridge once on {{ type filter hook forward priority 0; }}; add rule bridge once on {rule}'"));
-        let (mut server, mut client) = start("server", if name == "drep" { "leave" } else { "" });
+    for kind in [Kind::Req, Kind::Rep, Kind::Rtu, Kind::Dreq, Kind::Drep] {
+        let _loss = Loss::first(host, Link::Guests, kind);
+        let (mut server, mut client) =
+            start("server", if kind == Kind::Drep { "leave" } else { "" });
         let theirs = [server.until("server ").0, client.until("client ").0];
-        host.run("nft delete table bridge once");
-        check(&format!("drop:{name}@1"), "", &theirs);
+        check(&format!("drop:{}@1", kind.name().to_lowercase()), "", &theirs);
     }
     check("reject=28:req", "", &[start("refuser", "").1.until("client ").0]);
     check("reject=8:req", "", &[end(other, "client", fresh_port(), "").until("client ").0]);
