@@ -64,14 +64,17 @@ impl Channel {
         sys::await_message(&ours, &mut [0]).1
     }
 
+    pub(crate) fn area(self) -> Result<Mapped, Errno> {
+        Mapped::get(self.name.area, || sys::undisturbed(|| self.fetch(Request::FetchArea)))
+    }
+
     /// Runs `work` with the means to call the server. `attached` goes with each request.
     pub(crate) fn with_caller<T>(
         self,
         attached: Option<BorrowedFd<'_>>,
         work: impl FnOnce(Caller<'_, Descriptor<'_>>) -> Result<T, Errno>,
     ) -> Result<T, Errno> {
-        let area =
-            Mapped::get(self.name.area, || sys::undisturbed(|| self.fetch(Request::FetchArea)))?;
+        let area = self.area()?;
         let socket = Descriptor { channel: self, attached };
         sys::keeping_errno(|| work(Caller { socket, area: &area, channel: self.name.channel }))
     }

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 
 use crate::channel::Channel;
+use crate::protocol::arming::Arming;
 use crate::protocol::caller::errno::{EINVAL, ENODEV};
 use crate::protocol::verbs_code::*;
 use crate::protocol::{Errno, Request, take};
@@ -38,10 +39,20 @@ fn completion_channel(code: u32, command: &[u8]) -> Option<RawFd> {
     number(command, offset).map(RawFd::from_ne_bytes).filter(|fd| *fd >= 0)
 }
 
+/// Carries out `REQ_NOTIFY_CQ` in the CQ's register. `None` leaves it to the server.
+fn arm_in_place(channel: Channel, command: &[u8]) -> Option<()> {
+    let [cq, solicited_only] = [number(command, 8)?, number(command, 12)?].map(u32::from_ne_bytes);
+    let area = channel.area().ok()?;
+    area.register(channel.name.channel, cq)?.arm(Arming::requested(solicited_only)).then_some(())
+}
+
 /// # Safety
 /// The response address in the command must be valid, or null.
 pub(crate) unsafe fn write(channel: Channel, command: &[u8]) -> Result<(), Errno> {
     let (code, address, room) = header(command).ok_or(EINVAL)?;
+    if code == REQ_NOTIFY_CQ && arm_in_place(channel, command).is_some() {
+        return Ok(());
+    }
     let (attached, returns) = match code {
         REG_MR => (Some(sys::undisturbed(|| memory_for(channel, command))?), None),
         GET_CONTEXT | CREATE_COMP_CHANNEL => {

@@ -6,6 +6,7 @@
 //! | Direction | Carrier | Content |
 //! |---|---|---|
 //! | To the server | The channel | A hello with its [`Role`], and then [`Request`]s |
+//! | To the server | The shared [`Area`](area::Area) | The [`arming`] of CQs |
 //! | To the program | The channel | A [`Welcome`], and then one *signal* whenever events begin to wait |
 //! | To the program | The shared [`Area`](area::Area) | Replies, and what the shim may need without the server |
 //!
@@ -15,6 +16,8 @@
 
 #[path = "protocol/area.rs"]
 pub mod area;
+#[path = "protocol/arming.rs"]
+pub mod arming;
 #[path = "protocol/caller.rs"]
 pub mod caller;
 

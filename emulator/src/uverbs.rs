@@ -50,6 +50,7 @@ use self::receive_queue::ReceiveQueue;
 use self::ring::RingFile;
 use crate::faults::Subject;
 use crate::protocol::ChannelKey;
+use crate::shared_memory::SharedArea;
 use crate::ucma::Owner;
 
 /// What the device says of itself.
@@ -77,7 +78,9 @@ pub(crate) trait Network {
 
 /// One `open` of the device. A program reaches only the objects of its own.
 struct Context {
+    key: ChannelKey,
     owner: Owner,
+    area: Rc<SharedArea>,
     allowances: Allowances,
     rings: RingFile,
     memories: Memories,
@@ -124,7 +127,12 @@ impl Verbs {
         }
     }
 
-    pub(crate) fn open(&mut self, channel: ChannelKey, owner: Owner) -> io::Result<()> {
+    pub(crate) fn open(
+        &mut self,
+        channel: ChannelKey,
+        owner: Owner,
+        area: Rc<SharedArea>,
+    ) -> io::Result<()> {
         if self.is_removed {
             return Err(rustix::io::Errno::NODEV.into());
         }
@@ -139,7 +147,9 @@ impl Verbs {
         self.contexts.insert(
             channel,
             Context {
+                key: channel,
                 owner,
+                area,
                 allowances,
                 rings,
                 memories,

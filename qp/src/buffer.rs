@@ -47,8 +47,8 @@ impl Host for Buffer {
         self.bytes(span).map(drop)
     }
 
-    fn read(&mut self, span: Span, _: Usage, bytes: &mut [u8]) -> Result<(), Denied> {
-        self.bytes(span).map(|memory| bytes.copy_from_slice(memory))
+    fn read(&mut self, span: Span, _: Usage) -> Result<Vec<u8>, Denied> {
+        self.bytes(span).map(|memory| memory.to_vec())
     }
 
     fn write(&mut self, span: Span, _: Usage, bytes: &[u8]) -> Result<(), Denied> {

@@ -1,6 +1,7 @@
 //! What a QP needs of its owner.
 
 use alloc::string::String;
+use alloc::vec::Vec;
 
 use crate::{Bind, Completion, Outgoing, Receive, Status};
 
@@ -51,8 +52,8 @@ pub trait Host {
         true
     }
 
-    /// Checks `span`, and fills `bytes`, which has its length.
-    fn read(&mut self, span: Span, usage: Usage, bytes: &mut [u8]) -> Result<(), Denied>;
+    /// Checks `span`, and gives all of its bytes.
+    fn read(&mut self, span: Span, usage: Usage) -> Result<Vec<u8>, Denied>;
 
     /// Checks `span`, and stores `bytes`, which has its length.
     fn write(&mut self, span: Span, usage: Usage, bytes: &[u8]) -> Result<(), Denied>;

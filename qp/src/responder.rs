@@ -271,8 +271,9 @@ fn aligned(span: Span, len: usize) -> Result<Span, Failure> {
 fn atomic(verb: Verb, packet: &DataPacket<'_>, host: &mut impl Host) -> Result<u64, Failure> {
     let [address, operand, compare] = [0, 12, 20].map(|at| u64::from_be_bytes(field(packet, at)));
     let span = Span { address, len: 8, key: u32::from_be_bytes(field(packet, 8)) };
-    let (mut bytes, denied) = ([0; 8], Status::RemoteAccess.denied());
-    host.read(span, Usage::RemoteAtomic, &mut bytes).map_err(&denied)?;
+    let denied = Status::RemoteAccess.denied();
+    let bytes = host.read(span, Usage::RemoteAtomic).map_err(&denied)?;
+    let bytes = bytes.try_into().expect("the host gives all of the span");
     let (span, found) = (aligned(span, 8)?, u64::from_ne_bytes(bytes));
     let new = if verb == Verb::FetchAdd {
         Some(found.wrapping_add(operand))

@@ -26,11 +26,10 @@ pub(crate) fn gather(
     offset: u32,
     len: u32,
 ) -> Result<Vec<u8>, Denied> {
-    let mut bytes = Vec::with_capacity(len as usize);
-    for part in parts(spans, offset, len) {
-        let start = bytes.len();
-        bytes.resize(start + part.len as usize, 0);
-        host.read(part, usage, &mut bytes[start..])?;
+    let mut pieces = parts(spans, offset, len).map(|part| host.read(part, usage));
+    let mut bytes = pieces.next().transpose()?.unwrap_or_default();
+    for piece in pieces {
+        bytes.extend(piece?);
     }
     Ok(bytes)
 }
@@ -57,6 +56,11 @@ impl Sink {
         bytes: &[u8],
         is_last: bool,
     ) -> Result<(), Denied> {
+        if self.len() == 0 && !is_last {
+            // Growing packet by packet would copy the bytes again.
+            let room: u64 = spans.iter().map(|span| u64::from(span.len)).sum();
+            self.waiting.reserve(room.min(BURST.into()) as usize);
+        }
         self.waiting.extend_from_slice(bytes);
         if is_last || self.waiting.len() >= BURST as usize {
             let mut rest = &self.waiting[..];

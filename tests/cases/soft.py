@@ -135,6 +135,11 @@ def a_receive_that_is_posted_to_a_failed_qp_is_flushed():
 
 
 @as_nobody
+def arming_a_cq_needs_no_call_and_loses_no_event():
+    soft("exec verbs_uses armed")
+
+
+@as_nobody
 def a_process_whose_first_thread_has_ended_can_register():
     soft("verbs_uses orphan")
 

@@ -1,6 +1,9 @@
 /* Uses of the software device that no stock program makes: verbs_uses CASE. */
 #include <infiniband/verbs.h>
+#include <poll.h>
 #include <pthread.h>
+#include <semaphore.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -128,6 +131,55 @@ static void drained(void) {
   CHECK(next_status() == IBV_WC_WR_FLUSH_ERR);
 }
 
+enum { RACES = 3000 };
+static sem_t may_post;
+
+static void *post_each_time(void *qp) {
+  struct ibv_mr *mr = region(4096);
+  for (int round = 0; round < RACES; round++) sem_wait(&may_post), post(qp, IBV_WR_RDMA_WRITE, mr, mr, 8, 8);
+  return NULL;
+}
+
+static int has_event(int milliseconds) {
+  if (poll(&(struct pollfd){cq->channel->fd, POLLIN, 0}, 1, milliseconds) != 1) return 0;
+  CHECK(!ibv_get_cq_event(cq->channel, &cq, &(void *){0}));
+  ibv_ack_cq_events(cq, 1);
+  return 1;
+}
+
+/* A completion that races with the arming of its CQ is either found by the next poll, or raises an event. */
+static void race_with_arming(void) {
+  pthread_t poster;
+  struct ibv_qp *qp = looped();
+  struct ibv_mr *mr = region(4096);
+  for (int is_armed = 1; is_armed >= 0; is_armed--) {
+    if (is_armed) CHECK(!ibv_req_notify_cq(cq, 0));
+    post(qp, IBV_WR_RDMA_WRITE, mr, mr, 8, 8);
+    CHECK(!next_status() && has_event(is_armed ? 20000 : 100) == is_armed);
+  }
+  CHECK(!pthread_create(&poster, NULL, post_each_time, qp));
+  for (int round = 0; round < RACES; round++) {
+    sem_post(&may_post);
+    for (volatile int spin = random() % 50000; spin; spin--) {}
+    while (CHECK(!ibv_req_notify_cq(cq, 0)), !ibv_poll_cq(cq, 1, &(struct ibv_wc){0})) CHECK(has_event(20000));
+    while (has_event(0)) {}
+  }
+  CHECK(!pthread_join(poster, NULL));
+}
+
+/* The first CQ is armed with no help from the server, and one beyond the last register by a call. */
+static void armed(void) {
+  struct ibv_comp_channel *channel = ibv_create_comp_channel(pd->context);
+  CHECK(cq = ibv_create_cq(pd->context, 4, NULL, channel, 0));
+  int status;
+  CHECK(!kill(getppid(), SIGSTOP));
+  if (fork() == 0) alarm(20), _exit(ibv_req_notify_cq(cq, 0));
+  CHECK(wait(&status) > 0 && !kill(getppid(), SIGCONT) && status == 0);
+  race_with_arming();
+  for (int at = 0; at < 4096; at++) CHECK(cq = ibv_create_cq(pd->context, 4, NULL, channel, 0));
+  race_with_arming();
+}
+
 static void *write_and_exit(void *first) {
   CHECK(!pthread_join(*(pthread_t *)first, NULL));
   struct ibv_mr *mr = region(4096);
@@ -144,7 +196,7 @@ static void orphan(void) {
 }
 
 int main(int count, char **words) {
-  static const struct { const char *name; void (*run)(void); } cases[] = {{"thousand", thousand}, {"gigabyte", gigabyte}, {"forked", forked}, {"scribble", scribble}, {"drained", drained}, {"orphan", orphan}};
+  static const struct { const char *name; void (*run)(void); } cases[] = {{"thousand", thousand}, {"gigabyte", gigabyte}, {"forked", forked}, {"scribble", scribble}, {"drained", drained}, {"orphan", orphan}, {"armed", armed}};
   struct ibv_context *context = ibv_open_device(*ibv_get_device_list(NULL));
   pd = ibv_alloc_pd(context), cq = ibv_create_cq(context, 4000, NULL, NULL, 0);
   for (size_t at = 0; count == 2 && at < sizeof cases / sizeof *cases; at++)

@@ -1,11 +1,12 @@
 //! The memory that the server shares with one program, and with the children that it forks.
 //!
 //! Every field is atomic, and any value is allowed in each, so neither side can harm the other
-//! through it. The server decides nothing by what it reads here. Pages that are never used cost nothing.
+//! through it. What the server reads here decides only when that program gets an event. Pages that are never used cost nothing.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, fence};
 
+use super::arming::Register;
 use super::{ChannelKey, Errno, Ticket};
 
 /// The size of the longest response of either device.
@@ -26,6 +27,7 @@ pub struct Area {
     /// One for each call that is under way. Further callers wait.
     pub slots: [Slot; SLOTS],
     answers: [Answers; 64],
+    pub(super) registers: [Register; 4096],
     /// The IDs, so that the shim can end them in order if the server dies.
     pub rows: [Row; MAX_IDS],
 }

@@ -2,14 +2,16 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
 
 use rustix::io::{Errno, Result};
 
 use super::Server;
 use super::clients::send;
 use crate::protocol::area::{Reply, Response};
-use crate::protocol::{ChannelKey, MAX_MESSAGE, Request, Role, Ticket};
+use crate::protocol::{ChannelKey, MAX_MESSAGE, Name, Request, Role, Ticket, Welcome};
 use crate::report;
+use crate::shared_memory::SharedArea;
 
 impl Server {
     /// Takes one message from a client. An error is the server's, and not the client's.
@@ -37,22 +39,35 @@ impl Server {
         Ok(())
     }
 
+    /// Answers a client's hello with its name and its area, or with why it is refused.
     fn welcome(&mut self, key: ChannelKey, hello: &[u8]) -> bool {
-        let Some(owner) = self.clients.get(key).map(|client| client.owner) else { return false };
-        let role = Role::of_hello(hello).ok_or(Errno::PROTO).and_then(|role| {
-            match (role, &mut self.verbs) {
-                (Role::Cm, _) => self.cm.open(key, owner),
-                (Role::Verbs, Some(verbs)) if owner.foreign_network.is_none() => {
-                    verbs
-                        .open(key, owner)
-                        .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::NOMEM))?;
-                }
-                (Role::Verbs, _) => return Err(Errno::NODEV),
-                (Role::Status, _) => {}
+        let opened = self.open(key, hello);
+        let Some(client) = self.clients.get(key) else { return false };
+        match opened {
+            Ok((name, area)) => {
+                send(&client.fd, &Welcome(Ok(name)).encode(), Some(area.file.as_fd())).is_ok()
             }
-            Ok(role)
-        });
-        self.clients.welcome(key, role).is_ok()
+            Err(error) => {
+                let errno = Errno::from_io_error(&error).unwrap_or(Errno::NOMEM);
+                let _ = send(&client.fd, &Welcome(Err(errno.raw_os_error())).encode(), None);
+                false
+            }
+        }
+    }
+
+    fn open(&mut self, key: ChannelKey, hello: &[u8]) -> io::Result<(Name, Rc<SharedArea>)> {
+        let owner = self.clients.get(key).ok_or(Errno::BADF)?.owner;
+        let role = Role::of_hello(hello).ok_or(Errno::PROTO)?;
+        let (name, area) = self.clients.admit(key, role)?;
+        match (role, &mut self.verbs) {
+            (Role::Cm, _) => self.cm.open(key, owner),
+            (Role::Verbs, Some(verbs)) if owner.foreign_network.is_none() => {
+                verbs.open(key, owner, Rc::clone(&area))?;
+            }
+            (Role::Verbs, _) => return Err(Errno::NODEV.into()),
+            (Role::Status, _) => {}
+        }
+        Ok((name, area))
     }
 
     fn carry_out(

@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
 use std::sync::atomic::Ordering::Release;
 
 use rustix::event::{Timespec, epoll};
@@ -85,7 +86,7 @@ impl Client {
 /// What the channels that one process has opened share.
 struct Program {
     number: u64,
-    area: SharedArea,
+    area: Rc<SharedArea>,
     rows: Rows,
     channels: usize,
 }
@@ -164,25 +165,25 @@ impl Clients {
         Ok(())
     }
 
-    /// Answers a client's hello with its `role`, or with why it is refused.
-    pub(super) fn welcome(&mut self, key: ChannelKey, role: Result<Role, Errno>) -> io::Result<()> {
+    /// Gives a client its `role`, and a share in its program's area.
+    pub(super) fn admit(
+        &mut self,
+        key: ChannelKey,
+        role: Role,
+    ) -> io::Result<(Name, Rc<SharedArea>)> {
         let client = self.all.get_mut(&key).expect("it has just spoken");
-        let role = role.inspect_err(|errno| {
-            _ = send(&client.fd, &Welcome(Err(errno.raw_os_error())).encode(), None)
-        })?;
         let program = match self.programs.entry(client.program()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Program {
                 number: random()?,
-                area: SharedArea::new()?,
+                area: SharedArea::new()?.into(),
                 rows: Rows::default(),
                 channels: 0,
             }),
         };
         program.channels += 1;
         client.role = Some(role);
-        let name = Name { role, area: program.number, channel: key };
-        Ok(send(&client.fd, &Welcome(Ok(name)).encode(), Some(program.area.file.as_fd()))?)
+        Ok((Name { role, area: program.number, channel: key }, Rc::clone(&program.area)))
     }
 
     pub(super) fn get(&mut self, key: ChannelKey) -> Option<&mut Client> {

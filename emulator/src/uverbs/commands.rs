@@ -17,7 +17,7 @@ use super::abi::{
     require,
 };
 use super::attributes::{CAPABILITIES, device_attributes, port_attributes};
-use super::cq::{Arming, Cq};
+use super::cq::{Claim, Cq};
 use super::domain::Domain;
 use super::event_pipe::{ASYNC_RECORD, COMPLETION_RECORD, EventPipe, EventSource};
 use super::queue_pair::QueuePair;
@@ -25,6 +25,7 @@ use super::receive_queue::ReceiveQueue;
 use super::transitions::path_of;
 use super::{Context, Description, Network, Verbs};
 use crate::protocol::ChannelKey;
+use crate::protocol::arming::Arming;
 use crate::ucma::abi::response::AhAttr;
 
 /// What a command gives back.
@@ -269,7 +270,8 @@ impl Context {
                     .then(|| named.map(|it| it.source(name)).ok_or(Errno::BADF))
                     .transpose()?;
                 let events = self.events_of(name)?;
-                let cq = Cq::new(&mut self.rings, capacity, channel, events)?;
+                let claim = Claim::new(&self.area, self.key, self.cqs.vacant_key() as u32);
+                let cq = Cq::new(&mut self.rings, capacity, channel, events, claim)?;
                 let (capacity, map) = (cq.ring.borrow().capacity(), cq.ring.borrow().map_info());
                 let extension: &[u32] = if code == CREATE_CQ_EX { &[0, 16] } else { &[] };
                 respond![[self.cqs.insert(cq.into()) as u32, capacity], extension, map]
@@ -282,7 +284,7 @@ impl Context {
             }
             DESTROY_CQ => respond![take_unused(&mut self.cqs, handle)?.retire()],
             REQ_NOTIFY_CQ => {
-                self.cq(handle)?.arm(if argument == 0 { Arming::Any } else { Arming::Solicited });
+                self.cq(handle)?.arm(Arming::requested(argument));
                 Outcome::default()
             }
             _ => return Err(Errno::OPNOTSUPP),

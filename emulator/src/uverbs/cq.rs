@@ -1,6 +1,7 @@
 //! A completion queue.
 
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 
 use rdma_cep::Qpn;
 use rdma_qp::{Completion, Extra, Status};
@@ -10,18 +11,37 @@ use zerocopy::FromZeros;
 use super::abi::{MAX_COMPLETIONS, WorkCompletion, event, require};
 use super::event_pipe::EventSource;
 use super::ring::{Ring, RingFile};
+use crate::protocol::ChannelKey;
+use crate::protocol::arming::{Arming, Register};
+use crate::shared_memory::SharedArea;
 
 /// `enum ibv_wc_flags`.
 const WITH_GRH: u32 = 1;
 const WITH_IMMEDIATE: u32 = 2;
 const WITH_INVALIDATE: u32 = 8;
 
-/// Which completion raises the next event on the channel.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Arming {
-    None,
-    Solicited,
-    Any,
+/// A CQ's claim to a register in its program's area.
+pub(super) struct Claim {
+    area: Rc<SharedArea>,
+    channel: ChannelKey,
+    handle: u32,
+}
+
+impl Claim {
+    pub(super) fn new(area: &Rc<SharedArea>, channel: ChannelKey, handle: u32) -> Self {
+        area.get().claim_register(channel, handle);
+        Self { area: Rc::clone(area), channel, handle }
+    }
+
+    fn register(&self) -> Option<&Register> {
+        self.area.get().register(self.channel, self.handle)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.register().into_iter().for_each(Register::release);
+    }
 }
 
 pub(super) struct Cq {
@@ -29,6 +49,7 @@ pub(super) struct Cq {
     channel: Option<EventSource>,
     events: EventSource,
     arming: Cell<Arming>,
+    claim: Claim,
 }
 
 fn ring(rings: &mut RingFile, capacity: u32) -> Result<Ring> {
@@ -42,12 +63,14 @@ impl Cq {
         capacity: u32,
         channel: Option<EventSource>,
         events: EventSource,
+        claim: Claim,
     ) -> Result<Self> {
         Ok(Self {
             ring: ring(rings, capacity)?.into(),
             channel,
             events,
             arming: Cell::new(Arming::None),
+            claim,
         })
     }
 
@@ -85,7 +108,15 @@ impl Cq {
             port: 1,
             ..WorkCompletion::new_zeroed()
         };
-        if !self.ring.borrow_mut().push(&entry) {
+        let add = || self.ring.borrow_mut().push(&entry);
+        let has_room = match self.claim.register() {
+            Some(register) => register.hold(|arming| {
+                self.arm(arming);
+                add()
+            }),
+            None => add(),
+        };
+        if !has_room {
             tracing::warn!("QP {qpn}: a completion is lost, since its CQ is full");
             return self.events.raise(event::CQ_ERROR);
         }

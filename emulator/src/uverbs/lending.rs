@@ -1,7 +1,6 @@
 //! What a QP runs on: its program's memory and queues, and the network.
 
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 use rdma_qp::{Bind, Completion, Denied, Host, Outgoing, Receive, Span, Status, Usage};
@@ -57,15 +56,15 @@ impl<N: Network> Host for Lending<'_, N> {
         self.queues.domain.has_region(key)
     }
 
-    fn read(&mut self, span: Span, usage: Usage, bytes: &mut [u8]) -> Result<(), Denied> {
+    fn read(&mut self, span: Span, usage: Usage) -> Result<Vec<u8>, Denied> {
         self.inject_refusal(usage == Usage::RemoteAtomic)?;
         let (memory, address) = self.reach(span, usage)?;
-        memory.file.read_exact_at(bytes, address).map_err(|error| unreachable_memory(span, &error))
+        memory.read(address, span.len as usize).map_err(|error| unreachable_memory(span, &error))
     }
 
     fn write(&mut self, span: Span, usage: Usage, bytes: &[u8]) -> Result<(), Denied> {
         let (memory, address) = self.reach(span, usage)?;
-        memory.file.write_all_at(bytes, address).map_err(|error| unreachable_memory(span, &error))
+        memory.write(address, bytes).map_err(|error| unreachable_memory(span, &error))
     }
 
     fn invalidate(&mut self, key: u32) -> Result<(), Denied> {

@@ -2,17 +2,36 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::rc::{Rc, Weak};
 
+use rustix::buffer::spare_capacity;
 use rustix::fs::{PROC_SUPER_MAGIC, fstat, fstatfs};
 use rustix::io::{Errno, Result};
 
 use super::allowance::{Allowances, Charge};
 
 pub(super) struct ProcessMemory {
-    pub(super) file: File,
+    file: File,
     _descriptor: Charge,
+}
+
+impl ProcessMemory {
+    pub(super) fn read(&self, address: u64, len: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(len);
+        // A read stops short only at a page that is not mapped, or once the program has ended.
+        if rustix::io::pread(&self.file, spare_capacity(&mut bytes), address)? < len {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        bytes.truncate(len);
+        Ok(bytes)
+    }
+
+    pub(super) fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(bytes, address)
+    }
 }
 
 /// The processes that have regions in one context, which after a `fork` can be several.
