@@ -213,6 +213,7 @@ def a_fault_that_never_fires_is_reported_and_a_wrong_one_is_named():
         "fault drop:req@2 never fired: req came up 1 time\n"
         in soft("planted", "--fault", "drop:req@2").stderr
     )
+    assert "did nothing" in soft("verbs_uses orphan", "--fault", "disconnect:data@1").stderr
     mistakes = {
         "run --soft --fault lose:req true": "use drop, duplicate",
         "run --soft --fault drop:addr true": "use one of req, rep",
@@ -270,6 +271,8 @@ def the_sound_twin_survives_everything():
     assert len(actions) == 8 and {0, 1} <= {run["status"] for run in runs}
     for command, words in ("false", "fails with no fault"), ("true", "nothing can fail"):
         assert words in kit.cepctl("faults", command).stderr
+    hidden = f"rping -s & {LISTENING}; kill -ABRT $!; wait; true"
+    assert "with SIGABRT in rping (pid " in kit.cepctl("faults", "--", "sh", "-c", hidden).stderr
 
 
 @as_nobody

@@ -25,12 +25,21 @@ const ACTIONS: [Action; 9] = [
 /// If even one step of each is too much, the faults are thinned out evenly.
 pub(super) fn plan(counts: &BTreeMap<Subject, u64>, budget: usize) -> (Vec<Rule>, u64) {
     let mut faults = Vec::new();
+    // QPs that were connected by other means have no ID to disconnect, or to tell of an address.
+    let has_connection = counts.contains_key(&Subject::Message(Kind::Req));
     for (&subject, &count) in counts.iter().filter(|(subject, _)| **subject != Subject::AnyMessage)
     {
-        let is_of_req =
-            |action: &Action| *action != ACTIONS[2] || subject == Subject::Message(Kind::Req);
+        let can_happen = |action: &Action| match action {
+            Action::Reject(RejectReason::INVALID_SERVICE_ID) => {
+                subject == Subject::Message(Kind::Req)
+            }
+            Action::Disconnect | Action::ChangeAddress => {
+                has_connection || subject != Subject::Data
+            }
+            _ => true,
+        };
         for action in
-            ACTIONS.into_iter().filter(|action| action.suits(subject) && is_of_req(action))
+            ACTIONS.into_iter().filter(|action| action.suits(subject) && can_happen(action))
         {
             faults.push((Rule { action, subject, when: When::Nth(1) }, count));
             // One lost packet is only repeated. It takes the loss of all to cause a timeout.
@@ -68,6 +77,16 @@ mod tests {
             ["fail:addr@1", "fail:addr@2", "fail:access@1", "fail:access@501", "fail:access@1001"]
         );
         assert_eq!(all, 1003);
+    }
+
+    #[test]
+    fn only_data_on_a_connection_is_disconnected() {
+        let disconnects = |subjects: &[Subject]| {
+            let (rules, _) = plan(&subjects.iter().map(|subject| (*subject, 1)).collect(), 99);
+            rules.iter().any(|rule| rule.action == Action::Disconnect)
+        };
+        assert!(disconnects(&[Subject::Data, Subject::Message(Kind::Req)]));
+        assert!(!disconnects(&[Subject::Data]));
     }
 
     #[test]

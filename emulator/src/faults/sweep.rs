@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{bail, ensure};
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signal_hook::low_level::signal_name;
 
 use super::descendants::Descendants;
 use super::{Faults, Rule, Subject, plan};
@@ -110,7 +111,7 @@ impl Sweep {
         budget: usize,
     ) -> anyhow::Result<(Duration, Vec<Rule>, u64)> {
         let faults = Faults::new(&[], 0);
-        let Run { ending, output, time, .. } = self.run_with(&faults, timeout)?;
+        let Run { ending, suspects, output, time, .. } = self.run_with(&faults, timeout)?;
         match ending {
             Ending::Survived(status) if status.success() => {}
             Ending::Survived(status) => {
@@ -119,8 +120,17 @@ impl Sweep {
             Ending::Hung => bail!(
                 "the command does not end in {timeout:?} with no fault: make it end, or raise --timeout\n{output}"
             ),
-            Ending::Crashed(_) => {
-                bail!("the command crashes with no fault: mend that first\n{output}")
+            // A shell or a parent process may have hidden this from the output.
+            Ending::Crashed(signal) => {
+                let who = suspects
+                    .iter()
+                    .map(|it| format!("{} (pid {})", it.name.escape_debug(), it.pid));
+                bail!(
+                    "the command crashes with no fault, with {} in {}: mend that first\n{output}",
+                    signal_name(signal).unwrap_or("a signal"),
+                    who.reduce(|all, one| format!("{all}, {one}"))
+                        .unwrap_or("its own process".into())
+                )
             }
         }
         let counts = faults.counts();

@@ -12,6 +12,10 @@ impl Server {
     pub(super) fn strike_at_moments(&mut self) {
         for (action, qpn) in std::mem::take(&mut self.cm.host.fabric.strikes) {
             let entry = self.cm.connection_of(qpn).and_then(|key| self.cm.entries(key).next());
+            if entry.is_none() && action != Action::RemoveDevice {
+                let words = format!("the fault did nothing, since the CM did not connect QP {qpn}");
+                self.log.push(LogEntry::Warning(words));
+            }
             self.strike(action, entry.as_ref());
         }
         for (milestone, entry) in self.cm.take_milestones() {

@@ -22,7 +22,7 @@ pub(crate) fn run(args: &RunArgs) -> anyhow::Result<()> {
     let private = Private::start(&args.command, settings, |_| {})?;
     file.map(OutputFile::keep).transpose()?;
     let status = private.serve(|entry| {
-        if let LogEntry::Fault(_) = entry {
+        if let LogEntry::Fault(_) | LogEntry::Warning(_) = entry {
             crate::complain(entry);
         }
     })?;
