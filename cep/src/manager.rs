@@ -16,6 +16,10 @@
 //! | [`reserve`] | Tables that never grow, and tables that shrink |
 //! | [`shutdown`] | Closing everything, a batch at a time |
 //! | [`tables`] | The containers, each with its invariant |
+//!
+//! The `inline` attributes are set by two measurements: the instructions of a cycle, and the depth
+//! of the firmware's stack. `always` saves copying a large value, and `never` keeps a rare or
+//! stack-hungry path out of its caller's frame.
 
 mod addresses;
 mod admit;

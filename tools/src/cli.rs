@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, value_parser};
 use rdma_cep::mad::{Kind, PKey, RetryCount, ServiceLevel};
 use rdma_cep::transport::Mac;
 use rdma_cep::{Qpn, SocketCm};
@@ -136,6 +136,14 @@ pub(crate) struct CardArgs {
     pub(crate) gateway: Option<IpAddr>,
 }
 
+/// When an unanswered message is sent again.
+#[derive(Debug, Args)]
+pub(crate) struct RepeatArgs {
+    /// Repeat only at the protocol's interval, for a peer that takes an early repeat for a stale connection
+    #[arg(long = "no-early-repeats", action = ArgAction::SetFalse)]
+    pub(crate) are_early: bool,
+}
+
 /// What `listen` and `connect` share.
 #[derive(Debug, Args)]
 pub(crate) struct OfferArgs {
@@ -154,9 +162,8 @@ pub(crate) struct OfferArgs {
     /// Probe each connected peer this often, as in 1s, and disconnect if it stops answering
     #[arg(long, value_name = "TIME", value_parser = parse_keepalive)]
     pub(crate) keepalive: Option<Duration>,
-    /// Repeat only at the protocol's interval, for a peer that takes an early repeat for a stale connection
-    #[arg(long)]
-    pub(crate) no_early_repeats: bool,
+    #[command(flatten)]
+    pub(crate) repeats: RepeatArgs,
     /// Run this with JSON on its input before each REP or RTU, and after each connection's end
     #[arg(long, value_name = "PROGRAM", value_parser = Program::find)]
     pub(crate) exec: Option<Program>,
@@ -252,9 +259,8 @@ pub(crate) struct BenchArgs {
     /// The local address
     #[arg(long, value_name = "ADDR", value_parser = parse_ip)]
     pub(crate) from: Option<IpAddr>,
-    /// Repeat only at the protocol's interval
-    #[arg(long)]
-    pub(crate) no_early_repeats: bool,
+    #[command(flatten)]
+    pub(crate) repeats: RepeatArgs,
     #[command(flatten)]
     pub(crate) link: LinkArgs,
     /// Print one JSON object

@@ -32,7 +32,7 @@ pub(crate) async fn run(args: ServeArgs) -> anyhow::Result<()> {
     let settings = Settings {
         ports,
         default_tos: args.tos,
-        repeats_early: !args.no_early_repeats,
+        repeats_early: args.repeats.are_early,
         recording,
         faults: faults.clone(),
         time_scale,

@@ -9,9 +9,8 @@ use crate::connection::machine::Outgoing;
 use crate::connection::machine::receive::Received;
 use crate::connection::record::Copies;
 use crate::values::cid::Slot;
-use crate::{Counter, Instant, State};
+use crate::{Config, Counter, Instant, State};
 
-const MAX_EARLY_COPIES: u8 = 4;
 /// Each copy leaves when the message has waited this many times as long as at the last.
 const BACKOFF: u32 = 4;
 
@@ -44,7 +43,7 @@ impl Manager {
     fn early_or(&mut self, slot: Slot, early: Instant, copies: u8, ordinary: Instant) -> Instant {
         let times = &mut self.ceps[slot].cep.times;
         let is_worth_it = early + early.duration_since(times.sent_at) <= ordinary;
-        if is_worth_it && copies < MAX_EARLY_COPIES && self.closes_at.is_none() {
+        if is_worth_it && copies < Config::MAX_EARLY_REPEATS && self.closes_at.is_none() {
             times.copies = Copies::Early(copies);
             return early;
         }

@@ -23,6 +23,7 @@ impl Entropy {
         siphash(self.secret, [self.draws])
     }
 
+    /// One hash serves two of these draws, which halves the cost of the most frequent ones.
     pub(crate) fn draw_half(&mut self) -> u32 {
         self.spare.take().unwrap_or_else(|| {
             let both = self.draw();

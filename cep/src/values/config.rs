@@ -75,6 +75,9 @@ pub struct Config {
 }
 
 impl Config {
+    /// The most copies of one message that [`repeats_early`](Self::repeats_early) adds.
+    pub const MAX_EARLY_REPEATS: u8 = 4;
+
     /// How long the keepalive waits for the answer to one probe, if it probes every `interval`.
     pub(crate) fn probe_timeout(&self, interval: Duration) -> Duration {
         (interval / 2).min(self.response_timeout.duration())

@@ -1,19 +1,19 @@
 //! How a connection ended, and why, in plain words.
 
 mod capture;
+mod request;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use rdma_cep::mad::{Kind, MraSubject, RejSubject, RejectReason, SidrStatus};
+use rdma_cep::Config;
+use rdma_cep::mad::{Kind, RejSubject, RejectReason, SidrStatus};
 
 use super::finding::{FINDINGS, Finding};
 use super::story::{Gist, Step, Story};
 use crate::output::text;
 
 const LATE: Duration = Duration::from_secs(1);
-/// So many repeats may be under way when their answer leaves.
-const MAX_EARLY_REPEATS: usize = 4;
 
 pub(super) struct Diagnosis {
     pub(super) outcome: &'static str,
@@ -129,82 +129,6 @@ impl Story {
             _ if has(Kind::Rep) => "half_open",
             _ if self.request.is_some() => "unanswered",
             _ => "unknown",
-        }
-    }
-
-    fn diagnose_request(&self, diagnosis: &mut Diagnosis) {
-        let Some(kind) = self.request.as_ref().map(|request| request.kind()) else {
-            let words = match self.steps.iter().all(|step| step.kind.is_none()) {
-                true => {
-                    "The capture has only its data: it began too late, or the QPs were connected with no CM."
-                }
-                false => "Its request is not in the capture, which began too late or missed it.",
-            };
-            return diagnosis.add("no_request", words);
-        };
-        let sent =
-            text::count(self.steps.iter().filter(|step| step.kind == Some(kind)).count(), "time");
-        let answer = [Kind::Rep, Kind::Rej, Kind::SidrRep]
-            .into_iter()
-            .find_map(|kind| self.all(kind).find(|step| !step.from_active));
-        let is_before_answer =
-            |step: &&Step| answer.is_none_or(|it| self.position(step) < self.position(it));
-        let mra = self.all(Kind::Mra).filter(is_before_answer).find_map(|step| {
-            if let Gist::Mra(MraSubject::REQ, time) = step.gist { Some(time) } else { None }
-        });
-        let went_on = self.steps.iter().any(|step| {
-            step.from_active && matches!(step.kind, None | Some(Kind::Rtu | Kind::Dreq))
-        });
-        let is_repeated = self.steps.iter().any(|step| step.repeat && step.kind == Some(kind));
-        let early = self.early_repeat(kind);
-        if answer.is_none() && mra.is_none() && !went_on {
-            diagnosis.findings.extend(
-                self.network
-                    .causes_of_silence(self.ends)
-                    .into_iter()
-                    .filter(|it| is_repeated || it.name == "wrong_mac"),
-            );
-            diagnosis.findings.extend(self.reuses_id_of.map(|old| Finding { name: "reused_comm_id", words: format!(
-                "Its comm ID is that of connection {old}, which the passive side still holds, and so takes this request for a repeat. A board must choose new comm IDs after a reboot."
-            ) }));
-        } else if is_repeated && !went_on {
-            diagnosis.findings.extend(self.network.causes_of_lost_answer());
-        }
-        let has_cause = diagnosis.findings.iter().any(|it| it.name != "vlan_priority");
-        match (answer, mra) {
-            (Some(step), Some(_)) if early.is_some() && step.time < LATE => {
-                diagnosis.notes.push(format!("The {kind} was repeated early, and drew an MRA, which is no fault."));
-            }
-            (None, None) if went_on => diagnosis.notes.push("The capture has missed the REP.".into()),
-            (None, None) if has_cause => diagnosis.add("no_answer", format!("The {kind} was sent {sent} and got no answer.")),
-            (_, Some(asked)) => {
-                let came = answer.map_or("No answer followed".into(), |step| format!("It answered after {}", text::time(step.time)));
-                let words = format!("The listener was slow: its CM asked for {} more with an MRA. {came}.", text::time(asked));
-                diagnosis.add("slow_listener", words);
-            }
-            (None, None) if !self.steps.iter().any(|step| step.repeat) && self.rejection().is_none() => diagnosis.add("no_answer", format!(
-                "The capture has no answer to the {kind}, and no repeat of it, so it may only have ended too soon."
-            )),
-            (None, None) => diagnosis.add("no_answer", format!(
-                "The {kind} was sent {sent} and got no answer: it did not reach a CM, the CM dropped it, or the backlog was full. Or the capture has only this direction."
-            )),
-            (Some(_), None) if early.is_some() => diagnosis.notes.push(format!(
-                "The {kind} was repeated early, after {}. That is no fault: it or its answer was lost, or only slower than usual.",
-                text::time(early.unwrap_or_default())
-            )),
-            (Some(_), None) if self.all(kind).any(|step| step.repeat) => {
-                diagnosis.add("repeated_request", format!("The {kind} was sent {sent}: it or its answer was lost or late."));
-            }
-            (Some(_), None) => {}
-        }
-        match answer.map(|step| step.gist) {
-            Some(Gist::Lookup(SidrStatus::UNSUPPORTED_SERVICE)) => {
-                diagnosis.add("no_listener", "There is no listener for this datagram service.");
-            }
-            Some(Gist::Lookup(status)) if status != SidrStatus::SUCCESS => {
-                diagnosis.add("refused", format!("The look-up was refused with status {status}."));
-            }
-            _ => {}
         }
     }
 
@@ -339,7 +263,8 @@ impl Story {
             let is_needless =
                 |copy: &&&Step| drep.is_some_and(|it| self.position(it) < self.position(copy));
             match drep.map(|drep| drep.time.saturating_sub(dreq.time)) {
-                Some(_) if copies.iter().filter(is_needless).count() > MAX_EARLY_REPEATS => diagnosis.add("lost_drep", format!(
+                // All the early repeats may be under way when their answer leaves.
+                Some(_) if copies.iter().filter(is_needless).count() > Config::MAX_EARLY_REPEATS.into() => diagnosis.add("lost_drep", format!(
                     "The {} side's DREQ was answered, yet sent {sent} times: the DREPs are being lost, or that side drops them.",
                     side(dreq)
                 )),

@@ -17,6 +17,12 @@ pub(crate) struct Rung {
     pub(crate) troubled: bool,
 }
 
+impl Rung {
+    fn time_text(&self) -> String {
+        self.time.map(text::time).unwrap_or_default()
+    }
+}
+
 /// The messages of one connection.
 #[derive(Debug)]
 pub struct Ladder {
@@ -37,12 +43,8 @@ impl Ladder {
         for rung in &self.rungs {
             let shaft = format!("{:-^1$}", format!(" {} ", rung.label), width - 1);
             let arrow = if rung.rightward { format!("{shaft}>") } else { format!("<{shaft}") };
-            let line = format!(
-                "{:>7} {:>10}  |{arrow}|  {}",
-                rung.frame,
-                rung.time.map(text::time).unwrap_or_default(),
-                rung.detail
-            );
+            let line =
+                format!("{:>7} {:>10}  |{arrow}|  {}", rung.frame, rung.time_text(), rung.detail);
             writeln!(output, "{}", line.trim_end())?;
         }
         self.notes.iter().try_for_each(|note| writeln!(output, "  {note}"))
@@ -128,13 +130,7 @@ impl Page {
             )?;
             self.text((LEFT + RIGHT) / 2, y - 5, colour, CENTRED, &rung.label)?;
             self.text(MARGIN, y + 4, FAINT, "", &format!("#{}", rung.frame))?;
-            self.text(
-                LEFT - 14,
-                y + 4,
-                FAINT,
-                r#" text-anchor="end""#,
-                &rung.time.map(text::time).unwrap_or_default(),
-            )?;
+            self.text(LEFT - 14, y + 4, FAINT, r#" text-anchor="end""#, &rung.time_text())?;
             self.text(RIGHT + 14, y + 4, FAINT, "", &rung.detail)?;
         }
         self.y = bottom + 4;

@@ -9,7 +9,7 @@ use clap::Args;
 use rdma_cep_emulator::faults::{Faults, Rule};
 use rdma_cep_emulator::protocol::{DEFAULT_SOCKET, SOCKET_VARIABLE};
 
-use super::{LinkArgs, parse_address, parse_ip, parse_timeout};
+use super::{LinkArgs, RepeatArgs, parse_address, parse_ip, parse_timeout};
 
 #[derive(Debug, Args)]
 pub(crate) struct ServerArgs {
@@ -32,9 +32,8 @@ pub(crate) struct ServeArgs {
     /// The type of service, or traffic class, of a RoCE connection whose program sets none
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub(crate) tos: u8,
-    /// Repeat only at the protocol's interval, for a peer that takes an early repeat for a stale connection
-    #[arg(long)]
-    pub(crate) no_early_repeats: bool,
+    #[command(flatten)]
+    pub(crate) repeats: RepeatArgs,
     #[command(flatten)]
     pub(crate) link: LinkArgs,
     #[command(flatten)]

@@ -33,7 +33,7 @@ pub(crate) fn run(args: &BenchArgs) -> anyhow::Result<()> {
     let cycles = args.cycles.unwrap_or(if in_process_udp { 1_000_000 } else { 10_000 });
     let mut config = Config::default();
     config.window = window;
-    config.repeats_early = !args.no_early_repeats;
+    config.repeats_early = args.repeats.are_early;
     config.backlog = config.backlog.max(2 * window);
     config.max_half_open = config.max_half_open.max(2 * window);
     config.max_queued_datagrams = config.max_queued_datagrams.max(4 * window);

@@ -45,7 +45,7 @@ pub(crate) async fn run(args: ConnectArgs) -> anyhow::Result<()> {
         link::open_provider(&args.offer, side, &mut recording)?;
     let mut config = Config::default();
     config.max_wait = config.max_wait.max(args.timeout.unwrap_or_default());
-    (config.keepalive, config.repeats_early) = (args.offer.keepalive, !args.offer.no_early_repeats);
+    (config.keepalive, config.repeats_early) = (args.offer.keepalive, args.offer.repeats.are_early);
     let (endpoint, report) = (Endpoint::on_tokio(provider, config)?, Report::new(args.offer.json));
     let exec = (args.offer.exec.clone()).map(|program| Exec {
         program,

@@ -198,7 +198,7 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
     let pdata = args.offer.pdata(kind, kind.pdata_len())?;
     let mut config = Config::default();
     config.backlog = args.backlog.map_or(config.backlog, |backlog| backlog as usize);
-    (config.keepalive, config.repeats_early) = (args.offer.keepalive, !args.offer.no_early_repeats);
+    (config.keepalive, config.repeats_early) = (args.offer.keepalive, args.offer.repeats.are_early);
     let (side, mut recording) = (Side::Listening(args.address), Recording::default());
     config.read_depth = args.offer.qp.initiator_depth.max(args.offer.qp.responder_resources);
     let Opened { provider, neighbours, .. } =
