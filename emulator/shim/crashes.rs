@@ -2,6 +2,7 @@
 //! test runner above it would hide that.
 //!
 //! Our handler stands in for the default action, also when a program's own handler restores that.
+//! Some libraries install a handler that prints a backtrace and exits, which is noted at the exit.
 
 use std::ffi::{CString, c_int};
 use std::io::Write;
@@ -26,6 +27,7 @@ pub(crate) fn watch_if_asked() {
         return;
     };
     LOG.get_or_init(|| path);
+    sys::atexit(before_exit);
     for number in SIGNALS {
         let mut current = [DEFAULT; 64];
         // SAFETY: the buffer is larger than the structure, and the handler is ours.
@@ -45,12 +47,25 @@ pub(crate) fn in_place_of(number: c_int, handler: usize) -> usize {
     if is_watched { on_crash as extern "C" fn(c_int) as usize } else { handler }
 }
 
-extern "C" fn on_crash(number: c_int) {
+/// A signal is blocked while its handler runs. A thread that blocks signals for other reasons
+/// blocks all of these, or none.
+pub(crate) extern "C" fn before_exit() {
+    let mut blocked = SIGNALS.into_iter().filter(|&it| LOG.get().is_some() && sys::is_blocked(it));
+    if let (Some(number), None) = (blocked.next(), blocked.next()) {
+        note(number);
+    }
+}
+
+fn note(number: c_int) {
     if let Some(mut log) =
         LOG.get().filter(|_| channel::is_in_use()).and_then(|path| sys::open_to_append(path))
     {
         let _ = log.write([std::process::id().to_ne_bytes(), number.to_ne_bytes()].as_flattened());
     }
+}
+
+extern "C" fn on_crash(number: c_int) {
+    note(number);
     let handler = DEFAULT;
     // SAFETY: this restores the default action.
     let _: isize = unsafe { next!(signal(number: c_int, handler: usize) -> isize) };

@@ -163,6 +163,13 @@ unsafe extern "C" fn sigaction(number: c_int, new: *const usize, old: *mut usize
     }
 }
 
+/// It ends through the function's other name, since `dlsym` is unsafe where this is called.
+#[unsafe(no_mangle)]
+extern "C" fn _exit(status: c_int) -> ! {
+    crashes::before_exit();
+    sys::_Exit(status)
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
     if let Err(errno) = discovery::allow_socket(domain, protocol) {

@@ -51,6 +51,10 @@ struct UnixAddress(u16, [u8; 108]);
 #[repr(C)]
 struct PollFd(c_int, i16, i16);
 
+/// `sigset_t`.
+#[repr(C)]
+struct SignalSet([u64; 16]);
+
 #[repr(C)]
 struct Part(*const u8, usize);
 
@@ -111,6 +115,10 @@ impl Message {
 unsafe extern "C" {
     safe fn __errno_location() -> *mut c_int;
     pub(crate) safe fn raise(signal: c_int) -> c_int;
+    pub(crate) safe fn atexit(function: extern "C" fn()) -> c_int;
+    pub(crate) safe fn _Exit(status: c_int) -> !;
+    safe fn pthread_sigmask(how: c_int, new: Option<&SignalSet>, old: &mut SignalSet) -> c_int;
+    safe fn sigismember(set: &SignalSet, signal: c_int) -> c_int;
     safe fn geteuid() -> u32;
     safe fn kill(pid: u32, signal: c_int) -> c_int;
     safe fn socketpair(domain: c_int, kind: c_int, protocol: c_int, fds: &mut [c_int; 2]) -> c_int;
@@ -390,4 +398,10 @@ pub(crate) unsafe fn bytes_at<'a>(address: u64, len: usize) -> &'a [u8] {
         // SAFETY: the caller promises the bytes.
         _ => unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address as usize), len) },
     }
+}
+
+/// Whether this thread has `signal` blocked.
+pub(crate) fn is_blocked(signal: c_int) -> bool {
+    let mut set = SignalSet([0; 16]);
+    pthread_sigmask(0, None, &mut set) == 0 && sigismember(&set, signal) == 1
 }
