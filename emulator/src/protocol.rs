@@ -22,7 +22,7 @@ pub mod arming;
 pub mod caller;
 
 /// Both sides come from one build of `cepctl`, unless it was upgraded under a running server.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 /// The variable that names the server's socket.
 pub const SOCKET_VARIABLE: &str = "CEPCTL_SOCKET";
 /// The variable that is set when the server is also the verbs device.

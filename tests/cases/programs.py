@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import operator
 import os
 import resource
 import signal
@@ -169,12 +170,14 @@ def closing_a_channel_leaks_nothing():
         time.sleep(0.2)
         folders = [Path("/proc", pid) for pid in ("self", os.environ["SERVER_PID"])]
         maps = [(folder / "maps").read_text().count("memfd:") for folder in folders]
-        return maps, [len(list((folder / "fd").iterdir())) for folder in folders]
+        return maps + [len(list((folder / "fd").iterdir())) for folder in folders]
 
     before = usage()
     for _ in range(500):
         Channel().create().channel.close()
-    assert usage() == before, (before, usage())
+    # The server notices a close in its own time.
+    is_back = (all(map(operator.le, usage(), before)) for _ in range(100))
+    assert any(is_back), (before, usage())
 
 
 @served

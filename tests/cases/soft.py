@@ -53,7 +53,7 @@ def soft(script, *options, status=0):
 
 @as_nobody
 def the_stock_programs_pass():
-    output = soft("PAUSE=1 stock-programs both 192.0.2.1", "--pcap", "a.pcap").stdout
+    output = soft("stock-programs both 192.0.2.1", "--pcap", "a.pcap").stdout
     assert output.count(": exit 0") == 2 * 18, output
     summary = kit.objects(kit.cepctl("explain", "--json", "a.pcap").stdout)[0]
     assert summary["sound_qp_pairs"] > 3 and set(summary["findings"]) <= {"crossed_dreqs"}, summary
@@ -94,21 +94,23 @@ def run_passes_on_signals_and_serves_until_the_command_ends():
 @as_nobody
 def status_lists_qps_and_a_killed_program_leaves_nothing():
     usage = "echo $(ls /proc/$PPID/fd | wc -l) $(grep -c memfd: /proc/$PPID/maps)"
-    script = f"""{usage}; rping -s & s=$!; {LISTENING}; rping -c -a 127.0.0.1 & c=$!
+    # A question leaves a descriptor and an area behind for a moment, so the baseline has no area.
+    script = f"""cepctl status; while grep -q memfd: /proc/$PPID/maps; do :; done; sleep 0.1; before=$({usage})
+        rping -s & s=$!; {LISTENING}; rping -c -a 127.0.0.1 & c=$!
         until [ $(cepctl status | grep -c rts) = 2 ]; do :; done; cepctl status --json >qps
-        kill -9 $s $c; wait; until [ -z "$(cepctl status --json)" ]; do :; done; sleep 0.2; {usage}"""
-    before, after = soft("sleep 0.2; " + script).stdout.splitlines()
+        kill -9 $s $c; wait; until [ -z "$(cepctl status --json)" ]; do :; done
+        for _ in $(seq 200); do [ "$({usage})" = "$before" ] && exit; sleep 0.1; done; echo $before; {usage}; false"""
+    soft(script)
     one, other = (row for row in kit.objects(Path("qps").read_text()) if "qpn" in row)
-    assert (one["qpn"], one["process"], before) == (other["remote_qpn"], "rping", after)
+    assert (one["qpn"], one["process"]) == (other["remote_qpn"], "rping")
 
 
 @as_nobody
 def an_idle_device_sleeps():
     wakeups = "grep ^voluntary /proc/$PPID/status"
-    before, after = soft(
-        f"rping -s & {LISTENING}; sleep 0.3; {wakeups}; sleep 2; {wakeups}; kill $!"
-    ).stdout.splitlines()
-    assert before == after
+    # The first samples may catch the end of the server's work, but a timer would wake it between all of them.
+    is_asleep = f'old=$({wakeups}); sleep 2; [ "$old" = "$({wakeups})" ]'
+    soft(f"rping -s & {LISTENING}; for _ in 1 2 3; do sleep 0.3; {is_asleep} && kill $! && exit; done; kill $!; false")
 
 
 @as_nobody
@@ -284,6 +286,12 @@ def a_sweep_names_every_process_that_crashed_by_the_events_that_it_saw():
     assert ["ADDR_RESOLVED", "ROUTE_RESOLVED", "ESTABLISHED", "DEVICE_REMOVAL"] in events[
         "remove-device:established@2"
     ], events
+
+
+@as_nobody
+def a_crash_counts_though_its_handler_exits():
+    for case, words in ("hidden_abort", "SIGABRT"), ("hidden_segv", "SIGSEGV"), ("masked", "nothing can fail"):
+        assert words in kit.cepctl("faults", "--", "sh", "-c", f"verbs_uses {case}; true").stderr, case
 
 
 @as_nobody

@@ -142,7 +142,8 @@ static void *post_each_time(void *qp) {
 
 static int has_event(int milliseconds) {
   if (poll(&(struct pollfd){cq->channel->fd, POLLIN, 0}, 1, milliseconds) != 1) return 0;
-  CHECK(!ibv_get_cq_event(cq->channel, &cq, &(void *){0}));
+  struct ibv_cq *raiser;
+  CHECK(!ibv_get_cq_event(cq->channel, &raiser, &(void *){0}) && raiser == cq);
   ibv_ack_cq_events(cq, 1);
   return 1;
 }
@@ -164,7 +165,9 @@ static void race_with_arming(void) {
     while (CHECK(!ibv_req_notify_cq(cq, 0)), !ibv_poll_cq(cq, 1, &(struct ibv_wc){0})) CHECK(has_event(20000));
     while (has_event(0)) {}
   }
+  /* The last event may follow its completion, but comes before the last post returns. */
   CHECK(!pthread_join(poster, NULL));
+  while (has_event(0)) {}
 }
 
 /* The first CQ is armed with no help from the server, and one beyond the last register by a call. */
@@ -195,8 +198,19 @@ static void orphan(void) {
   pthread_exit(NULL);
 }
 
+/* Some libraries turn a crash into an ordinary exit. */
+static void hidden_abort(void) { signal(SIGABRT, exit), abort(); }
+static void hidden_segv(void) { signal(SIGSEGV, _exit), raise(SIGSEGV); }
+
+/* A thread that has blocked every signal has not crashed. */
+static void masked(void) {
+  sigset_t all;
+  sigfillset(&all), sigprocmask(SIG_BLOCK, &all, NULL);
+}
+
 int main(int count, char **words) {
-  static const struct { const char *name; void (*run)(void); } cases[] = {{"thousand", thousand}, {"gigabyte", gigabyte}, {"forked", forked}, {"scribble", scribble}, {"drained", drained}, {"orphan", orphan}, {"armed", armed}};
+  static const struct { const char *name; void (*run)(void); } cases[] = {{"thousand", thousand}, {"gigabyte", gigabyte}, {"forked", forked}, {"scribble", scribble}, {"drained", drained}, {"orphan", orphan}, {"armed", armed},
+                                                                          {"hidden_abort", hidden_abort}, {"hidden_segv", hidden_segv}, {"masked", masked}};
   struct ibv_context *context = ibv_open_device(*ibv_get_device_list(NULL));
   pd = ibv_alloc_pd(context), cq = ibv_create_cq(context, 4000, NULL, NULL, 0);
   for (size_t at = 0; count == 2 && at < sizeof cases / sizeof *cases; at++)

@@ -1,4 +1,4 @@
-//! Our side of a lab case, driven line by line: `cep-peer udp|umad IP`.
+//! Our side of a lab case, driven line by line: `cep-peer udp|umad IP [--no-early-repeats]`.
 //!
 //! `tests/lab/rdmacm-peer.c` is the kernel's side, and speaks the same language. Commands act on
 //! the newest connection:
@@ -251,7 +251,9 @@ fn print_attrs(manager: &Manager, cid: Cid) -> Fallible {
 
 fn main() -> Fallible {
     let args: Vec<_> = std::env::args().collect();
-    let [_, via, ip] = args.as_slice() else { return Err("usage: cep-peer udp|umad IP".into()) };
+    let [_, via, ip, flags @ ..] = args.as_slice() else {
+        return Err("usage: cep-peer udp|umad IP [--no-early-repeats]".into());
+    };
     let transport: Box<dyn Transport> = if via == "udp" {
         Box::new(Udp::bind(ip.parse()?)?)
     } else {
@@ -261,6 +263,7 @@ fn main() -> Fallible {
     let mut config = Config::default();
     // A quarter of the default, so that the cases with losses take less long.
     config.response_timeout = TimeExponent::masked(18);
+    config.repeats_early = flags != ["--no-early-repeats"];
     let mut peer = Peer {
         driver: Driver::new(Lossy(transport, losses), config)?,
         current: None,

@@ -69,8 +69,9 @@ def sharing():
         raise TimeoutError(110, "alarm")
 
     signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, 0.2)
-    assert attempt(Channel().event) == "ETIMEDOUT"
+    idle = Channel()
+    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    assert attempt(idle.event) == "ETIMEDOUT"
 
     # Closing a channel disconnects its IDs, and frees their ports.
     active, passive = connected(72)

@@ -1,7 +1,8 @@
 //! The memory that the server shares with one program, and with the children that it forks.
 //!
 //! Every field is atomic, and any value is allowed in each, so neither side can harm the other
-//! through it. What the server reads here decides only when that program gets an event. Pages that are never used cost nothing.
+//! through it. The server acts only on the registers, which affect only this program's events.
+//! Pages that are never used cost nothing.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, fence};

@@ -1,8 +1,8 @@
 //! Arming a CQ with no call, as a program does by writing to a register of an adapter.
 //!
 //! The program must either find a completion when it polls after arming, or get an event for it. So
-//! the server holds a CQ's register while it adds a completion, and a program that finds it held
-//! makes the call, which the server takes afterwards.
+//! the server holds a CQ's register while it adds a completion. If the shim finds the register held,
+//! it sends `REQ_NOTIFY_CQ` instead, which the server handles once the completion can be polled.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -17,7 +17,7 @@ pub enum Arming {
     None,
     /// One that has failed, or whose sender asked for an event.
     Solicited,
-    /// The very next.
+    /// Any completion does.
     Any,
 }
 
@@ -46,7 +46,7 @@ impl Register {
         self.value.fetch_update(AcqRel, Acquire, raise).is_ok()
     }
 
-    /// Holds the register during `work`, which is given what has been asked for since the last time.
+    /// Takes the arming out of the register and passes it to `work`. Meanwhile [`arm`](Self::arm) fails.
     pub fn hold<T>(&self, work: impl FnOnce(Arming) -> T) -> T {
         let value = self.value.swap(HELD, AcqRel);
         let known = [Arming::Solicited, Arming::Any].into_iter().find(|it| *it as u32 == value);
@@ -62,7 +62,8 @@ impl Register {
 }
 
 impl Area {
-    /// No two CQs of one channel have the same place, so a register need only name its channel.
+    /// A channel's CQs take consecutive registers, from one that its key picks. So no two of them
+    /// collide, and a register need only name its channel. Handles past the table's size get none.
     fn place_of(&self, channel: ChannelKey, cq: u32) -> Option<&Register> {
         let count = self.registers.len();
         let first = channel as usize % count;

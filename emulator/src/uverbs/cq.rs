@@ -20,7 +20,7 @@ const WITH_GRH: u32 = 1;
 const WITH_IMMEDIATE: u32 = 2;
 const WITH_INVALIDATE: u32 = 8;
 
-/// A CQ's claim to a register in its program's area.
+/// A CQ's claim to a register in its program's area. It may get none, and is then armed by calls.
 pub(super) struct Claim {
     area: Rc<SharedArea>,
     channel: ChannelKey,
@@ -48,6 +48,7 @@ pub(super) struct Cq {
     pub(super) ring: RefCell<Ring>,
     channel: Option<EventSource>,
     events: EventSource,
+    /// What came by a call or was taken from the register, and has not raised its event yet.
     arming: Cell<Arming>,
     claim: Claim,
 }

@@ -102,6 +102,17 @@ impl Process {
         assert!(status == 0, "it failed {}", self.transcript);
         output
     }
+
+    /// The same, but for a race in the stock rping. As it exits, it may close the channel that its
+    /// own thread is about to read, and then fails although all went well.
+    #[track_caller]
+    pub fn succeed_as_stock(&mut self) -> String {
+        let (status, output) = self.finish();
+        let has_only_raced = output.contains("rdma_get_cm_event: Bad file descriptor")
+            && !["error", "failed", "mismatch"].iter().any(|word| output.contains(word));
+        assert!(status == 0 || has_only_raced, "it failed {}", self.transcript);
+        output
+    }
 }
 
 impl Drop for Process {

@@ -3,6 +3,7 @@
 use crate::Scene;
 use crate::bindings::{BINDINGS, built};
 use crate::meeting::fresh_port;
+use crate::umad::stock_rping_client;
 
 const MAC: &str = "02:00:00:00:ca:4d";
 
@@ -27,13 +28,13 @@ pub(crate) fn rping_reaches_a_card_in_both_roles_also_on_a_vlan(Scene { host, ke
         let port = fresh_port();
         let mut server = cepctl(format!("listen {card}:{port} --count 1"));
         server.expect("listening");
-        kernel.run(&format!("rping -c -a {card} -p {port} -C 3 -S 3000 -V"));
+        stock_rping_client(kernel, 3, &format!("-a {card} -p {port} -S 3000 -v -V"));
         assert!(server.succeed().contains("disconnected"));
 
         let mut server = kernel.spawn(&format!("rping -s -a {linux} -p {port} -v"));
         kernel.await_listener(port);
         let mut client =
-            cepctl(format!("connect {linux}:{port} --from {card} --hold 3s --traffic-class 104"));
+            cepctl(format!("connect {linux}:{port} --from {card} --hold 8s --traffic-class 104"));
         assert!(client.succeed().contains("echo: from the card"));
         assert!(server.finish().1.contains("server ping data: from the card"));
     }

@@ -3,7 +3,8 @@
 use rdma_cep::mad::{Gid, Kind};
 use rdma_cep_tests::lab::{Line, eventually};
 
-use crate::meeting::{Meeting, Role, fresh_qpn, pattern};
+use crate::Scene;
+use crate::meeting::{Meeting, Role, Via, fresh_qpn, pattern};
 
 fn depths(line: &Line) -> [&str; 2] {
     [line.get("initiator_depth"), line.get("responder_resources")]
@@ -114,7 +115,14 @@ pub(crate) fn stale_connection(mut m: Meeting) {
     m.passive.expect("disconnected");
 }
 
-pub(crate) fn counters_match_sysfs(mut m: Meeting) {
+pub(crate) fn counters_match_sysfs(scene: Scene) {
+    for role in [Role::Active, Role::Passive] {
+        // Linux counts its answer to a repeat as two messages.
+        compare_counters(Meeting::with_flags(scene, Via::Udp4, role, "--no-early-repeats"));
+    }
+}
+
+fn compare_counters(mut m: Meeting) {
     let kernel = m.scene.kernel;
     let names: Vec<_> = Kind::ALL.iter().map(|kind| kind.name().to_lowercase()).collect();
     let sysfs = || -> Vec<i64> {

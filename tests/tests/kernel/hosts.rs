@@ -58,14 +58,17 @@ pub(crate) fn ib_cm_loads_beside_us_and_keeps_to_the_other_ports(Scene { kernel,
     let (_modprobe, _ports) = (with_modprobe(kernel), with_more_ports(kernel));
     let (ours, theirs) = (kernel.ipv4, "192.0.2.1");
     let ping = |run, to| {
-        format!("{run} rping -s -a {to} -C 1 & sleep 5; {run} rping -c -a {to} -C 1 -V && wait $!")
+        let listens = "{ rdma resource show cm_id; cepctl status; } 2>/dev/null | grep -qi listen";
+        format!(
+            "{run} rping -s -a {to} -C 1 & until {listens}; do sleep 0.1; done; {run} rping -c -a {to} -C 1 -V && wait $!"
+        )
     };
     let server = serve_with(kernel, &ours.to_string());
     kernel.run(&ping(RUN, ours.to_string()));
     assert!(!has_kernel_cm(kernel), "`cepctl run` has loaded it");
 
     // This is the control: any other librdmacm program does load it.
-    kernel.run(&ping("", theirs.into()));
+    kernel.spawn(&ping("", theirs.into())).succeed_as_stock();
     assert!(has_kernel_cm(kernel));
     eventually("the warning", || {
         kernel.run("cat /tmp/serve.log").contains("hears nothing on rxe0 port 1").then_some(())

@@ -67,11 +67,11 @@ fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
         handshake::lookup,
         handshake::stale_connection,
     ];
-    let over_ipv4 = cases![Meeting: handshake::counters_match_sysfs];
     // These wait for Linux's repeats, which come 4.6 s apart.
     let slow = cases![Meeting: faults::each_message_is_dropped_once, faults::two_hundred_connections_under_loss];
     let programs = cases![Scene:
         network::soft_rping_meets_the_stock_one,
+        handshake::counters_match_sysfs,
         programs::an_ordinary_user_reaches_rping,
         programs::check_passes,
         programs::check_passes_linuxs_client,
@@ -123,8 +123,7 @@ fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
         }));
     };
     for via in [Via::Udp4, Via::Udp6, Via::Umad] {
-        let extra =
-            over_ipv4.iter().chain(slow.iter().filter(|_| newest)).filter(|_| via == Via::Udp4);
+        let extra = slow.iter().filter(|_| newest && via == Via::Udp4);
         for &(name, case) in everywhere.iter().chain(extra) {
             for role in [Role::Active, Role::Passive] {
                 let name = format!("{via:?}::we_are_{role:?}::{name}").to_lowercase();

@@ -50,6 +50,11 @@ pub(crate) struct Meeting {
 
 impl Meeting {
     pub(crate) fn new(scene: Scene, via: Via, role: Role) -> Self {
+        Self::with_flags(scene, via, role, "")
+    }
+
+    /// `flags` are for our side.
+    pub(crate) fn with_flags(scene: Scene, via: Via, role: Role, flags: &str) -> Self {
         let (machine, transport, ips) = match via {
             Via::Udp4 => (scene.host, "udp", [scene.host.ipv4, scene.kernel.ipv4]),
             Via::Udp6 => (scene.host, "udp", [scene.host.ipv6, scene.kernel.ipv6]),
@@ -59,7 +64,7 @@ impl Meeting {
             machine.set_kernel_cm(false);
         }
         let (mut ours, mut theirs) = (
-            machine.spawn(&format!("cep-peer {transport} {}", ips[0])),
+            machine.spawn(&format!("cep-peer {transport} {} {flags}", ips[0])),
             scene.kernel.spawn("rdmacm-peer"),
         );
         ours.expect("ready");

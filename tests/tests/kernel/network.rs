@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use rdma_cep::mad::Kind;
-use rdma_cep_tests::lab::{Host, Link, Loss, Process};
+use rdma_cep_tests::lab::{Host, Link, Loss, Process, eventually};
 use serde_json::Value;
 
 use crate::Scene;
@@ -67,7 +67,7 @@ pub(crate) fn every_message_has_the_traffic_class(Scene { host, kernel, other }:
         let filter = format!("src {ours} and udp dst port 4791");
         let mut capture = until_told(
             host,
-            &format!("tcpdump -i br0 -Z root --immediate-mode -w {file} {filter}"),
+            &format!("tcpdump -i br0 -Z root --immediate-mode -U -w {file} {filter}"),
         );
         capture.until("listening on");
 
@@ -86,9 +86,12 @@ pub(crate) fn every_message_has_the_traffic_class(Scene { host, kernel, other }:
         us.run(&format!("cepctl connect {peer}:{port} --via {via} --traffic-class 104 --hold 60s"));
         server.succeed();
 
-        capture.say("").finish();
         let fields = "-T fields -e infiniband.mad.attributeid -e ip.dsfield 2>/dev/null";
-        let seen = host.run(&format!("tshark -r {file} {fields}"));
+        let seen = eventually("tcpdump to write the DREP", || {
+            let (_, seen) = host.spawn(&format!("tshark -r {file} {fields}")).finish();
+            seen.contains("0x0016").then_some(seen)
+        });
+        capture.say("").finish();
         // REQ, REJ, REP, RTU, DREQ and DREP. An MRA may come too.
         let mut expected: BTreeSet<_> =
             (0x10..=0x16).map(|id| format!("{id:#06x}\t0x68")).collect();

@@ -55,8 +55,8 @@ fn meet_in_both_roles(Scene { kernel, other, .. }: Scene, programs: &[(&str, &st
                     passive.run("rdma resource show cm_id").contains("LISTEN").then_some(())
                 }),
             }
-            active.run(&format!("{active_run} {}", at(connect)));
-            listening.succeed();
+            active.spawn(&format!("{active_run} {}", at(connect))).succeed_as_stock();
+            listening.succeed_as_stock();
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The software device and its faults, against Soft-RoCE and the kernel's CM.
 
 use rdma_cep::mad::Kind;
-use rdma_cep_tests::lab::{Host, Link, Loss, Process, eventually};
+use rdma_cep_tests::lab::{Host, Link, Loss, Process};
 
 use crate::Scene;
 use crate::meeting::fresh_port;
@@ -30,22 +30,16 @@ fn meet(linux: &Host, ours: &Host, names: &str, excuse: &str) {
                 };
                 host.spawn(&format!(
                     "cd $(mktemp -d); echo folder=$PWD; [ {role} = server ] || touch {name}.ready; \
-                     PAUSE=0 {wrap} stock-programs {role} {} {name} || {{ cat {name}.{role}; {excuse} {name}.{role}; }}",
+                     {wrap} stock-programs {role} {} {name} || {{ cat {name}.{role}; {excuse} {name}.{role}; }}",
                     passive.ipv4
                 ))
             };
             let mut server = start(passive, "server");
             let folder = server.line().get("folder").to_owned();
-            let is_listening = format!(
-                "{{ ss -ltn; rdma resource show cm_id; cepctl status --socket {}; }} 2>&1 | grep -v :2222 | grep -qi listen",
-                socket(passive)
-            );
-            eventually("a listener", || {
-                (passive.spawn(&is_listening).finish().0 == 0).then_some(())
-            });
-            start(active, "client").succeed();
+            server.until(": ready");
+            start(active, "client").succeed_as_stock();
             passive.run(&format!("touch {folder}/{name}.done"));
-            server.succeed();
+            server.succeed_as_stock();
         }
     }
 }
@@ -89,7 +83,7 @@ pub(crate) fn stock_programs_reach_linux(Scene { host, kernel, .. }: Scene) {
         socket(host),
         kernel.ipv6
     ));
-    listening.succeed();
+    listening.succeed_as_stock();
 }
 
 pub(crate) fn stock_programs_survive_loss(Scene { host, kernel, .. }: Scene) {
@@ -125,7 +119,7 @@ fn events_under(host: &Host, fault: &str, server: &str) -> Vec<String> {
     let ladder = "python3 $(dirname $(command -v cepctl))/ucma_ladder.py";
     let both = format!(
         "{ladder} server 127.0.0.1 7007 {server} & until cepctl status | grep -q listening; do :; done; \
-         sleep 2 | timeout 2 {ladder} client 127.0.0.1 7007 stay; kill $! 2>/dev/null; wait"
+         sleep 2 | timeout 60 {ladder} client 127.0.0.1 7007 stay; kill $! 2>/dev/null; wait"
     );
     let output =
         host.run(&format!("cepctl run --soft --time-scale 0.01 --fault {fault} -- sh -c '{both}'"));

@@ -9,9 +9,7 @@ use crate::meeting::{Meeting, Role, Via, fresh_port, fresh_qpn};
 pub(crate) const PINGS: &str = "ping data: rdma-ping-";
 
 pub(crate) fn stock_rping_client(kernel: &Host, count: usize, options: &str) {
-    let (status, output) = kernel.spawn(&format!("rping -c -C {count} {options}")).finish();
-    // As it exits, the stock rping may close the channel that its own thread is about to read.
-    assert!(status == 0 || output.contains("rdma_get_cm_event: Bad file descriptor"), "{output}");
+    let output = kernel.spawn(&format!("rping -c -C {count} {options}")).succeed_as_stock();
     assert_eq!(output.matches(PINGS).count(), count, "{output}");
 }
 

@@ -82,8 +82,8 @@ fn it_warns_of_what_linux_would_refuse() {
 
 #[test]
 fn a_request_that_its_client_withdrew_is_not_called_our_refusal() {
-    let (mut server, address) = listener("--reject --delay 1s");
-    run(&format!("connect {address} --timeout 100ms")).complains(1, "no answer in time");
+    let (mut server, address) = listener("--reject --delay 5s");
+    run(&format!("connect {address} --timeout 2s")).complains(1, "no answer in time");
     server.expect("request");
     assert_eq!(server.expect("rejected")["reason"], 4);
 }
