@@ -110,7 +110,9 @@ def an_idle_device_sleeps():
     wakeups = "grep ^voluntary /proc/$PPID/status"
     # The first samples may catch the end of the server's work, but a timer would wake it between all of them.
     is_asleep = f'old=$({wakeups}); sleep 2; [ "$old" = "$({wakeups})" ]'
-    soft(f"rping -s & {LISTENING}; for _ in 1 2 3; do sleep 0.3; {is_asleep} && kill $! && exit; done; kill $!; false")
+    soft(
+        f"rping -s & {LISTENING}; for _ in 1 2 3; do sleep 0.3; {is_asleep} && kill $! && exit; done; kill $!; false"
+    )
 
 
 @as_nobody
@@ -290,7 +292,11 @@ def a_sweep_names_every_process_that_crashed_by_the_events_that_it_saw():
 
 @as_nobody
 def a_crash_counts_though_its_handler_exits():
-    for case, words in ("hidden_abort", "SIGABRT"), ("hidden_segv", "SIGSEGV"), ("masked", "nothing can fail"):
+    for case, words in (
+        ("hidden_abort", "SIGABRT"),
+        ("hidden_segv", "SIGSEGV"),
+        ("masked", "nothing can fail"),
+    ):
         assert words in kit.cepctl("faults", "--", "sh", "-c", f"verbs_uses {case}; true").stderr, case
 
 

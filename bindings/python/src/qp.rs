@@ -80,10 +80,8 @@ impl Host for Surroundings {
         if usage == Usage::LocalWrite { Ok(()) } else { self.with_region(span, |_, _| Ok(())) }
     }
 
-    fn read(&mut self, span: Span, _: Usage, bytes: &mut [u8]) -> Result<(), Denied> {
-        let found =
-            self.with_region(span, |memory, slice| memory.get_item(slice)?.extract::<Vec<u8>>());
-        found.map(|found| bytes.copy_from_slice(&found))
+    fn read(&mut self, span: Span, _: Usage) -> Result<Vec<u8>, Denied> {
+        self.with_region(span, |memory, slice| memory.get_item(slice)?.extract())
     }
 
     fn write(&mut self, span: Span, usage: Usage, bytes: &[u8]) -> Result<(), Denied> {
