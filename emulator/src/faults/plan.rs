@@ -26,16 +26,15 @@ const ACTIONS: [Action; 9] = [
 pub(super) fn plan(counts: &BTreeMap<Subject, u64>, budget: usize) -> (Vec<Rule>, u64) {
     let mut faults = Vec::new();
     // QPs that were connected by other means have no ID to disconnect, or to tell of an address.
-    let has_connection = counts.contains_key(&Subject::Message(Kind::Req));
+    let has_ids =
+        [Kind::Req, Kind::SidrReq].iter().any(|&kind| counts.contains_key(&Subject::Message(kind)));
     for (&subject, &count) in counts.iter().filter(|(subject, _)| **subject != Subject::AnyMessage)
     {
         let can_happen = |action: &Action| match action {
             Action::Reject(RejectReason::INVALID_SERVICE_ID) => {
                 subject == Subject::Message(Kind::Req)
             }
-            Action::Disconnect | Action::ChangeAddress => {
-                has_connection || subject != Subject::Data
-            }
+            Action::Disconnect | Action::ChangeAddress => has_ids || subject != Subject::Data,
             _ => true,
         };
         for action in
@@ -87,6 +86,13 @@ mod tests {
         };
         assert!(disconnects(&[Subject::Data, Subject::Message(Kind::Req)]));
         assert!(!disconnects(&[Subject::Data]));
+    }
+
+    #[test]
+    fn the_address_changes_under_the_datagrams_that_follow_a_look_up() {
+        let (rules, _) =
+            plan(&[(Subject::Data, 1), (Subject::Message(Kind::SidrReq), 1)].into(), 99);
+        assert!(rules.iter().any(|rule| rule.to_string() == "change-address:data@1"));
     }
 
     #[test]
