@@ -35,6 +35,12 @@ pub(crate) fn assert_as_linux(theirs: &str, ours: &str, lines: usize) {
     ours.lines().filter(|line| line.starts_with("skipped")).for_each(|line| println!("{line}"));
 }
 
+/// The shim keeps rping from its race at exit, so only a program on Linux's own CM is excused.
+#[track_caller]
+pub(crate) fn succeed(program: &mut Process, is_on_us: bool) -> String {
+    if is_on_us { program.succeed() } else { program.succeed_as_stock() }
+}
+
 fn await_our_listener(guest: &Host) {
     eventually("a listener", || guest.run("cepctl status").contains("listening").then_some(()));
 }
@@ -55,8 +61,8 @@ fn meet_in_both_roles(Scene { kernel, other, .. }: Scene, programs: &[(&str, &st
                     passive.run("rdma resource show cm_id").contains("LISTEN").then_some(())
                 }),
             }
-            active.spawn(&format!("{active_run} {}", at(connect))).succeed_as_stock();
-            listening.succeed_as_stock();
+            succeed(&mut active.spawn(&format!("{active_run} {}", at(connect))), active_run == RUN);
+            succeed(&mut listening, passive_run == RUN);
         }
     }
 }

@@ -5,7 +5,7 @@ use rdma_cep_tests::lab::{Host, Link, Loss, Process};
 
 use crate::Scene;
 use crate::meeting::fresh_port;
-use crate::serve::{RUN, assert_as_linux};
+use crate::serve::{RUN, assert_as_linux, succeed};
 
 /// perftest connects again without waiting for its server to listen again, and an emulated guest can lose that race.
 const SLOW_REQS: &str = "--fault delay=500ms:req";
@@ -37,9 +37,9 @@ fn meet(linux: &Host, ours: &Host, names: &str, excuse: &str) {
             let mut server = start(passive, "server");
             let folder = server.line().get("folder").to_owned();
             server.until(": ready");
-            start(active, "client").succeed_as_stock();
+            succeed(&mut start(active, "client"), std::ptr::eq(active, ours));
             passive.run(&format!("touch {folder}/{name}.done"));
-            server.succeed_as_stock();
+            succeed(&mut server, std::ptr::eq(passive, ours));
         }
     }
 }
