@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::OsString;
+use std::fmt;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -49,6 +50,12 @@ pub struct Process {
     is_server: bool,
     /// The events that it last took, oldest first, as librdmacm names them.
     pub events: VecDeque<String>,
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (pid {})", self.name.escape_debug(), self.pid)
+    }
 }
 
 /// One run of the command.
@@ -122,9 +129,7 @@ impl Sweep {
             ),
             // A shell or a parent process may have hidden this from the output.
             Ending::Crashed(signal) => {
-                let who = suspects
-                    .iter()
-                    .map(|it| format!("{} (pid {})", it.name.escape_debug(), it.pid));
+                let who = suspects.iter().map(Process::to_string);
                 bail!(
                     "the command crashes with no fault, with {} in {}: mend that first\n{output}",
                     signal_name(signal).unwrap_or("a signal"),

@@ -112,7 +112,7 @@ fn evidence(args: &SweepArgs, rule: Rule, run: &Run) -> String {
         } else {
             Vec::from(process.events.clone()).join(", ")
         };
-        format!("  {} (pid {}) last took {events}\n", process.name.escape_debug(), process.pid)
+        format!("  {process} last took {events}\n")
     });
     format!("{}  Replay: {}\n", lines.collect::<String>(), replay(args, rule))
 }
