@@ -1,56 +1,39 @@
 //! What a QP needs of its owner.
 
-use alloc::string::String;
 use alloc::vec::Vec;
 
-use crate::{Bind, Completion, Outgoing, Receive, Status};
+use core::time::Duration;
 
-/// Some bytes of a memory region or window.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Span {
-    /// Where they begin.
-    pub address: u64,
-    /// How many there are.
-    pub len: u32,
-    /// The local key, or for a peer's request the remote key.
-    pub key: u32,
-}
+use crate::{Bind, Completion, Denied, Outgoing, Receive, Span, Status, Usage};
 
-impl Span {
-    /// The same without its first `len` bytes.
-    pub(crate) fn after(self, len: u32) -> Self {
-        Self { address: self.address.wrapping_add(len.into()), len: self.len - len, ..self }
-    }
-}
-
-/// Why memory is touched, and so which permission that takes.
+/// Something that has happened to a QP, and that no completion shows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Usage {
-    /// The source of our SEND or WRITE.
-    LocalRead,
-    /// The buffer of a receive, or of our READ or atomic.
-    LocalWrite,
-    /// The peer's READ.
-    RemoteRead,
-    /// The peer's WRITE.
-    RemoteWrite,
-    /// The peer's atomic, which both reads and writes.
-    RemoteAtomic,
+pub enum Notice {
+    /// The first packet has come to a connected QP that is only ready to receive.
+    Established,
+    /// The QP has failed on a peer's request that took no receive.
+    Refused(Status),
+    /// A peer's message or READ of this many bytes has been carried out.
+    Served(u32),
+    /// The peer has said that it has no receive.
+    PeerNotReady,
+    /// Packets are sent again, after a timeout or a gap.
+    Retry,
 }
 
-/// Why something is refused, in words.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Denied(pub String);
+/// What a requester waits for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Wait {
+    /// The acknowledgement of its packets.
+    Ack,
+    /// The peer's program, which has yet to post a receive.
+    Receive,
+}
 
 /// A QP's memory, its receive queue, its completion queues and its network.
 pub trait Host {
     /// Whether all of `span` may be used so. Nothing is touched.
     fn check(&mut self, span: Span, usage: Usage) -> Result<(), Denied>;
-
-    /// Whether any region has this key. Soft-RoCE gives a send that names none a status of its own.
-    fn has_region(&self, _key: u32) -> bool {
-        true
-    }
 
     /// Checks `span`, and gives all of its bytes.
     fn read(&mut self, span: Span, usage: Usage) -> Result<Vec<u8>, Denied>;
@@ -76,11 +59,30 @@ pub trait Host {
         self.next_receive()
     }
 
+    /// Whether one more receive can be completed. A message is refused if not, since its sender
+    /// would otherwise see success for what nobody gets.
+    fn has_room_for_receive(&mut self) -> bool {
+        true
+    }
+
     /// Each request and each receive is completed exactly once, in its order, unless the QP is reset.
     fn complete(&mut self, completion: Completion);
 
     /// Sends a packet, or loses it.
     fn transmit(&mut self, packet: &Outgoing<'_>);
+
+    /// Whether the requester may send more now. After a `false`, the owner runs the QP again once it may.
+    fn may_send(&mut self) -> bool {
+        true
+    }
+
+    /// How long a wait is to be, where the QP's attributes ask for `time`.
+    fn patience(&mut self, _wait: Wait, time: Duration) -> Duration {
+        time
+    }
+
+    /// Tells of something that no completion shows.
+    fn notice(&mut self, _notice: Notice) {}
 
     /// Says why work fails, or why a peer's packet is refused.
     fn explain(&mut self, _status: Status, _cause: &str) {}

@@ -10,24 +10,31 @@
 //! | A packet has come for its number | [`Qp::handle_packet`] |
 //! | After either, and at [`Qp::deadline`] | [`Qp::run`], until it says that nothing is left |
 //!
-//! [`Buffer`] is a host that is only memory and queues, for tests and simulations.
+//! [`Buffer`] is a host that is only memory and queues, for tests and simulations. A host with many
+//! regions keeps them, with their keys, in [`Regions`].
 #![no_std]
 
 extern crate alloc;
 
+mod attributes;
 mod buffer;
 mod host;
 mod packet;
 mod qp;
+mod regions;
 mod requester;
 mod responder;
+mod span;
 mod transfer;
 mod work;
 
+pub use attributes::{Attributes, Service, State};
 pub use buffer::Buffer;
-pub use host::{Denied, Host, Span, Usage};
+pub use host::{Host, Notice, Wait};
 pub use packet::Outgoing;
-pub use qp::{Attributes, Qp, Service, State};
+pub use qp::Qp;
+pub use regions::{Grant, Regions, WindowType};
+pub use span::{Access, Denied, Span, Usage};
 pub use work::{
     Bind, Completion, Data, Destination, Extra, Kind, MAX_MESSAGE, Operation, Receive, Request,
     Status,

@@ -6,7 +6,7 @@ use core::time::Duration;
 use rdma_mad::roce::{Bth, DataPacket, Opcode};
 use rdma_mad::{Path, Psn, Qpn};
 
-use crate::{Attributes, Extra, Host, Service, Span};
+use crate::{Attributes, Extra, Service, Span};
 
 /// A packet to be sent. Whoever sends it adds the padding and the ICRC.
 #[derive(Debug, Clone, Copy)]
@@ -25,9 +25,9 @@ impl Outgoing<'_> {
     /// Appends the packet as `DataPacket::parse` reads it, with zeros for its ICRC.
     pub fn write_to(&self, bytes: &mut Vec<u8>) {
         let end = &[0; 7][..usize::from(self.bth.pad_count()) + 4];
-        [self.bth.as_bytes(), self.extension, self.data, end]
-            .into_iter()
-            .for_each(|part| bytes.extend_from_slice(part));
+        for part in [self.bth.as_bytes(), self.extension, self.data, end] {
+            bytes.extend_from_slice(part);
+        }
     }
 }
 
@@ -171,17 +171,16 @@ impl Extension {
         }
     }
 
-    /// Sends a packet with these headers.
-    pub(crate) fn send(
-        &self,
-        host: &mut impl Host,
+    /// A packet with these headers.
+    pub(crate) fn packet<'a>(
+        &'a self,
         attributes: &Attributes,
-        path: &Path,
+        path: &'a Path,
         mut bth: Bth,
-        data: &[u8],
-    ) {
+        data: &'a [u8],
+    ) -> Outgoing<'a> {
         bth.set_pkey(attributes.pkey).pad_for(data.len());
-        host.transmit(&Outgoing { path, bth, extension: &self.bytes[..self.len], data });
+        Outgoing { path, bth, extension: &self.bytes[..self.len], data }
     }
 }
 

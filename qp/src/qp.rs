@@ -3,98 +3,13 @@
 use core::time::Duration;
 
 use rdma_mad::roce::DataPacket;
-use rdma_mad::{Mtu, PKey, Path, Psn, QKey, Qpn, RetryCount, RnrTimer, Route, TimeExponent};
+use rdma_mad::{Psn, Qpn, Route};
 
+use crate::attributes::{Broken, Setting};
 use crate::packet::{Shape, Verb};
 use crate::requester::Requester;
 use crate::responder::Responder;
-use crate::{Denied, Host, Request};
-
-/// A transport service. Its number is the high bits of its opcodes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Service {
-    /// Reliable and connected.
-    Rc = 0x00,
-    /// Unreliable and connected.
-    Uc = 0x20,
-    /// Unreliable datagrams.
-    Ud = 0x60,
-}
-
-/// `enum ibv_qp_state`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum State {
-    /// It holds no work.
-    Reset = 0,
-    /// Receives may be posted, but packets are dropped.
-    Init = 1,
-    /// It answers requests.
-    ReadyToReceive = 2,
-    /// It sends too.
-    ReadyToSend = 3,
-    /// It finishes the requests that it has begun, and begins no more.
-    SendQueueDrain = 4,
-    /// All its work is flushed.
-    Error = 6,
-}
-
-/// The names are those of `ibv_qp_attr`. The PSNs take effect with the state that first uses them.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[allow(missing_docs, reason = "the names are those of verbs")]
-pub struct Attributes {
-    pub path: Path,
-    pub path_mtu: Mtu,
-    pub pkey: PKey,
-    pub qkey: QKey,
-    pub dest_qp_num: Qpn,
-    pub rq_psn: Psn,
-    pub sq_psn: Psn,
-    pub max_rd_atomic: u8,
-    pub max_dest_rd_atomic: u8,
-    pub min_rnr_timer: RnrTimer,
-    /// 0 waits for ever.
-    pub timeout: TimeExponent,
-    pub retry_cnt: RetryCount,
-    /// 7 retries for ever.
-    pub rnr_retry: RetryCount,
-}
-
-impl Default for Attributes {
-    fn default() -> Self {
-        let (path, qkey, dest_qp_num, rq_psn, sq_psn, min_rnr_timer, timeout, retry_cnt, rnr_retry) =
-            Default::default();
-        let (path_mtu, pkey, max_rd_atomic, max_dest_rd_atomic) =
-            (Mtu::BYTES_256, PKey::DEFAULT, 0, 0);
-        Self {
-            path,
-            path_mtu,
-            pkey,
-            qkey,
-            dest_qp_num,
-            rq_psn,
-            sq_psn,
-            max_rd_atomic,
-            max_dest_rd_atomic,
-            min_rnr_timer,
-            timeout,
-            retry_cnt,
-            rnr_retry,
-        }
-    }
-}
-
-/// What both halves know of their QP.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Setting {
-    pub(crate) service: Service,
-    pub(crate) qpn: Qpn,
-    /// The path MTU in bytes, as it was when the QP became ready to receive.
-    pub(crate) mtu: u32,
-    pub(crate) attributes: Attributes,
-}
-
-/// A half has met an error that ends the QP, and has completed the work that caused it.
-pub(crate) struct Broken;
+use crate::{Attributes, Denied, Host, Notice, Request, Service, State};
 
 /// A queue pair. Times are given as the time since any fixed moment.
 #[derive(Debug)]
@@ -103,6 +18,8 @@ pub struct Qp {
     state: State,
     requester: Requester,
     responder: Responder,
+    /// Whether a packet has come since the last reset.
+    has_heard: bool,
 }
 
 impl Qp {
@@ -114,6 +31,7 @@ impl Qp {
             state: State::Reset,
             requester: Requester::default(),
             responder: Responder::default(),
+            has_heard: false,
         }
     }
 
@@ -152,11 +70,39 @@ impl Qp {
         self.requester.is_sending()
     }
 
+    /// How many packets have been sent, or are owed to our READs, and are not acknowledged.
+    pub fn packets_in_flight(&self) -> u64 {
+        self.requester.packets_in_flight()
+    }
+
+    /// Whether the QP holds no request of its own.
+    pub fn has_no_work(&self) -> bool {
+        self.requester.is_empty()
+    }
+
+    /// Whether the QP holds nothing of its peer's requests: no part of a message, and no answer to send.
+    pub fn owes_nothing(&self) -> bool {
+        self.responder.is_idle()
+    }
+
+    /// Moves the PSNs past requests that the owner has carried itself, while the QP
+    /// [had no work](Self::has_no_work).
+    pub fn skip_sent(&mut self, packets: u64) {
+        self.requester.skip(packets);
+    }
+
+    /// The same for the peer's requests, while the QP [owed nothing](Self::owes_nothing).
+    pub fn skip_received(&mut self, packets: u64, messages: u64) {
+        self.responder.skip(packets, messages);
+    }
+
     /// Moves to any state. The caller decides which moves to allow.
     pub fn set_state(&mut self, state: State, host: &mut impl Host) {
         let attributes = &self.setting.attributes;
         match (self.state, state) {
-            (_, State::Reset) => (self.requester, self.responder) = Default::default(),
+            (_, State::Reset) => {
+                *self = Self { setting: self.setting, ..Self::new(self.service(), self.qpn()) }
+            }
             (_, State::Error) => {
                 self.requester.flush(host);
                 self.responder.flush(host);
@@ -194,13 +140,19 @@ impl Qp {
             (route.local_gid, route.remote_gid) == (path.local_gid(), path.remote_gid());
         let is_for_us =
             (is_from_peer || *service == Service::Ud) && packet.bth().pkey().same_partition(*pkey);
-        let Some(shape) = Shape::of(packet, *service).filter(|_| is_for_us) else { return };
-        let result = match (self.state, shape.verb) {
-            (State::Reset | State::Init | State::Error, _) => Ok(()),
-            (_, Verb::Ack | Verb::AtomicAck | Verb::ReadResponse) => {
+        if !is_for_us || matches!(self.state, State::Reset | State::Init | State::Error) {
+            return;
+        }
+        let is_first = !core::mem::replace(&mut self.has_heard, true);
+        if is_first && self.state == State::ReadyToReceive && *service != Service::Ud {
+            host.notice(Notice::Established);
+        }
+        let result = match Shape::of(packet, *service) {
+            None => self.responder.on_unknown(&self.setting, packet, host),
+            Some(shape @ Shape { verb: Verb::Ack | Verb::AtomicAck | Verb::ReadResponse, .. }) => {
                 self.requester.on_response(&self.setting, now, shape, packet, host)
             }
-            _ => self.responder.on_request(&self.setting, route, shape, packet, host),
+            Some(shape) => self.responder.on_request(&self.setting, route, shape, packet, host),
         };
         if let Err(Broken) = result {
             self.set_state(State::Error, host);

@@ -9,11 +9,11 @@ use core::time::Duration;
 
 use rdma_mad::Psn;
 
+use crate::attributes::{Broken, Setting};
 use crate::packet::{Sequence, Shape, Verb, first_sequence, packets_for};
-use crate::qp::{Broken, Setting};
 use crate::transfer::Sink;
 use crate::work::Failure;
-use crate::{Completion, Data, Host, MAX_MESSAGE, Operation, Request, Service, Status};
+use crate::{Completion, Data, Host, MAX_MESSAGE, Notice, Operation, Request, Service, Status};
 
 #[derive(Debug)]
 struct Work {
@@ -70,6 +70,20 @@ impl Requester {
         self.queue.front().is_some_and(|work| work.is_begun)
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    pub(crate) fn packets_in_flight(&self) -> u64 {
+        self.next - self.unacknowledged
+    }
+
+    pub(crate) fn skip(&mut self, packets: u64) {
+        if self.is_empty() {
+            self.start(Psn::masked(self.unsent.wrapping_add(packets) as u32));
+        }
+    }
+
     pub(crate) fn deadline(&self) -> Option<Duration> {
         match self.timer {
             Timer::Idle => None,
@@ -81,8 +95,6 @@ impl Requester {
         let (failure, len) = (check(setting, &request).err(), request.data.len() as u32);
         let packets = match request.operation {
             _ if failure.is_some() => 0,
-            // As on any adapter, a datagram that is too long is dropped without an error.
-            Operation::Send(_) if setting.service == Service::Ud => (len <= setting.mtu).into(),
             Operation::Send(_) | Operation::Write { .. } | Operation::Read { .. } => {
                 packets_for(len, setting.mtu)
             }
@@ -156,6 +168,7 @@ impl Requester {
             return self.fail(Status::RetriesExceeded.because(cause), host);
         }
         self.retries += 1;
+        host.notice(Notice::Retry);
         self.go_back();
         Ok(())
     }
@@ -184,13 +197,15 @@ fn check(setting: &Setting, request: &Request) -> Result<(), Failure> {
         }
         _ if len > MAX_MESSAGE.into() => Err(Status::LocalLength
             .because(format!("the message has {len} bytes, and the limit is {MAX_MESSAGE}"))),
+        _ if setting.service == Service::Ud && len > setting.mtu.into() => Err(Status::LocalLength
+            .because(format!("the datagram has {len} bytes, and the MTU is {}", setting.mtu))),
         operation if operation.has_response() && setting.attributes.max_rd_atomic == 0 => refuse(
             "the QP's max_rd_atomic, or the connection's initiator_depth, is 0, which allows no READ or atomic",
         ),
         Operation::AtomicWrite { .. } if len != 8 => {
             Err(Status::LocalLength.because("an atomic write has 8 bytes"))
         }
-        Operation::CompareSwap { .. } | Operation::FetchAdd { .. } if len < 8 => {
+        Operation::CompareSwap { .. } | Operation::FetchAdd { .. } if len != 8 => {
             Err(Status::LocalLength.because("the result of an atomic takes 8 bytes"))
         }
         Operation::Read { .. } | Operation::CompareSwap { .. } | Operation::FetchAdd { .. }

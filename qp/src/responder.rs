@@ -11,13 +11,13 @@ use rdma_mad::{Psn, Route};
 
 use self::answers::{Answer, Answers};
 use self::messages::Message;
+use crate::attributes::{Broken, Setting};
 use crate::packet::{
     NAK_OPERATION, RNR_NAK, Sequence, Shape, Verb, field, first_sequence, packets_for, remote_span,
     sequence_near,
 };
-use crate::qp::{Broken, Setting};
 use crate::work::Failure;
-use crate::{Completion, Host, Kind, MAX_MESSAGE, Receive, Service, Span, Status, Usage};
+use crate::{Completion, Host, Kind, MAX_MESSAGE, Notice, Receive, Service, Span, Status, Usage};
 
 /// Why a packet is not taken.
 enum Refusal {
@@ -57,13 +57,32 @@ impl Responder {
         Psn::masked(self.expected as u32)
     }
 
+    pub(crate) fn is_idle(&self) -> bool {
+        self.message.is_none()
+            && self.receive.is_none()
+            && self.failure.is_none()
+            && self.answers.is_empty()
+    }
+
+    pub(crate) fn skip(&mut self, packets: u64, messages: u64) {
+        // The sum is cut, since a count that is absurd must not wrap the sequence.
+        self.expected += packets % (1 << 24);
+        self.answers.messages = self.answers.messages.wrapping_add(messages as u32) & 0xff_ffff;
+        self.has_refused &= packets == 0;
+    }
+
     pub(crate) fn run(&mut self, setting: &Setting, host: &mut impl Host) -> Result<bool, Broken> {
         if self.answers.send(setting, host)? {
             return Ok(true);
         }
         let Some(status) = self.failure else { return Ok(false) };
-        if let Some(receive) = self.receive.take() {
-            host.complete(Completion::new(receive.id, Kind::Receive, status));
+        match self.receive.take() {
+            Some(receive) => {
+                // The peer's fault is the receive's own status here.
+                let own = if status == Status::RemoteAccess { Status::LocalAccess } else { status };
+                host.complete(Completion::new(receive.id, Kind::Receive, own));
+            }
+            None => host.notice(Notice::Refused(status)),
         }
         Err(Broken)
     }
@@ -116,6 +135,22 @@ impl Responder {
         Ok(())
     }
 
+    /// Refuses a request whose opcode is of RC, but not one that we have.
+    pub(crate) fn on_unknown(
+        &mut self,
+        setting: &Setting,
+        packet: &DataPacket<'_>,
+        host: &mut impl Host,
+    ) -> Result<(), Broken> {
+        let (opcode, psn) = (packet.bth().opcode().get(), packet.bth().psn());
+        let is_of_rc = setting.service == Service::Rc && opcode < Service::Uc as u8;
+        if !is_of_rc || psn != self.expected_psn() || self.failure.is_some() {
+            return Ok(());
+        }
+        let cause = format!("the peer has sent the opcode {opcode:#04x}, which this QP lacks");
+        self.fail(setting, Status::RemoteInvalidRequest.because(cause), host)
+    }
+
     /// A gap loses the message that is under way, and the next one starts afresh.
     fn on_unreliable(
         &mut self,
@@ -141,9 +176,20 @@ impl Responder {
                 Status::RnrRetriesExceeded,
                 "a message is dropped, since no receive is posted",
             ),
-            Err(Refusal::Failed(failure @ Failure(Status::LocalOperation, _))) => {
-                return self.fail(setting, failure, host);
+            // Anyone can send a datagram, so one that is too long costs only its receive.
+            Err(Refusal::Failed(Failure(status @ Status::LocalLength, cause)))
+                if setting.service == Service::Ud =>
+            {
+                host.explain(status, &cause);
+                let receive = self.receive.take().expect("a receive is held first");
+                host.complete(Completion::new(receive.id, Kind::Receive, status));
             }
+            Err(Refusal::Failed(
+                failure @ Failure(
+                    Status::LocalLength | Status::LocalProtection | Status::LocalOperation,
+                    _,
+                ),
+            )) => return self.fail(setting, failure, host),
             Err(Refusal::Failed(Failure(status, cause))) => {
                 host.explain(status, &format!("a message is dropped: {cause}"))
             }
@@ -183,18 +229,21 @@ impl Responder {
             Verb::Read => {
                 let span = remote_span(packet);
                 check(host, span, Usage::RemoteRead)?;
+                host.notice(Notice::Served(span.len));
                 Answer::read(span, setting.mtu)
             }
             Verb::AtomicWrite => {
                 let span = aligned(remote_span(packet), packet.data().len())?;
                 host.write(span, Usage::RemoteWrite, packet.data())
                     .map_err(Status::RemoteAccess.denied())?;
+                host.notice(Notice::Served(span.len));
                 Answer::read(Span::default(), setting.mtu)
             }
             _ => {
                 let found = atomic(shape.verb, packet, host)?;
                 self.atomics.drain(..(self.atomics.len() + 1).saturating_sub(limit));
                 self.atomics.push_back((sequence, found));
+                host.notice(Notice::Served(8));
                 Answer::Atomic(found)
             }
         };
@@ -225,7 +274,9 @@ impl Responder {
                 .find(|(known, _)| *known == sequence)
                 .map(|&(_, found)| Answer::Atomic(found)),
         };
-        answer.into_iter().for_each(|answer| self.answers.push_again(sequence, answer));
+        if let Some(answer) = answer {
+            self.answers.push_again(sequence, answer);
+        }
     }
 
     fn fail(
@@ -235,12 +286,14 @@ impl Responder {
         host: &mut impl Host,
     ) -> Result<(), Broken> {
         host.explain(status, &cause);
-        if setting.service == Service::Rc {
-            let syndrome = match status {
-                Status::RemoteInvalidRequest => Aeth::NAK_INVALID,
-                Status::RemoteAccess => Aeth::NAK_ACCESS,
-                _ => NAK_OPERATION,
-            };
+        let syndrome = match status {
+            // The message itself has arrived, so a failed invalidation draws no NAK.
+            Status::WindowBind => None,
+            Status::RemoteInvalidRequest | Status::LocalLength => Some(Aeth::NAK_INVALID),
+            Status::RemoteAccess => Some(Aeth::NAK_ACCESS),
+            _ => Some(NAK_OPERATION),
+        };
+        if let Some(syndrome) = syndrome.filter(|_| setting.service == Service::Rc) {
             self.answers.push(self.expected, Answer::Ack(syndrome));
         }
         // What was asked for earlier is still answered, so that the NAK fails the right request.
@@ -270,11 +323,11 @@ fn aligned(span: Span, len: usize) -> Result<Span, Failure> {
 /// Gives the value that was there before.
 fn atomic(verb: Verb, packet: &DataPacket<'_>, host: &mut impl Host) -> Result<u64, Failure> {
     let [address, operand, compare] = [0, 12, 20].map(|at| u64::from_be_bytes(field(packet, at)));
-    let span = Span { address, len: 8, key: u32::from_be_bytes(field(packet, 8)) };
+    let span = aligned(Span { address, len: 8, key: u32::from_be_bytes(field(packet, 8)) }, 8)?;
     let denied = Status::RemoteAccess.denied();
     let bytes = host.read(span, Usage::RemoteAtomic).map_err(&denied)?;
     let bytes = bytes.try_into().expect("the host gives all of the span");
-    let (span, found) = (aligned(span, 8)?, u64::from_ne_bytes(bytes));
+    let found = u64::from_ne_bytes(bytes);
     let new = if verb == Verb::FetchAdd {
         Some(found.wrapping_add(operand))
     } else {

@@ -56,24 +56,36 @@ impl Sink {
         bytes: &[u8],
         is_last: bool,
     ) -> Result<(), Denied> {
-        if self.len() == 0 && !is_last {
+        if is_last && self.waiting.is_empty() {
+            scatter(host, spans, usage, self.stored, bytes)?;
+            self.stored += bytes.len() as u32;
+            return Ok(());
+        }
+        if self.len() == 0 {
             // Growing packet by packet would copy the bytes again.
             let room: u64 = spans.iter().map(|span| u64::from(span.len)).sum();
             self.waiting.reserve(room.min(BURST.into()) as usize);
         }
         self.waiting.extend_from_slice(bytes);
         if is_last || self.waiting.len() >= BURST as usize {
-            let mut rest = &self.waiting[..];
-            for part in parts(spans, self.stored, rest.len() as u32) {
-                host.write(
-                    part,
-                    usage,
-                    rest.split_off(..part.len as usize).expect("the parts add up to no more"),
-                )?;
-            }
+            scatter(host, spans, usage, self.stored, &self.waiting)?;
             self.stored = self.len();
             self.waiting.clear();
         }
         Ok(())
     }
+}
+
+/// Writes `bytes` from `offset` on.
+fn scatter(
+    host: &mut impl Host,
+    spans: &[Span],
+    usage: Usage,
+    offset: u32,
+    mut bytes: &[u8],
+) -> Result<(), Denied> {
+    parts(spans, offset, bytes.len() as u32).try_for_each(|part| {
+        let piece = bytes.split_off(..part.len as usize).expect("the parts add up to no more");
+        host.write(part, usage, piece)
+    })
 }

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 
 use rdma_mad::{Path, QKey, Qpn};
 
-use crate::{Denied, Span};
+use crate::{Access, Denied, Span};
 
 /// The longest message. At the smallest MTU it takes a quarter of the PSNs.
 pub const MAX_MESSAGE: u32 = 1 << 30;
@@ -35,8 +35,8 @@ pub struct Bind {
     pub address: u64,
     /// Its length.
     pub len: u64,
-    /// What peers may do through it, as `ibv_access_flags`.
-    pub access: u32,
+    /// What peers may do through it.
+    pub access: Access,
 }
 
 /// What a request does. A remote `address` and `key` name the peer's memory.
@@ -79,7 +79,7 @@ pub enum Operation {
 
 impl Operation {
     /// Whether its answer is more than an ACK, so that the peer must keep a place for it.
-    pub(crate) fn has_response(self) -> bool {
+    pub fn has_response(self) -> bool {
         matches!(
             self,
             Self::Read { .. }
@@ -89,7 +89,8 @@ impl Operation {
         )
     }
 
-    pub(crate) fn kind(self) -> Kind {
+    /// The opcode of its completion.
+    pub fn kind(self) -> Kind {
         match self {
             Self::Send(_) | Self::Malformed => Kind::Send,
             Self::Write { .. } => Kind::Write,
@@ -120,7 +121,8 @@ impl Data {
         }
     }
 
-    pub(crate) fn spans(&self) -> &[Span] {
+    /// The registered memory that it names.
+    pub fn spans(&self) -> &[Span] {
         if let Self::Spans(spans) = self { spans } else { &[] }
     }
 }
@@ -190,6 +192,7 @@ pub enum Status {
     Flushed = 5,
     WindowBind = 6,
     BadResponse = 7,
+    LocalAccess = 8,
     RemoteInvalidRequest = 9,
     RemoteAccess = 10,
     RemoteOperation = 11,
@@ -236,7 +239,8 @@ pub struct Completion {
 }
 
 impl Completion {
-    pub(crate) fn new(id: u64, kind: Kind, status: Status) -> Self {
+    /// A completion that is wanted, of no bytes.
+    pub fn new(id: u64, kind: Kind, status: Status) -> Self {
         Self {
             id,
             kind,

@@ -354,3 +354,73 @@ fn a_refusal_does_not_send_all_of_an_earlier_read_at_once() {
     assert_eq!(pair.statuses()[0], [Status::Success]);
     assert_eq!(pair.sides[1].qp.state(), State::Error);
 }
+
+#[test]
+fn failures_have_the_statuses_that_adapters_give() {
+    let mut pair = Pair::new(Service::Rc, |_| {});
+    pair.expect_message(0..7);
+    pair.post(SEND, 0..8);
+    assert_eq!(pair.statuses(), [[Status::RemoteInvalidRequest], [Status::LocalLength]]);
+
+    let mut pair = Pair::new(Service::Rc, |_| {});
+    pair.expect_message(MEMORY - 4..MEMORY + 4);
+    pair.post(SEND, 0..8);
+    assert_eq!(pair.statuses(), [[Status::RemoteOperation], [Status::LocalProtection]]);
+
+    let mut pair = Pair::new(Service::Rc, |_| {});
+    pair.post(Operation::FetchAdd { address: 0, key: KEY, add: 1 }, 0..9);
+    assert_eq!(pair.statuses()[0], [Status::LocalLength]);
+}
+
+#[test]
+fn an_atomic_with_a_bad_local_key_fails_after_the_peer_has_acted() {
+    let mut pair = Pair::new(Service::Rc, |_| {});
+    pair.post(Operation::FetchAdd { address: 0, key: KEY, add: 1 }, MEMORY..MEMORY + 8);
+    assert_eq!(pair.statuses()[0], [Status::LocalProtection]);
+    assert_eq!(pair.sides[1].host.memory[..8], 1u64.to_ne_bytes());
+}
+
+#[test]
+fn retries_run_out_after_the_nominal_time() {
+    let mut pair = Pair::new(Service::Rc, |_| {});
+    pair.trouble = 100;
+    pair.post(SEND, 0..1);
+    assert_eq!(pair.statuses()[0], [Status::RetriesExceeded]);
+    assert_eq!(pair.now, TimeExponent::masked(10).duration() * 8);
+}
+
+#[test]
+fn an_opcode_that_the_responder_lacks_draws_a_nak() {
+    const FLUSH: u8 = 0x1c;
+    let mut pair = Pair::new(Service::Rc, |_| {});
+    pair.post(write(0), 0..8);
+    pair.run_once(0);
+    pair.sides[0].host.packets[0][0] = FLUSH;
+    assert_eq!(pair.statuses()[0], [Status::RemoteInvalidRequest]);
+}
+
+#[test]
+fn a_late_copy_of_a_read_whose_region_has_gone_leaves_the_connection_alone() {
+    let mut pair = Pair::new(Service::Rc, |_| {});
+    pair.post(Operation::Read { address: 64, key: KEY }, 0..8);
+    pair.run_once(0);
+    let copy = pair.sides[0].host.packets[0].clone();
+    assert_eq!(pair.statuses()[0], [Status::Success]);
+    pair.sides[1].host.memory.truncate(64);
+    pair.sides[0].host.packets.push_back(copy);
+    pair.post(write(0), 0..8);
+    assert_eq!(pair.statuses()[0], [Status::Success]);
+}
+
+#[test]
+fn a_datagram_that_is_too_long_costs_only_its_receive() {
+    let mut pair = Pair::new(Service::Ud, |_| {});
+    let (path, qpn) = (pair.sides[0].route.path(), Qpn::masked(18));
+    for room in [44, 45] {
+        pair.expect_message(0..room);
+        let destination = Some(Destination { path, qpn, qkey: QKey::default() });
+        let request = Request::new(0, SEND, Data::Inline(b"hello".into()));
+        pair.sides[0].qp.post(Request { destination, ..request }).unwrap();
+    }
+    assert_eq!(pair.statuses()[1], [Status::LocalLength, Status::Success]);
+}

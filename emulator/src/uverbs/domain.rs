@@ -173,10 +173,6 @@ impl Domain {
         }
     }
 
-    pub(super) fn has_region(&self, key: u32) -> bool {
-        matches!(self.objects.borrow().get(&(key >> 8)), Some((own, Object::Region(..))) if *own == key)
-    }
-
     /// The memory of `span`, and its address there, if the QP `qpn` may use it so.
     pub(super) fn reach(
         &self,
@@ -207,6 +203,7 @@ impl Domain {
     pub(super) fn bind(&self, qpn: Qpn, bind: &Bind) -> Result<(), Denied> {
         let (&Bind { window, region, address, len, access: flags, .. }, mut objects) =
             (bind, self.objects.borrow_mut());
+        let flags = flags.bits();
         match objects.get(&(region >> 8)).filter(|(own, _)| *own == region) {
             _ if len == 0 => {}
             Some((_, Object::Region(grant, _))) => {

@@ -52,10 +52,6 @@ impl<N: Network> Host for Lending<'_, N> {
         self.reach(span, usage).map(drop)
     }
 
-    fn has_region(&self, key: u32) -> bool {
-        self.queues.domain.has_region(key)
-    }
-
     fn read(&mut self, span: Span, usage: Usage) -> Result<Vec<u8>, Denied> {
         self.inject_refusal(usage == Usage::RemoteAtomic)?;
         let (memory, address) = self.reach(span, usage)?;

@@ -86,6 +86,7 @@ fn operation(entry: &SendEntry) -> Operation {
         8 => {
             let BindOperands { address, len, region, window, new_key, access } =
                 split(&entry.operands).0;
+            let access = rdma_qp::Access::from_bits_truncate(access);
             Operation::Bind(Bind { window, new_key, region, address, len, access })
         }
         9 => Operation::Send(Extra::Invalidate(named_key)),

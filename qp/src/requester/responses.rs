@@ -7,10 +7,10 @@ use rdma_mad::RetryCount;
 use rdma_mad::roce::{Aeth, DataPacket};
 
 use super::{Requester, Timer};
+use crate::attributes::{Broken, Setting};
 use crate::packet::{RNR_NAK, Sequence, Shape, Verb, field, rnr_delay, sequence_near};
-use crate::qp::{Broken, Setting};
 use crate::work::Failure;
-use crate::{Host, Operation, Status, Usage};
+use crate::{Host, Notice, Operation, Status, Usage, Wait};
 
 impl Requester {
     pub(crate) fn on_response(
@@ -49,7 +49,9 @@ impl Requester {
                 self.rnr_retries += u8::from(setting.attributes.rnr_retry != RetryCount::MAX);
                 self.go_back();
                 // The peer is there, so earlier timeouts no longer count.
-                (self.retries, self.timer) = (0, Timer::Rnr(now + rnr_delay(syndrome)));
+                self.retries = 0;
+                self.timer = Timer::Rnr(now + host.patience(Wait::Receive, rnr_delay(syndrome)));
+                host.notice(Notice::PeerNotReady);
                 return Ok(());
             }
             RNR_NAK..0x40 => refusal(Status::RnrRetriesExceeded, "had no receive posted"),

@@ -6,11 +6,11 @@ use core::time::Duration;
 use rdma_mad::roce::Reth;
 
 use super::{Requester, Timer, Work};
+use crate::attributes::{Broken, Setting};
 use crate::packet::{Extension, Sequence, Shape, Verb};
-use crate::qp::{Broken, Setting};
 use crate::transfer::{BURST, gather};
 use crate::work::Failure;
-use crate::{Data, Destination, Extra, Host, Operation, Service, Status, Usage};
+use crate::{Data, Destination, Extra, Host, Operation, Service, Status, Usage, Wait};
 
 /// The most packets that are unacknowledged, and the most that one run sends.
 const WINDOW: Sequence = 64;
@@ -33,7 +33,10 @@ impl Requester {
             _ => {}
         }
         let start = self.next;
-        while self.next < self.unacknowledged + WINDOW && self.may_send(setting, may_begin) {
+        while self.next < self.unacknowledged + WINDOW
+            && self.may_send(setting, may_begin)
+            && host.may_send()
+        {
             let work = &mut self.queue[self.cursor];
             match send(setting, work, self.next, self.unacknowledged + WINDOW, host) {
                 Ok(next) => self.next = next,
@@ -49,8 +52,7 @@ impl Requester {
             && self.unacknowledged < self.unsent
             && timeout.get() != 0
         {
-            // An adapter may wait up to four times as long. Later tries do, to outlast a peer that has stalled.
-            self.timer = Timer::Ack(now + timeout.duration() * (1 << self.retries.min(2)));
+            self.timer = Timer::Ack(now + host.patience(Wait::Ack, timeout.duration()));
         }
         self.retire(host)?;
         Ok(setting.service != Service::Rc && self.next >= start + WINDOW)
@@ -118,28 +120,25 @@ fn send(
     };
     let attributes = &setting.attributes;
     let mut bth = Shape::only(verb).bth(setting.service, attributes.dest_qp_num, next);
-    extension.send(host, attributes, &attributes.path, *bth.set_ack_requested(true), &data);
+    bth.set_ack_requested(true);
+    host.transmit(&extension.packet(attributes, &attributes.path, bth, &data));
     Ok(work.end)
 }
 
-/// Carries out local work, and checks the memory of other work before any of it is sent.
+/// Carries out local work, and checks a message's memory before any of it is sent. As on an adapter,
+/// the memory of a READ or an atomic is first touched when the peer has answered.
 fn begin(work: &Work, host: &mut impl Host) -> Result<(), Failure> {
-    let usage = match work.request.operation {
-        Operation::Invalidate { key } => {
-            return host.invalidate(key).map_err(Status::LocalOperation.denied());
-        }
-        Operation::Bind(bind) => return host.bind(&bind).map_err(Status::WindowBind.denied()),
+    match work.request.operation {
+        Operation::Invalidate { key } => host.invalidate(key).map_err(Status::WindowBind.denied()),
+        Operation::Bind(bind) => host.bind(&bind).map_err(Status::WindowBind.denied()),
         Operation::Send(_) | Operation::Write { .. } | Operation::AtomicWrite { .. } => {
-            Usage::LocalRead
+            let mut spans = work.request.data.spans().iter().filter(|span| span.len > 0);
+            spans
+                .try_for_each(|span| host.check(*span, Usage::LocalRead))
+                .map_err(Status::LocalProtection.denied())
         }
-        _ => Usage::LocalWrite,
-    };
-    let mut spans = work.request.data.spans().iter().filter(|span| span.len > 0);
-    spans.try_for_each(|span| {
-        let is_unknown = usage == Usage::LocalRead && !host.has_region(span.key);
-        let status = if is_unknown { Status::LocalOperation } else { Status::LocalProtection };
-        host.check(*span, usage).map_err(status.denied())
-    })
+        _ => Ok(()),
+    }
 }
 
 fn bytes_of<'a>(
@@ -201,13 +200,8 @@ fn send_data(
             *service == Service::Rc
                 && (is_last || (sequence + 1 - work.first).is_multiple_of(PACKETS_PER_ACK)),
         );
-        extension.push_extra(shape.extra).send(
-            host,
-            attributes,
-            &to.path,
-            bth,
-            chunks.next().unwrap_or_default(),
-        );
+        let data = chunks.next().unwrap_or_default();
+        host.transmit(&extension.push_extra(shape.extra).packet(attributes, &to.path, bth, data));
     }
     Ok(end)
 }

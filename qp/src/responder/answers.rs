@@ -4,10 +4,10 @@ use alloc::collections::VecDeque;
 
 use rdma_mad::roce::Aeth;
 
+use crate::attributes::{Broken, Setting};
 use crate::packet::{Extension, Sequence, Shape, Verb, packets_for};
-use crate::qp::{Broken, Setting};
 use crate::transfer::{BURST, gather};
-use crate::{Extra, Host, Span, Status, Usage};
+use crate::{Extra, Host, Notice, Span, Status, Usage};
 
 /// A peer that keeps to its limit of 255 READs, with an ACK between each two, stays below this.
 const MAX_WAITING: usize = 1024;
@@ -53,6 +53,10 @@ impl Answers {
         self.queue.iter().filter(|it| !it.is_repeat && !matches!(it.answer, Answer::Ack(_))).count()
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
     pub(super) fn are_only_acks(&self) -> bool {
         self.queue.iter().all(|it| matches!(it.answer, Answer::Ack(_)))
     }
@@ -79,80 +83,82 @@ impl Answers {
     pub(super) fn push_again(&mut self, sequence: Sequence, answer: Answer) {
         self.queue.retain(|it| it.sequence + it.answer.packets() <= sequence);
         self.push(sequence, answer);
-        self.queue.back_mut().into_iter().for_each(|last| last.is_repeat = true);
+        if let Some(last) = self.queue.back_mut() {
+            last.is_repeat = true;
+        }
     }
 
     /// Sends answers, until a long READ has had one burst. Gives `true` if more wait.
     pub(super) fn send(&mut self, setting: &Setting, host: &mut impl Host) -> Result<bool, Broken> {
-        let Setting { service, mtu, attributes, .. } = setting;
-        while let Some(Waiting { sequence, answer, messages, .. }) = self.queue.front_mut() {
-            let send =
-                |host: &mut _, sequence, shape: Shape, syndrome, tail: &[u8], data: &[u8]| {
-                    let mut extension = Extension::default();
-                    if shape.is_first || shape.is_last {
-                        extension.push(Aeth::new(syndrome, *messages).as_bytes()).push(tail);
-                    }
-                    extension.send(
-                        host,
-                        attributes,
-                        &attributes.path,
-                        shape.bth(*service, attributes.dest_qp_num, sequence),
-                        data,
-                    );
-                };
-            match answer {
-                Answer::Ack(syndrome) => {
-                    send(host, *sequence, Shape::only(Verb::Ack), *syndrome, &[], &[])
+        while let Some(waiting) = self.queue.front_mut() {
+            match waiting.answer {
+                Answer::Ack(syndrome) => waiting.acknowledge(setting, syndrome, host),
+                Answer::Atomic(found) => {
+                    let mut extension = waiting.aeth(Aeth::ACK);
+                    extension.push(&found.to_be_bytes());
+                    waiting.send(setting, Shape::only(Verb::AtomicAck), &extension, &[], host);
                 }
-                Answer::Atomic(found) => send(
-                    host,
-                    *sequence,
-                    Shape::only(Verb::AtomicAck),
-                    Aeth::ACK,
-                    &found.to_be_bytes(),
-                    &[],
-                ),
-                Answer::Read { rest, packets, is_begun } => {
-                    let len = rest.len.min(BURST);
-                    let bytes =
-                        gather(host, &[*rest], Usage::RemoteRead, 0, len).map_err(|denied| {
+                Answer::Read { rest, .. } => {
+                    match gather(host, &[rest], Usage::RemoteRead, 0, rest.len.min(BURST)) {
+                        Ok(bytes) if waiting.respond(setting, &bytes, host) => return Ok(true),
+                        Ok(_) => {}
+                        // A late copy may name a region that has rightly gone since the READ
+                        // completed. The requester ignores this NAK unless it still waits.
+                        Err(_) if waiting.is_repeat => {
+                            waiting.acknowledge(setting, Aeth::NAK_ACCESS, host);
+                        }
+                        Err(denied) => {
                             host.explain(Status::RemoteAccess, &denied.0);
-                            send(
-                                host,
-                                *sequence,
-                                Shape::only(Verb::Ack),
-                                Aeth::NAK_ACCESS,
-                                &[],
-                                &[],
-                            );
-                            Broken
-                        })?;
-                    let mut chunks = bytes.chunks(*mtu as usize);
-                    for _ in 0..packets_for(len, *mtu) {
-                        let shape = Shape {
-                            verb: Verb::ReadResponse,
-                            is_first: !*is_begun,
-                            is_last: *packets == 1,
-                            extra: Extra::None,
-                        };
-                        send(
-                            host,
-                            *sequence,
-                            shape,
-                            Aeth::ACK,
-                            &[],
-                            chunks.next().unwrap_or_default(),
-                        );
-                        (*sequence, *packets, *is_begun) = (*sequence + 1, *packets - 1, true);
-                    }
-                    *rest = rest.after(len);
-                    if *packets > 0 {
-                        return Ok(true);
+                            host.notice(Notice::Refused(Status::RemoteAccess));
+                            waiting.acknowledge(setting, Aeth::NAK_ACCESS, host);
+                            return Err(Broken);
+                        }
                     }
                 }
             }
             self.queue.pop_front();
         }
         Ok(false)
+    }
+}
+
+impl Waiting {
+    fn aeth(&self, syndrome: u8) -> Extension {
+        let mut extension = Extension::default();
+        extension.push(Aeth::new(syndrome, self.messages).as_bytes());
+        extension
+    }
+
+    fn acknowledge(&self, setting: &Setting, syndrome: u8, host: &mut impl Host) {
+        self.send(setting, Shape::only(Verb::Ack), &self.aeth(syndrome), &[], host);
+    }
+
+    /// Sends the next `bytes` of a READ. Gives `true` if more are owed.
+    fn respond(&mut self, setting: &Setting, bytes: &[u8], host: &mut impl Host) -> bool {
+        let Answer::Read { rest, mut packets, mut is_begun } = self.answer else { return false };
+        let mut chunks = bytes.chunks(setting.mtu as usize);
+        for _ in 0..packets_for(bytes.len() as u32, setting.mtu) {
+            let (is_first, is_last) = (!is_begun, packets == 1);
+            let shape = Shape { verb: Verb::ReadResponse, is_first, is_last, extra: Extra::None };
+            let extension =
+                if is_first || is_last { self.aeth(Aeth::ACK) } else { Extension::default() };
+            self.send(setting, shape, &extension, chunks.next().unwrap_or_default(), host);
+            (self.sequence, packets, is_begun) = (self.sequence + 1, packets - 1, true);
+        }
+        self.answer = Answer::Read { rest: rest.after(bytes.len() as u32), packets, is_begun };
+        packets > 0
+    }
+
+    fn send(
+        &self,
+        setting: &Setting,
+        shape: Shape,
+        extension: &Extension,
+        data: &[u8],
+        host: &mut impl Host,
+    ) {
+        let attributes = &setting.attributes;
+        let bth = shape.bth(setting.service, attributes.dest_qp_num, self.sequence);
+        host.transmit(&extension.packet(attributes, &attributes.path, bth, data));
     }
 }

@@ -7,11 +7,11 @@ use rdma_mad::roce::{self, DataPacket, Flow};
 use rdma_mad::{QKey, Qpn, Route};
 
 use super::{Refusal, Responder, check};
+use crate::attributes::Setting;
 use crate::packet::{Shape, Verb, field, remote_span};
-use crate::qp::Setting;
 use crate::transfer::Sink;
 use crate::work::Failure;
-use crate::{Completion, Extra, Host, Kind, MAX_MESSAGE, Span, Status, Usage};
+use crate::{Completion, Extra, Host, Kind, MAX_MESSAGE, Notice, Span, Status, Usage};
 
 /// A receive of a datagram begins with this much room for its network header.
 const GRH_LEN: usize = 40;
@@ -45,10 +45,11 @@ impl Responder {
             ));
         }
         let target = (is_write && shape.is_first).then(|| remote_span(packet));
-        target.map_or(Ok(()), |span| check(host, span, Usage::RemoteWrite))?;
-        if !is_write || shape.extra != Extra::None {
+        let takes_receive = !is_write || shape.extra != Extra::None;
+        if takes_receive {
             self.hold_receive(host)?;
         }
+        target.map_or(Ok(()), |span| check(host, span, Usage::RemoteWrite))?;
         let mut message = self.message.take().unwrap_or(Message { target, sink: Sink::default() });
         match message.target {
             Some(span) => {
@@ -68,11 +69,12 @@ impl Responder {
             return Ok(());
         }
         if let Extra::Invalidate(key) = shape.extra {
-            host.invalidate(key).map_err(Status::RemoteAccess.denied())?;
+            host.invalidate(key).map_err(Status::WindowBind.denied())?;
         }
-        if !is_write || shape.extra != Extra::None {
-            self.complete_receive(shape, packet, message.sink.len(), None, host);
+        if takes_receive {
+            self.complete_receive(shape, packet, message.sink.len(), None, host)?;
         }
+        host.notice(Notice::Served(message.sink.len()));
         Ok(())
     }
 
@@ -105,7 +107,8 @@ impl Responder {
             true,
             host,
         )?;
-        self.complete_receive(shape, packet, sink.len(), Some(Qpn::masked(source)), host);
+        self.complete_receive(shape, packet, sink.len(), Some(Qpn::masked(source)), host)?;
+        host.notice(Notice::Served(packet.data().len() as u32));
         Ok(())
     }
 
@@ -131,11 +134,11 @@ impl Responder {
         let (spans, room) =
             (&self.receive.as_ref().expect("a receive is held first").spans, self.room());
         if u64::from(sink.len()) + bytes.len() as u64 > room {
-            return Err(Status::LocalOperation
+            return Err(Status::LocalLength
                 .because(format!("the message is longer than the {room} bytes of its receive")));
         }
         sink.push(host, spans, Usage::LocalWrite, bytes, is_last)
-            .map_err(Status::LocalOperation.denied())
+            .map_err(Status::LocalProtection.denied())
     }
 
     fn complete_receive(
@@ -145,7 +148,10 @@ impl Responder {
         len: u32,
         source: Option<Qpn>,
         host: &mut impl Host,
-    ) {
+    ) -> Result<(), Failure> {
+        if !host.has_room_for_receive() {
+            return Err(Status::LocalOperation.because("the receive's CQ is full"));
+        }
         let id = self.receive.take().expect("a receive is held first").id;
         let kind = if shape.verb == Verb::Write { Kind::ReceiveOfWrite } else { Kind::Receive };
         let is_solicited = packet.bth().solicited();
@@ -156,6 +162,7 @@ impl Responder {
             is_solicited,
             ..Completion::new(id, kind, Status::Success)
         });
+        Ok(())
     }
 }
 
