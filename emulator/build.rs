@@ -11,8 +11,8 @@ const ARCHITECTURES: [&str; 8] =
 
 fn main() {
     println!("cargo::rerun-if-changed=shim");
-    println!("cargo::rerun-if-changed=src/protocol.rs");
-    println!("cargo::rerun-if-changed=src/protocol");
+    println!("cargo::rerun-if-changed=src/abi.rs");
+    println!("cargo::rerun-if-changed=src/abi");
     let variable = |name| env::var(name).unwrap_or_default();
     let shim = PathBuf::from(variable("OUT_DIR")).join("shim.so");
     if variable("CARGO_CFG_TARGET_ENV") != "gnu"

@@ -1,22 +1,66 @@
-//! One `open` of a device, by one of its descriptors.
+//! One connection to the server, by one of its descriptors.
 
-use std::env;
 use std::ffi::c_int;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use crate::areas::Mapped;
-use crate::protocol::caller::errno::*;
-use crate::protocol::caller::{Caller, Socket};
-use crate::protocol::{self, Errno, Name, Request, Role, Ticket, Welcome};
-use crate::sys::{self, ECONNRESET};
+use crate::abi::area::Response;
+use crate::abi::caller::{Caller, Socket};
+use crate::abi::codes::Errno;
+use crate::abi::codes::errno::*;
+use crate::abi::protocol::{File, Hello, MAX_MESSAGE, Name, Request, Role, Ticket, Welcome};
+use crate::mapped::MappedArea;
+use crate::{origin, settings, sys};
 
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
+
+/// The area and the key of each low descriptor that was opened as a channel of the CM, or zeros. This
+/// saves asking the kernel for its name at each call.
+static OPENED: [[AtomicU64; 2]; 1024] = [const { [const { AtomicU64::new(0) }; 2] }; 1024];
 
 /// Whether this process has used a channel. Until then, most calls pass us by unexamined.
 pub(crate) fn is_in_use() -> bool {
     IS_IN_USE.load(Relaxed)
+}
+
+/// These descriptors are about to be closed.
+pub(crate) fn forget(fds: RangeInclusive<RawFd>) {
+    for [_, key] in fds.map_while(|fd| OPENED.get(fd as usize)) {
+        key.store(0, Release);
+    }
+}
+
+/// Connects to the server. This is the only time that it is sought by its path.
+pub(crate) fn connect(role: Role, device: u8) -> Result<(OwnedFd, Name), Errno> {
+    let socket = sys::connect_to(&settings::get().socket)?;
+    // A server that has no room says so and hangs up, perhaps before this is sent.
+    let _ = sys::send(
+        socket.as_raw_fd(),
+        &Hello { role, host: settings::get().host, device }.encode(),
+        &[],
+    );
+    let mut buffer = [0; Welcome::LEN];
+    let (welcome, area) = sys::await_message(socket.as_raw_fd(), &mut buffer);
+    let name = Welcome::decode(welcome).ok_or(ENODEV)?.0?;
+    if matches!(role, Role::Cm | Role::Verbs) {
+        // Mapping the area now lets later calls work with no descriptor free.
+        MappedArea::of(name.area, || area)?;
+        IS_IN_USE.store(true, Relaxed);
+    }
+    sys::set_name(&socket, &name.encode())?;
+    Ok((socket, name))
+}
+
+/// Opens the rdma_cm device. The descriptor is a real one, so `dup`, `fork`, `poll` and `epoll` need no help.
+pub(crate) fn open_cm(flags: c_int) -> Result<RawFd, Errno> {
+    let (socket, name) = connect(Role::Cm, 0)?;
+    if let Some([area, key]) = OPENED.get(socket.as_raw_fd() as usize) {
+        area.store(name.area, Relaxed);
+        key.store(name.channel, Release);
+    }
+    Ok(sys::hand_over(socket, flags))
 }
 
 #[derive(Clone, Copy)]
@@ -26,27 +70,21 @@ pub(crate) struct Channel {
 }
 
 impl Channel {
-    /// This is the only time that the server is sought by its path.
-    pub(crate) fn open(role: Role, flags: c_int) -> Result<RawFd, Errno> {
-        let path =
-            env::var_os(protocol::SOCKET_VARIABLE).unwrap_or(protocol::DEFAULT_SOCKET.into());
-        let socket = sys::connect_to(path.as_encoded_bytes(), flags & sys::O_CLOEXEC)?;
-        // A server that has no room says so and hangs up, perhaps before this is sent.
-        let _ = sys::send(socket.as_raw_fd(), &role.hello(), None);
-        let mut buffer = [0; Welcome::LEN];
-        let (welcome, memory) = sys::await_message(&socket, &mut buffer);
-        let name = Welcome::decode(welcome).ok_or(ENODEV)?.0?;
-        // Mapping the area now lets later calls work with no descriptor free.
-        Mapped::get(name.area, || memory)?;
-        sys::set_name(&socket, &name.encode())?;
-        sys::set_nonblocking(&socket, flags & sys::O_NONBLOCK != 0);
-        IS_IN_USE.store(true, Relaxed);
-        Ok(socket.into_raw_fd())
+    /// The channel of the CM that this process has opened as `fd`.
+    pub(crate) fn opened_as(fd: RawFd) -> Option<Self> {
+        let [area, key] = OPENED.get(fd as usize).filter(|_| is_in_use())?;
+        let channel = Some(key.load(Acquire)).filter(|key| *key != 0)?;
+        Some(Self { fd, name: Name { role: Role::Cm, area: area.load(Relaxed), channel } })
     }
 
+    /// The channel that `fd` is, also after `dup` or `exec`.
     pub(crate) fn of(fd: RawFd) -> Option<Self> {
+        Self::opened_as(fd).or_else(|| Self::named(fd))
+    }
+
+    fn named(fd: RawFd) -> Option<Self> {
         let name = Name::decode(&sys::keeping_errno(|| sys::own_name(fd))?)?;
-        IS_IN_USE.store(true, Relaxed);
+        IS_IN_USE.fetch_or(name.role == Role::Cm, Relaxed);
         Some(Self { fd, name })
     }
 
@@ -55,41 +93,59 @@ impl Channel {
         Self::of(self.fd).filter(|now| now.name == self.name).map(drop).ok_or(EBADF)
     }
 
-    /// Gets a descriptor from the server.
-    pub(crate) fn fetch(self, request: Request<'_>) -> Result<OwnedFd, Errno> {
-        let [ours, theirs] = sys::socket_pair()?;
-        Descriptor { channel: self, attached: Some(theirs.as_fd()) }
-            .send(request, Ticket::default())?;
-        drop(theirs);
-        sys::await_message(&ours, &mut [0]).1
+    /// Sends a request that has no reply.
+    pub(crate) fn post(
+        self,
+        request: Request<'_>,
+        attached: &[BorrowedFd<'_>],
+    ) -> Result<(), Errno> {
+        Descriptor { channel: self, attached, wants_origins: false }
+            .send(request, Ticket::default())
     }
 
-    pub(crate) fn area(self) -> Result<Mapped, Errno> {
-        Mapped::get(self.name.area, || sys::undisturbed(|| self.fetch(Request::FetchArea)))
+    /// Gets a descriptor from the server.
+    pub(crate) fn fetch(self, file: File) -> Result<OwnedFd, Errno> {
+        sys::undisturbed(|| {
+            let [ours, theirs] = sys::socket_pair()?;
+            self.post(Request::Fetch(file), &[theirs.as_fd()])?;
+            drop(theirs);
+            sys::await_message(ours.as_raw_fd(), &mut [0]).1
+        })
     }
 
     /// Runs `work` with the means to call the server. `attached` goes with each request.
     pub(crate) fn with_caller<T>(
         self,
-        attached: Option<BorrowedFd<'_>>,
+        attached: &[BorrowedFd<'_>],
         work: impl FnOnce(Caller<'_, Descriptor<'_>>) -> Result<T, Errno>,
     ) -> Result<T, Errno> {
-        let area = self.area()?;
-        let socket = Descriptor { channel: self, attached };
-        sys::keeping_errno(|| work(Caller { socket, area: &area, channel: self.name.channel }))
+        sys::keeping_errno(|| {
+            let area = MappedArea::of(self.name.area, || self.fetch(File::Area))?;
+            let socket = Descriptor {
+                channel: self,
+                attached,
+                wants_origins: area.get().wants_origins.load(Relaxed) != 0,
+            };
+            work(Caller { socket, area: area.get(), channel: self.name.channel })
+        })
+    }
+
+    pub(crate) fn call(self, request: Request<'_>) -> Result<Response, Errno> {
+        self.with_caller(&[], |caller| caller.call(request))
     }
 }
 
 /// A channel's descriptor, as a caller uses it. Only the wait for an event can be cancelled.
 pub(crate) struct Descriptor<'a> {
     channel: Channel,
-    attached: Option<BorrowedFd<'a>>,
+    attached: &'a [BorrowedFd<'a>],
+    wants_origins: bool,
 }
 
 impl Socket for Descriptor<'_> {
     fn send(&self, request: Request<'_>, ticket: Ticket) -> Result<(), Errno> {
-        let mut buffer = [0; protocol::MAX_MESSAGE];
-        let message = request.encode(ticket, &mut buffer);
+        let (mut buffer, origin) = ([0; MAX_MESSAGE], self.wants_origins.then(origin::here));
+        let message = request.encode(ticket, origin.as_ref(), &mut buffer);
         sys::undisturbed(|| sys::send(self.channel.fd, message, self.attached))
     }
 
@@ -97,8 +153,8 @@ impl Socket for Descriptor<'_> {
         if sys::futex_wait(word, value) {
             return Ok(());
         }
-        self.channel.check_open()?;
-        if sys::undisturbed(|| sys::has_hung_up(self.channel.fd)) { Err(ENODEV) } else { Ok(()) }
+        Channel::named(self.channel.fd).filter(|now| now.name == self.channel.name).ok_or(EBADF)?;
+        if sys::has_hung_up(self.channel.fd) { Err(ENODEV) } else { Ok(()) }
     }
 
     fn await_signal(&self) -> Result<(), Errno> {
@@ -125,7 +181,7 @@ impl Socket for Descriptor<'_> {
     }
 
     fn process(&self) -> u32 {
-        std::process::id()
+        sys::process_id()
     }
 
     fn has_died(&self, pid: u32) -> bool {

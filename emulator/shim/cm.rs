@@ -3,12 +3,14 @@
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+use crate::abi::caller::Command;
+use crate::abi::codes::Errno;
+use crate::abi::codes::code::*;
+use crate::abi::codes::errno::{EBADF, EFAULT, EINVAL};
+use crate::abi::protocol::{MAX_OPTION, Request, Role};
 use crate::channel::Channel;
-use crate::protocol::caller::Command;
-use crate::protocol::caller::errno::{EBADF, EINVAL};
-use crate::protocol::code::*;
-use crate::protocol::{self, Errno, Request};
-use crate::sys::{self, EFAULT};
+use crate::pointers::{self, Use};
+use crate::sys;
 
 /// Where a command's response goes, if it has one.
 fn response_address(command: Command<'_>) -> Option<u64> {
@@ -28,34 +30,37 @@ fn option(command: Command<'_>) -> Option<(u64, usize)> {
 }
 
 /// # Safety
-/// The addresses in the command must be valid, or null.
+/// The program has given the addresses in the command for this use.
 pub(crate) unsafe fn write(channel: Channel, bytes: &[u8]) -> Result<(), Errno> {
     let command = Command::parse(bytes).ok_or(EINVAL)?;
     let option = match option(command) {
-        Some((_, len)) if len > protocol::MAX_OPTION => return Err(EINVAL),
-        Some((0, _)) => return Err(EFAULT),
+        Some((_, len)) if len > MAX_OPTION => return Err(EINVAL),
         // SAFETY: the caller vouches for the address.
-        Some((address, len)) => unsafe { sys::bytes_at(address, len) },
+        Some((address, len)) => unsafe { pointers::bytes_at(address, len) }?,
         None => &[],
     };
-    if response_address(command) == Some(0) {
-        return Err(EFAULT);
+    // No ID is made, and no event is taken, that the program could not be told of.
+    match response_address(command) {
+        Some(0) => return Err(EFAULT),
+        Some(address) => pointers::check(address, command.room.min(1), Use::Write)?,
+        None => {}
     }
-    let call = |on: Channel, request| on.with_caller(None, |caller| caller.call(request));
     let migration = command.operands().filter(|_| command.code == MIGRATE_ID);
-    let source = migration.and_then(|[id, fd]| Some((id, Channel::of(fd as RawFd)?)));
+    let source = migration.and_then(|[id, fd]| {
+        Some((id, Channel::of(fd as RawFd).filter(|it| it.name.role == Role::Cm)?))
+    });
     if let Some((id, source)) = source {
-        call(source, Request::Release { id, to: channel.name.channel })?;
+        source.call(Request::Release { id, to: channel.name.channel })?;
     }
-    let response = channel.with_caller(None, |caller| caller.write(command, option))?;
+    let response = channel.with_caller(&[], |caller| caller.write(command, option))?;
     if let Some((_, source)) = source {
         // The ID may have taken the last of that channel's events with it.
-        let _ = call(source, Request::Resignal);
+        let _ = source.call(Request::Resignal);
     }
     if let Some(address) = response_address(command) {
         let bytes = response.bytes();
         // SAFETY: the caller vouches for the address, and for this much room there.
-        unsafe { sys::copy_to(address, &bytes[..bytes.len().min(command.room)]) };
+        unsafe { pointers::copy_to(address, &bytes[..bytes.len().min(command.room)]) }?;
     }
     Ok(())
 }

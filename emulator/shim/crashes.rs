@@ -9,9 +9,9 @@ use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
 use std::sync::OnceLock;
 
-use crate::protocol::CRASH_VARIABLE;
-use crate::sys::{self, next};
-use crate::{c_void, channel, protocol};
+use crate::abi::protocol::CRASH_VARIABLE;
+use crate::replacing::{hidden, replace};
+use crate::{channel, sys};
 
 /// `SIG_DFL`.
 pub(crate) const DEFAULT: usize = 0;
@@ -32,10 +32,10 @@ pub(crate) fn watch_if_asked() {
         let mut current = [DEFAULT; 64];
         // SAFETY: the buffer is larger than the structure, and the handler is ours.
         unsafe {
-            if crate::sigaction(number, std::ptr::null(), current.as_mut_ptr()) == 0
+            if sigaction(number, std::ptr::null(), current.as_mut_ptr()) == 0
                 && current[0] == DEFAULT
             {
-                crate::signal(number, DEFAULT);
+                signal(number, DEFAULT);
             }
         }
     }
@@ -57,8 +57,10 @@ pub(crate) extern "C" fn before_exit() {
 }
 
 fn note(number: c_int) {
-    if let Some(mut log) =
-        LOG.get().filter(|_| channel::is_in_use()).and_then(|path| sys::open_to_append(path))
+    if let Some(mut log) = LOG
+        .get()
+        .filter(|_| channel::is_in_use())
+        .and_then(|path| sys::open(path, 1 | 0o2000).ok().map(std::fs::File::from))
     {
         let _ = log.write([std::process::id().to_ne_bytes(), number.to_ne_bytes()].as_flattened());
     }
@@ -68,6 +70,25 @@ extern "C" fn on_crash(number: c_int) {
     note(number);
     let handler = DEFAULT;
     // SAFETY: this restores the default action.
-    let _: isize = unsafe { next!(signal(number: c_int, handler: usize) -> isize) };
+    let _: isize = unsafe { hidden!(signal(c_int, usize) -> isize)(number, handler) };
     sys::raise(number);
+}
+
+replace! {
+    signal(number: c_int, handler: usize) -> isize = |next| next(number, in_place_of(number, handler));
+    sigaction(number: c_int, new: *const usize, old: *mut usize) -> c_int = |next| {
+        let is_replaced = new.as_ref().is_some_and(|&handler| in_place_of(number, handler) != handler);
+        let result = next(number, new, old);
+        if is_replaced {
+            signal(number, DEFAULT);
+        }
+        result
+    };
+}
+
+/// It ends through the function's other name, since `dlsym` is unsafe where this is called.
+#[unsafe(no_mangle)]
+extern "C" fn _exit(status: c_int) -> ! {
+    before_exit();
+    sys::_Exit(status)
 }

@@ -1,30 +1,30 @@
 //! The functions of the C library that the shim needs. `std`'s own would allocate, or lack them.
 
-use std::ffi::{c_char, c_int, c_long, c_void};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_int, c_long, c_void};
+use std::fs::{File, Metadata};
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicU32;
-use std::{io, ptr, slice};
+use std::sync::atomic::Ordering::Relaxed;
+use std::{ptr, slice};
 
-use crate::protocol::caller::errno::*;
-use crate::protocol::{Errno, Name};
+use crate::abi::codes::Errno;
+use crate::abi::codes::errno::*;
+use crate::abi::protocol::Name;
+use crate::abi::word::Word;
+use crate::replacing::{errno, hidden, set_errno};
 
 // These hold on every architecture that `build.rs` builds the shim for.
-const ENOENT: Errno = 2;
-const ESRCH: Errno = 3;
-pub(crate) const EIO: Errno = 5;
-pub(crate) const ENOMEM: Errno = 12;
-pub(crate) const EACCES: Errno = 13;
-pub(crate) const EFAULT: Errno = 14;
-const EMFILE: Errno = 24;
-const EPIPE: Errno = 32;
-pub(crate) const EPROTONOSUPPORT: Errno = 93;
-pub(crate) const ECONNRESET: Errno = 104;
-
+pub(crate) const O_RDWR: c_int = 2;
 pub(crate) const O_NONBLOCK: c_int = 0o4000;
 pub(crate) const O_CLOEXEC: c_int = 0o2000000;
 const F_GETFD: c_int = 1;
+const F_SETFD: c_int = 2;
 const F_SETFL: c_int = 4;
-const AF_UNIX: u16 = 1;
+const F_DUPFD_CLOEXEC: c_int = 1030;
+const F_ADD_SEALS: c_int = 1033;
+pub(crate) const AF_UNIX: u16 = 1;
 const SOCK_SEQPACKET: c_int = 5;
 const SOL_SOCKET: c_int = 1;
 const SCM_RIGHTS: c_int = 1;
@@ -37,13 +37,43 @@ const MSG_CMSG_CLOEXEC: c_int = 0x4000_0000;
 const POLLOUT: i16 = 4;
 const POLLHUP: i16 = 0x10;
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
-const SYS_FUTEX: c_long = match () {
-    _ if cfg!(target_arch = "x86_64") => 202,
-    _ if cfg!(any(target_arch = "x86", target_arch = "arm")) => 240,
-    _ if cfg!(target_arch = "powerpc64") => 221,
-    _ if cfg!(target_arch = "s390x") => 238,
-    _ => 98,
-};
+
+/// The shim's own descriptors begin here, above those that programs assign by number.
+const FIRST_OWN_DESCRIPTOR: c_int = 40;
+
+/// The numbers of system calls.
+pub(crate) mod call {
+    /// Which column of the table below is ours. The last is that of the newer architectures.
+    const COLUMN: usize = match () {
+        _ if cfg!(target_arch = "x86_64") => 0,
+        _ if cfg!(target_arch = "x86") => 1,
+        _ if cfg!(target_arch = "arm") => 2,
+        _ if cfg!(target_arch = "powerpc64") => 3,
+        _ if cfg!(target_arch = "s390x") => 4,
+        _ => 5,
+    };
+
+    macro_rules! calls {
+        ($($name:ident = $numbers:expr;)*) => { $(pub(crate) const $name: isize = $numbers[COLUMN];)* };
+    }
+
+    // On s390x, `mmap` takes its arguments in memory, so it is left out.
+    calls! {
+        FUTEX = [202, 240, 240, 221, 238, 98];
+        GETTID = [186, 224, 224, 207, 236, 178];
+        PROCESS_VM_READV = [310, 347, 376, 351, 340, 270];
+        PROCESS_VM_WRITEV = [311, 348, 377, 352, 341, 271];
+        MMAP = [9, 192, 192, 90, -1, 222];
+        MUNMAP = [11, 91, 91, 91, 91, 215];
+        MREMAP = [25, 163, 163, 163, 163, 216];
+        MADVISE = [28, 219, 220, 205, 219, 233];
+        BRK = [12, 45, 45, 45, 45, 214];
+        SHMAT = [30, 397, 305, 397, 397, 196];
+        SHMDT = [67, 398, 306, 398, 398, 197];
+        CLOSE = [3, 6, 6, 6, 6, 57];
+        CLOSE_RANGE = [436; 6];
+    }
+}
 
 #[repr(C)]
 struct UnixAddress(u16, [u8; 108]);
@@ -55,24 +85,27 @@ struct PollFd(c_int, i16, i16);
 #[repr(C)]
 struct SignalSet([u64; 16]);
 
+/// `iovec`.
+#[derive(Clone, Copy)]
 #[repr(C)]
-struct Part(*const u8, usize);
+pub(crate) struct Part(pub(crate) *const u8, pub(crate) usize);
 
-/// A `cmsghdr` with one descriptor.
+/// A `cmsghdr` with up to two descriptors.
 #[repr(C)]
 struct Rights {
     len: usize,
     level: c_int,
     kind: c_int,
-    fd: c_int,
+    fds: [c_int; 2],
 }
 
 /// `msghdr`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Message {
-    address: *const u8,
-    address_len: u32,
-    parts: *const Part,
+    pub(crate) address: *mut u8,
+    pub(crate) address_len: u32,
+    pub(crate) parts: *const Part,
     part_count: usize,
     control: *mut Rights,
     control_len: usize,
@@ -81,10 +114,10 @@ pub(crate) struct Message {
 
 impl Message {
     fn new(part: &Part, rights: Option<&mut Rights>) -> Self {
-        let control_len = rights.as_ref().map_or(0, |_| size_of::<Rights>());
+        let control_len = rights.as_ref().map_or(0, |rights| rights.len);
         let control = rights.map_or(ptr::null_mut(), ptr::from_mut);
         Self {
-            address: ptr::null(),
+            address: ptr::null_mut(),
             address_len: 0,
             parts: part,
             part_count: 1,
@@ -93,40 +126,24 @@ impl Message {
             flags: 0,
         }
     }
-
-    /// # Safety
-    /// The message's pointers are valid for their lengths, or null.
-    pub(crate) unsafe fn address(&self) -> &[u8] {
-        // SAFETY: the caller promises it.
-        unsafe { bytes_at(self.address.expose_provenance() as u64, self.address_len as usize) }
-    }
-
-    /// # Safety
-    /// The same.
-    pub(crate) unsafe fn first_part(&self) -> &[u8] {
-        // SAFETY: the caller promises it.
-        unsafe {
-            let part = if self.part_count > 0 { self.parts.as_ref() } else { None };
-            part.map_or(&[], |part| bytes_at(part.0.expose_provenance() as u64, part.1))
-        }
-    }
 }
 
 unsafe extern "C" {
-    safe fn __errno_location() -> *mut c_int;
     pub(crate) safe fn raise(signal: c_int) -> c_int;
     pub(crate) safe fn atexit(function: extern "C" fn()) -> c_int;
     pub(crate) safe fn _Exit(status: c_int) -> !;
+    pub(crate) safe fn sched_yield() -> c_int;
+    #[link_name = "getpagesize"]
+    safe fn page_size_of_c() -> c_int;
+    safe fn pthread_atfork(before: usize, in_parent: usize, in_child: extern "C" fn()) -> c_int;
     safe fn pthread_sigmask(how: c_int, new: Option<&SignalSet>, old: &mut SignalSet) -> c_int;
     safe fn sigismember(set: &SignalSet, signal: c_int) -> c_int;
     safe fn geteuid() -> u32;
     safe fn kill(pid: u32, signal: c_int) -> c_int;
     safe fn socketpair(domain: c_int, kind: c_int, protocol: c_int, fds: &mut [c_int; 2]) -> c_int;
     safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
-    pub(crate) fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
-    fn bind(fd: c_int, address: &UnixAddress, len: u32) -> c_int;
+    fn memfd_create(name: *const c_char, flags: u32) -> c_int;
     fn connect(fd: c_int, address: &UnixAddress, len: u32) -> c_int;
-    fn getsockname(fd: c_int, address: &mut UnixAddress, len: &mut u32) -> c_int;
     fn getsockopt(
         fd: c_int,
         level: c_int,
@@ -134,11 +151,9 @@ unsafe extern "C" {
         value: &mut [u32; 3],
         len: &mut u32,
     ) -> c_int;
-    fn recvmsg(fd: c_int, message: &mut Message, flags: c_int) -> isize;
     fn poll(fds: &mut PollFd, count: usize, timeout: c_int) -> c_int;
-    fn munmap(at: *mut c_void, len: usize) -> c_int;
     fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
-    fn syscall(number: c_long, ...) -> c_long;
+    pub(crate) fn prctl(option: c_int, ...) -> c_int;
 }
 
 // Cancelling a thread that waits here unwinds its stack.
@@ -146,36 +161,38 @@ unsafe extern "C-unwind" {
     fn recv(fd: c_int, buffer: *mut u8, len: usize, flags: c_int) -> isize;
 }
 
-/// Calls the function that ours hides.
-macro_rules! next {
-    ($name:ident($($argument:ident: $type:ty),*) -> $result:ty) => {{
-        use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
-        static FOUND: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
-        if FOUND.load(Relaxed).is_null() {
-            let rtld_next = std::ptr::without_provenance_mut(usize::MAX);
-            let name = concat!(stringify!($name), "\0");
-            FOUND.store(sys::dlsym(rtld_next, name.as_ptr().cast()), Relaxed);
-        }
-        type Function = unsafe extern "C-unwind" fn($($type),*) -> $result;
-        match std::mem::transmute::<*mut c_void, Option<Function>>(FOUND.load(Relaxed)) {
-            Some(function) => function($($argument),*),
-            None => sys::to_c(Err(protocol::caller::errno::EINVAL)),
-        }
-    }};
-}
-pub(crate) use next;
-
-fn errno() -> Errno {
-    io::Error::last_os_error().raw_os_error().unwrap_or(EINVAL)
-}
-
-fn set_errno(errno: Errno) {
-    // SAFETY: this is the calling thread's own `errno`.
-    unsafe { *__errno_location() = errno };
+/// Makes a system call that no other library sees.
+///
+/// # Safety
+/// As for that call.
+pub(crate) unsafe fn raw_call(
+    number: isize,
+    [a, b, c, d, e, f]: [usize; 6],
+) -> Result<usize, Errno> {
+    // SAFETY: the caller promises it.
+    match unsafe {
+        hidden!(syscall(isize, usize, usize, usize, usize, usize, usize) -> isize)(
+            number, a, b, c, d, e, f,
+        )
+    } {
+        -1 => Err(errno()),
+        result => Ok(result as usize),
+    }
 }
 
 fn checked(result: c_int) -> Result<c_int, Errno> {
     if result < 0 { Err(errno()) } else { Ok(result) }
+}
+
+/// # Safety
+/// `result` is a new descriptor, or a failure.
+unsafe fn owned(result: c_int) -> Result<OwnedFd, Errno> {
+    // SAFETY: the caller promises it.
+    checked(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+pub(crate) fn errno_of(error: std::io::Error) -> Errno {
+    error.raw_os_error().unwrap_or(EIO)
 }
 
 /// A result as C has it: -1 and `errno` for a failure.
@@ -202,21 +219,108 @@ pub(crate) fn undisturbed<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
+pub(crate) fn page_size() -> usize {
+    page_size_of_c() as usize
+}
+
+static PROCESS: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static THREAD: Cell<u32> = const { Cell::new(0) };
+}
+
+/// The ID of the process that this memory belongs to.
+pub(crate) fn process_id() -> u32 {
+    if PROCESS.load(Relaxed) == 0 {
+        PROCESS.store(std::process::id(), Relaxed);
+    }
+    PROCESS.load(Relaxed)
+}
+
+/// Whether the caller is a child of `vfork` or of a bare `clone`, which has our tables but not our
+/// descriptors, or not our memory.
+pub(crate) fn is_stranger() -> bool {
+    process_id() != std::process::id()
+}
+
+pub(crate) fn thread_id() -> u32 {
+    if THREAD.get() == 0 {
+        // SAFETY: this call takes nothing.
+        THREAD.set(unsafe { raw_call(call::GETTID, [0; 6]) }.unwrap_or(0) as u32);
+    }
+    THREAD.get()
+}
+
+pub(crate) fn forget_ids() {
+    PROCESS.store(std::process::id(), Relaxed);
+    THREAD.set(0);
+}
+
+pub(crate) fn after_fork(in_child: extern "C" fn()) {
+    process_id();
+    pthread_atfork(0, 0, in_child);
+}
+
+pub(crate) fn open(path: &CStr, flags: c_int) -> Result<OwnedFd, Errno> {
+    // SAFETY: the path is a C string, and the descriptor is new.
+    unsafe {
+        owned(hidden!(open64(*const c_char, c_int) -> c_int)(path.as_ptr(), flags | O_CLOEXEC))
+    }
+}
+
+pub(crate) fn exists(path: &CStr) -> bool {
+    // SAFETY: the path is a C string.
+    unsafe { hidden!(access(*const c_char, c_int) -> c_int)(path.as_ptr(), 0) == 0 }
+}
+
+/// Closes one of the shim's own descriptors, which `close` would refuse.
+pub(crate) fn close_own(fd: RawFd) {
+    // SAFETY: the kernel checks the number.
+    let _ = keeping_errno(|| unsafe { raw_call(call::CLOSE, [fd as usize, 0, 0, 0, 0, 0]) });
+}
+
+/// Moves a descriptor that the shim keeps out of the program's way, if there is room.
+pub(crate) fn put_aside(fd: OwnedFd) -> RawFd {
+    // SAFETY: this command takes a number, and gives a new descriptor.
+    unsafe { owned(fcntl(fd.as_raw_fd(), F_DUPFD_CLOEXEC, FIRST_OWN_DESCRIPTOR)) }
+        .unwrap_or(fd)
+        .into_raw_fd()
+}
+
+pub(crate) fn status_of(fd: RawFd) -> Result<Metadata, Errno> {
+    // SAFETY: the number is only passed to the kernel, which checks it.
+    let file = (fd >= 0).then(|| ManuallyDrop::new(unsafe { File::from_raw_fd(fd) }));
+    file.ok_or(EBADF)?.metadata().map_err(errno_of)
+}
+
+/// A file in memory of `len` zeros, which cannot shrink.
+pub(crate) fn sealed_file(name: &CStr, len: usize) -> Result<File, Errno> {
+    const CLOEXEC_AND_SEALABLE: u32 = 3;
+    const SEAL_SHRINK: c_int = 2;
+    // SAFETY: the name is a C string, and the descriptor is new.
+    let file = File::from(unsafe { owned(memfd_create(name.as_ptr(), CLOEXEC_AND_SEALABLE)) }?);
+    file.set_len(len as u64).map_err(errno_of)?;
+    // SAFETY: this command takes a number.
+    checked(unsafe { fcntl(file.as_raw_fd(), F_ADD_SEALS, SEAL_SHRINK) }).and(Ok(file))
+}
+
 fn unix_address(path: &[u8]) -> Result<(UnixAddress, u32), Errno> {
     let mut address = UnixAddress(AF_UNIX, [0; 108]);
     address.1[..107].get_mut(..path.len()).ok_or(ENOENT)?.copy_from_slice(path);
     Ok((address, 2 + path.len() as u32))
 }
 
-/// `flags` may have `O_CLOEXEC`.
-pub(crate) fn connect_to(path: &[u8], flags: c_int) -> Result<OwnedFd, Errno> {
+pub(crate) fn connect_to(path: &[u8]) -> Result<OwnedFd, Errno> {
     let (address, len) = unix_address(path)?;
-    let fd = checked(crate::socket(AF_UNIX.into(), SOCK_SEQPACKET | flags, 0))?;
     // SAFETY: the descriptor is new, and the address has this length.
     unsafe {
-        let socket = OwnedFd::from_raw_fd(fd);
+        let socket = owned(hidden!(socket(c_int, c_int, c_int) -> c_int)(
+            AF_UNIX.into(),
+            SOCK_SEQPACKET | O_CLOEXEC,
+            0,
+        ))?;
         loop {
-            match checked(connect(fd, &address, len)) {
+            match checked(connect(socket.as_raw_fd(), &address, len)) {
                 Err(EINTR) => {}
                 connected => return connected.and(Ok(socket)),
             }
@@ -234,32 +338,34 @@ pub(crate) fn socket_pair() -> Result<[OwnedFd; 2], Errno> {
 pub(crate) fn set_name(socket: &OwnedFd, name: &[u8]) -> Result<(), Errno> {
     let (address, len) = unix_address(name)?;
     // SAFETY: the address has this length.
-    checked(unsafe { bind(socket.as_raw_fd(), &address, len) }).map(drop)
+    checked(unsafe {
+        hidden!(bind(c_int, *const UnixAddress, u32) -> c_int)(socket.as_raw_fd(), &address, len)
+    })
+    .map(drop)
 }
 
 /// The start of the address of `fd` itself, if it is a Unix socket.
 pub(crate) fn own_name(fd: RawFd) -> Option<[u8; Name::LEN]> {
     let (mut address, mut len) = (UnixAddress(0, [0; 108]), size_of::<UnixAddress>() as u32);
     // SAFETY: the address has this length.
-    let is_unix =
-        fd >= 0 && unsafe { getsockname(fd, &mut address, &mut len) } == 0 && address.0 == AF_UNIX;
-    address.1.first_chunk().copied().filter(|_| is_unix)
+    let result = unsafe {
+        hidden!(getsockname(c_int, *mut UnixAddress, *mut u32) -> c_int)(fd, &mut address, &mut len)
+    };
+    address.1.first_chunk().copied().filter(|_| result == 0 && address.0 == AF_UNIX)
 }
 
-pub(crate) fn set_nonblocking(socket: &OwnedFd, is_nonblocking: bool) {
-    // SAFETY: this command takes a number.
-    unsafe { fcntl(socket.as_raw_fd(), F_SETFL, if is_nonblocking { O_NONBLOCK } else { 0 }) };
-}
-
-/// It allocates nothing, so a signal handler may call it.
-pub(crate) fn open_to_append(path: &std::ffi::CStr) -> Option<std::fs::File> {
-    const WRITE_AND_APPEND: c_int = 1 | 0o2000;
-    // SAFETY: the path is a C string, and the descriptor is new.
+/// Gives a descriptor, which is blocking and closes on `exec`, the `flags` of an `open`.
+pub(crate) fn hand_over(fd: OwnedFd, flags: c_int) -> RawFd {
+    // SAFETY: these commands take a number.
     unsafe {
-        checked(crate::open(path.as_ptr(), WRITE_AND_APPEND, 0))
-            .ok()
-            .map(|fd| std::fs::File::from_raw_fd(fd))
+        if flags & O_NONBLOCK != 0 {
+            fcntl(fd.as_raw_fd(), F_SETFL, O_NONBLOCK);
+        }
+        if flags & O_CLOEXEC == 0 {
+            fcntl(fd.as_raw_fd(), F_SETFD, 0);
+        }
     }
+    fd.into_raw_fd()
 }
 
 pub(crate) fn is_open(fd: RawFd) -> bool {
@@ -267,12 +373,12 @@ pub(crate) fn is_open(fd: RawFd) -> bool {
     unsafe { fcntl(fd, F_GETFD) >= 0 }
 }
 
-/// Whether the other end of a socket belongs to our own user, or to root.
-pub(crate) fn is_peer_trusted(fd: RawFd) -> bool {
+/// The process at the other end of a socket, if it belongs to our own user or to root.
+pub(crate) fn trusted_peer(fd: RawFd) -> Option<u32> {
     let (mut credentials, mut len) = ([u32::MAX; 3], 12);
     // SAFETY: `struct ucred` is these three numbers: the process, the user and the group.
     unsafe { getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &mut credentials, &mut len) };
-    [0, geteuid()].contains(&credentials[1])
+    [0, geteuid()].contains(&credentials[1]).then_some(credentials[0])
 }
 
 pub(crate) fn process_exists(pid: u32) -> bool {
@@ -282,18 +388,27 @@ pub(crate) fn process_exists(pid: u32) -> bool {
 pub(crate) fn has_hung_up(fd: RawFd) -> bool {
     let mut watched = PollFd(fd, 0, 0);
     // SAFETY: there is one entry.
-    unsafe { poll(&mut watched, 1, 0) > 0 && watched.2 & POLLHUP != 0 }
+    undisturbed(|| unsafe { poll(&mut watched, 1, 0) > 0 && watched.2 & POLLHUP != 0 })
 }
 
-/// Sends one message, and waits for room even if the descriptor is non-blocking.
-pub(crate) fn send(fd: RawFd, bytes: &[u8], attached: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
-    let len = std::mem::offset_of!(Rights, fd) + size_of::<c_int>();
-    let mut rights =
-        attached.map(|it| Rights { len, level: SOL_SOCKET, kind: SCM_RIGHTS, fd: it.as_raw_fd() });
+/// Sends one message with up to two descriptors, and waits for room even if `fd` is non-blocking.
+pub(crate) fn send(fd: RawFd, bytes: &[u8], attached: &[BorrowedFd<'_>]) -> Result<(), Errno> {
+    let mut rights = (!attached.is_empty()).then(|| {
+        let fds = [0, 1].map(|index| attached.get(index).map_or(-1, AsRawFd::as_raw_fd));
+        Rights {
+            len: std::mem::offset_of!(Rights, fds) + size_of_val(attached),
+            level: SOL_SOCKET,
+            kind: SCM_RIGHTS,
+            fds,
+        }
+    });
     let part = Part(bytes.as_ptr(), bytes.len());
     let message = Message::new(&part, rights.as_mut());
     // SAFETY: the message points to `part` and `rights`, which outlive the call.
-    while unsafe { crate::sendmsg(fd, &message, MSG_NOSIGNAL) } < 0 {
+    while unsafe {
+        hidden!(sendmsg(c_int, *const Message, c_int) -> isize)(fd, &message, MSG_NOSIGNAL)
+    } < 0
+    {
         match errno() {
             // SAFETY: there is one entry.
             EAGAIN | EINTR => _ = unsafe { poll(&mut PollFd(fd, POLLOUT, 0), 1, -1) },
@@ -312,23 +427,28 @@ pub(crate) fn receive(fd: RawFd, buffer: &mut [u8], flags: c_int) -> Result<usiz
 }
 
 /// Waits for one message, and the descriptor that comes with it.
-pub(crate) fn await_message<'a>(
-    socket: &OwnedFd,
-    buffer: &'a mut [u8],
-) -> (&'a [u8], Result<OwnedFd, Errno>) {
-    let (mut rights, part) =
-        (Rights { len: 0, level: 0, kind: 0, fd: -1 }, Part(buffer.as_mut_ptr(), buffer.len()));
+pub(crate) fn await_message(socket: RawFd, buffer: &mut [u8]) -> (&[u8], Result<OwnedFd, Errno>) {
+    let (mut rights, part) = (
+        Rights { len: size_of::<Rights>(), level: 0, kind: 0, fds: [-1; 2] },
+        Part(buffer.as_mut_ptr(), buffer.len()),
+    );
     let mut message = Message::new(&part, Some(&mut rights));
     let len = loop {
         // SAFETY: the message points to `buffer` and `rights`, which outlive the call.
-        match unsafe { recvmsg(socket.as_raw_fd(), &mut message, MSG_CMSG_CLOEXEC) } {
+        match unsafe {
+            hidden!(recvmsg(c_int, *mut Message, c_int) -> isize)(
+                socket,
+                &mut message,
+                MSG_CMSG_CLOEXEC,
+            )
+        } {
             -1 if errno() == EINTR => {}
             len => break len.max(0) as usize,
         }
     };
-    let attached = match rights.fd {
+    let attached = match rights.fds[0] {
         // SAFETY: the kernel has just made it.
-        0.. => Ok(unsafe { OwnedFd::from_raw_fd(rights.fd) }),
+        fd @ 0.. => unsafe { owned(fd) },
         _ if message.flags & MSG_CTRUNC != 0 => Err(EMFILE),
         _ => Err(ENODEV),
     };
@@ -338,66 +458,50 @@ pub(crate) fn await_message<'a>(
 /// Sleeps while `word` has `value`. Returns `false` after a twentieth of a second, so that the
 /// caller can look whether the server is still there.
 pub(crate) fn futex_wait(word: &AtomicU32, value: u32) -> bool {
-    const FUTEX_WAIT: c_long = 0;
+    const FUTEX_WAIT: usize = 0;
     let timeout: [c_long; 2] = [0, 50_000_000];
+    let arguments = [
+        word.as_ptr().expose_provenance(),
+        FUTEX_WAIT,
+        value as usize,
+        timeout.as_ptr().expose_provenance(),
+        0,
+        0,
+    ];
     // SAFETY: both pointers are valid during the call.
-    unsafe {
-        syscall(SYS_FUTEX, word.as_ptr(), FUTEX_WAIT, value as c_long, &timeout) == 0
-            || errno() == EAGAIN
-    }
+    matches!(unsafe { raw_call(call::FUTEX, arguments) }, Ok(_) | Err(EAGAIN))
 }
 
-pub(crate) fn map_shared<T>(memory: &OwnedFd) -> Result<*mut T, Errno> {
+/// Maps the first `len` bytes of a file that cannot shrink. They stay until [`unmap`].
+pub(crate) fn map_shared(fd: RawFd, len: u64) -> Result<&'static [Word], Errno> {
     const READ_AND_WRITE: c_int = 3;
     const MAP_SHARED: c_int = 1;
-    // SAFETY: the kernel picks the address, so nothing is replaced.
-    match unsafe {
-        crate::mmap(
-            ptr::null_mut(),
-            size_of::<T>(),
+    let len = usize::try_from(len).map_err(|_| ENOMEM)?;
+    // SAFETY: the kernel picks the address, so nothing is replaced, and any bytes are valid words.
+    unsafe {
+        match hidden!(mmap64(usize, usize, c_int, c_int, c_int, i64) -> isize)(
+            0,
+            len,
             READ_AND_WRITE,
             MAP_SHARED,
-            memory.as_raw_fd(),
+            fd,
             0,
-        )
-    } {
-        -1 => Err(errno()),
-        address => Ok(ptr::with_exposed_provenance_mut(address as usize)),
+        ) {
+            -1 => Err(errno()),
+            address => {
+                Ok(slice::from_raw_parts(ptr::with_exposed_provenance(address as usize), len / 8))
+            }
+        }
     }
 }
 
 /// # Safety
-/// `mapped` is null, or came from [`map_shared`] and is no longer used.
-pub(crate) unsafe fn unmap<T>(mapped: *mut T) {
-    if !mapped.is_null() {
-        // SAFETY: the caller promises it.
-        unsafe { munmap(mapped.cast(), size_of::<T>()) };
-    }
-}
-
-/// # Safety
-/// `address` must have room for `bytes`.
-pub(crate) unsafe fn copy_to(address: u64, bytes: &[u8]) {
-    if !bytes.is_empty() {
-        // SAFETY: the caller promises the room.
-        unsafe {
-            ptr::copy_nonoverlapping(
-                bytes.as_ptr(),
-                ptr::with_exposed_provenance_mut(address as usize),
-                bytes.len(),
-            )
-        };
-    }
-}
-
-/// # Safety
-/// `address` is null, or has `len` readable bytes for as long as they are used.
-pub(crate) unsafe fn bytes_at<'a>(address: u64, len: usize) -> &'a [u8] {
-    match address {
-        0 => &[],
-        // SAFETY: the caller promises the bytes.
-        _ => unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address as usize), len) },
-    }
+/// `words` came from [`map_shared`], and are no longer used.
+pub(crate) unsafe fn unmap(words: &[Word]) {
+    // SAFETY: the caller promises it.
+    unsafe {
+        hidden!(munmap(*const c_void, usize) -> c_int)(words.as_ptr().cast(), size_of_val(words))
+    };
 }
 
 /// Whether this thread has `signal` blocked.

@@ -1,95 +1,124 @@
-//! Making connections fail on purpose. A fault acts on packets or on the device, and never on a
-//! program's events, so a program sees only what Linux could show it.
+//! Making things fail on purpose. A fault acts on packets or on a device, and never on a program's
+//! events, so a program sees only what Linux could show it.
 //!
-//! | File | Job |
-//! |---|---|
-//! | `rule` | The words of `--fault` |
-//! | `transport` | Faults of CM messages |
-//! | [`sweep`], `plan`, `descendants` | `cepctl faults`: running a command under each fault in turn |
-//!
-//! Faults of data packets are in `machine/fabric.rs`, and those of a moment in `server/moments.rs`.
+//! [`Faults::fire`] is the one place that decides whether a rule fires. The network carries out what
+//! is done to a packet, and the world what is done to a device.
 
-mod descendants;
-mod plan;
 mod rule;
-pub mod sweep;
-pub(crate) mod transport;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use self::rule::{Action, Rule, Subject, When};
+pub use self::rule::{Action, Call, Place, Rule, Site, Subject, When};
 
-struct Injector {
-    /// Each rule, and whether it has fired.
-    rules: Vec<(Rule, bool)>,
-    /// How often each subject has come up.
-    counts: BTreeMap<Subject, u64>,
+/// The most rules at a time.
+pub const MAX_RULES: usize = 1024;
+
+struct Armed {
+    rule: Rule,
+    /// How often its subject has come up in its place.
+    count: u64,
+    has_fired: bool,
+}
+
+/// The rules in force.
+pub struct Faults {
+    rules: Vec<Armed>,
+    /// For a sweep: how often each subject has come up.
+    counts: Option<BTreeMap<Subject, u64>>,
     random: fastrand::Rng,
     /// What has fired and is not logged yet, each as the rule that would repeat just that.
     fired: Vec<Rule>,
 }
 
-/// Decides when faults fire. Its clones share their counts. The default has no rules, and counts nothing.
-#[derive(Clone, Default)]
-pub struct Faults(Option<Arc<Mutex<Injector>>>);
-
 impl Faults {
-    /// `seed` decides the rules that have a chance.
-    pub fn new(rules: &[Rule], seed: u64) -> Self {
-        let rules = rules.iter().map(|rule| (*rule, false)).collect();
-        let injector = Injector {
-            rules,
-            counts: BTreeMap::new(),
-            random: fastrand::Rng::with_seed(seed),
-            fired: Vec::new(),
-        };
-        Self(Some(Arc::new(Mutex::new(injector))))
+    /// No rule yet. `seed` decides those that have a chance, and with `counts` every step is counted.
+    pub fn new(seed: u64, counts: bool) -> Self {
+        let (counts, random) = (counts.then(BTreeMap::new), fastrand::Rng::with_seed(seed));
+        Self { rules: Vec::new(), counts, random, fired: Vec::new() }
     }
 
-    fn lock(&self) -> Option<MutexGuard<'_, Injector>> {
-        Some(self.0.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
+    /// Puts a rule in force. Its occurrences count from now.
+    pub fn add(&mut self, rule: Rule) {
+        self.rules.push(Armed { rule, count: 0, has_fired: false });
     }
 
-    pub(crate) fn are_counted(&self) -> bool {
-        self.0.is_some()
+    /// Takes away the rules that `is_it` picks, and gives them.
+    pub fn remove(&mut self, is_it: impl Fn(&Rule) -> bool) -> Vec<Rule> {
+        self.rules.extract_if(.., |armed| is_it(&armed.rule)).map(|armed| armed.rule).collect()
     }
 
-    /// Counts one more of `subject`, and gives what is to be done to it.
-    pub(crate) fn strike(&self, subject: Subject) -> Vec<Action> {
-        let Some(mut injector) = self.lock() else { return Vec::new() };
-        let Injector { rules, counts, random, fired } = &mut *injector;
-        let count = *counts.entry(subject).and_modify(|count| *count += 1).or_insert(1);
-        let mut actions = Vec::new();
-        for (rule, has_fired) in rules.iter_mut().filter(|(rule, _)| rule.subject == subject) {
-            let fires = match rule.when {
+    /// The rules in force.
+    pub fn rules(&self) -> impl ExactSizeIterator<Item = &Rule> {
+        self.rules.iter().map(|armed| &armed.rule)
+    }
+
+    /// Whether steps are counted at all.
+    pub fn are_counted(&self) -> bool {
+        !self.rules.is_empty() || self.counts.is_some()
+    }
+
+    /// Counts one more of `subject`, and gives the rules that fire. `sites` are where it happens: the
+    /// two ends of a packet or a connection, as far as they are ours.
+    pub fn fire(&mut self, subject: Subject, sites: [Option<Site>; 2]) -> Vec<Rule> {
+        self.fire_where(subject, |place| place.has(sites))
+    }
+
+    /// The same, for what happens on all the devices of a host.
+    pub fn fire_on_host(&mut self, subject: Subject, host: u8) -> Vec<Rule> {
+        self.fire_where(subject, |place| match place {
+            Place::Device(site) => site.host == host,
+            _ => place.has([Some(Site { host, device: 0 }), None]),
+        })
+    }
+
+    fn fire_where(&mut self, subject: Subject, is_there: impl Fn(Place) -> bool) -> Vec<Rule> {
+        if let Some(counts) = &mut self.counts {
+            *counts.entry(subject).or_default() += 1;
+        }
+        let mut firing = Vec::new();
+        for armed in
+            self.rules.iter_mut().filter(|it| it.rule.subject == subject && is_there(it.rule.place))
+        {
+            armed.count += 1;
+            let fires = match armed.rule.when {
                 When::Always => true,
-                When::Nth(nth) => nth == count,
-                When::Percent(percent) => random.f64() * 100.0 < percent,
+                When::Nth(nth) => nth == armed.count,
+                When::Percent(percent) => self.random.f64() * 100.0 < percent,
             };
             if fires {
-                *has_fired = true;
-                fired.push(Rule { when: When::Nth(count), ..*rule });
-                actions.push(rule.action);
+                armed.has_fired = true;
+                self.fired.push(Rule { when: When::Nth(armed.count), ..armed.rule });
+                firing.push(armed.rule);
             }
         }
-        actions
+        firing
     }
 
-    pub(crate) fn take_fired(&self) -> Vec<Rule> {
-        self.lock().map(|mut it| std::mem::take(&mut it.fired)).unwrap_or_default()
+    /// Fires the rules of the moment `now` that have not fired yet.
+    pub fn fire_now(&mut self) -> Vec<Rule> {
+        let new = self.rules.iter_mut().filter(|it| it.rule.subject == Subject::Now);
+        let firing: Vec<_> = new
+            .filter_map(|it| (!std::mem::replace(&mut it.has_fired, true)).then_some(it.rule))
+            .collect();
+        self.fired.extend(&firing);
+        firing
+    }
+
+    pub(crate) fn take_fired(&mut self) -> Vec<Rule> {
+        std::mem::take(&mut self.fired)
     }
 
     /// The rules that have never fired, each with how often its subject came up.
     pub fn unfired(&self) -> Vec<(Rule, u64)> {
-        let Some(injector) = self.lock() else { return Vec::new() };
-        let unfired = injector.rules.iter().filter(|(_, has_fired)| !has_fired);
-        unfired
-            .map(|(rule, _)| (*rule, injector.counts.get(&rule.subject).copied().unwrap_or(0)))
+        self.rules
+            .iter()
+            .filter(|armed| !armed.has_fired)
+            .map(|armed| (armed.rule, armed.count))
             .collect()
     }
 
-    fn counts(&self) -> BTreeMap<Subject, u64> {
-        self.lock().map(|it| it.counts.clone()).unwrap_or_default()
+    /// How often each subject has come up, if that was asked for.
+    pub fn counts(&self) -> BTreeMap<Subject, u64> {
+        self.counts.clone().unwrap_or_default()
     }
 }

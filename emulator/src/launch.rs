@@ -1,12 +1,21 @@
 //! Starting a program with the shim preloaded.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `install`, `program` | Putting the shim in a file, and whether a program can load it |
+//! | `helper` | Forking a process that waits beside us |
+//! | `signals` | Passing each signal on once |
+//! | `secret_folder`, [`private`] | A command with a device of its own |
 
+mod helper;
 mod install;
 pub mod private;
 mod program;
 mod secret_folder;
+mod signals;
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::path::{self, Path};
@@ -14,8 +23,9 @@ use std::process::Command;
 
 use anyhow::{Context, ensure};
 
-use crate::protocol::{SOCKET_VARIABLE, SOFT_VARIABLE};
-use crate::report;
+pub use self::signals::Signals;
+use crate::abi::protocol::{SOCKET_VARIABLE, SOFT_VARIABLE};
+use crate::server::control::Control;
 
 static SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
 
@@ -40,23 +50,15 @@ impl NotRun {
     }
 }
 
-/// Becomes the program, served by the server at `socket`. It returns only if it fails.
-pub fn exec(command_line: &[OsString], socket: &Path) -> anyhow::Result<()> {
+/// Becomes the program, on a host of the server at `socket`. It returns only if it fails.
+pub fn exec(command_line: &[OsString], socket: &Path, host: u8) -> anyhow::Result<()> {
     let mut command = prepare(command_line, socket)?;
-    show_device(&mut command, report::sysfs_of(socket)?.as_deref());
+    match Control::connect(socket)?.root_of(host)? {
+        Some(root) => command.env(SOFT_VARIABLE, root),
+        None => command.env_remove(SOFT_VARIABLE),
+    };
     let error = command.exec();
     Err(NotRun::of(&command, &error).into())
-}
-
-/// Makes the software device the only one that libibverbs finds, if there is one.
-fn show_device(command: &mut Command, sysfs: Option<&Path>) {
-    match sysfs {
-        Some(sysfs) => _ = command.env(SOFT_VARIABLE, "1").env("SYSFS_PATH", sysfs),
-        None if env::var_os(SOFT_VARIABLE).is_some() => {
-            _ = command.env_remove(SOFT_VARIABLE).env_remove("SYSFS_PATH")
-        }
-        None => {}
-    }
 }
 
 fn prepare(command_line: &[OsString], socket: &Path) -> anyhow::Result<Command> {
@@ -71,16 +73,24 @@ fn prepare(command_line: &[OsString], socket: &Path) -> anyhow::Result<Command> 
     })?;
     program::check(&path, SHIM).map_err(|why| not_run(126, why.into()))?;
 
-    let mut preload = OsString::from(install::install(SHIM)?);
-    if let Some(others) = env::var_os("LD_PRELOAD").filter(|others| !others.is_empty()) {
-        // Libraries such as rsockets' stand on top of librdmacm, and so come first.
-        preload = [others, preload].join(":".as_ref());
-    }
+    // Libraries such as rsockets' stand on top of librdmacm, and so come first.
+    let preload = with_last("LD_PRELOAD", install::install(SHIM)?.as_ref());
     let mut command = Command::new(path);
     command
         .arg0(name)
         .args(arguments)
         .env("LD_PRELOAD", preload)
+        // gcc's AddressSanitizer otherwise refuses to start behind a preloaded library.
+        .env("ASAN_OPTIONS", with_last("ASAN_OPTIONS", "verify_asan_link_order=0".as_ref()))
         .env(SOCKET_VARIABLE, path::absolute(socket)?);
     Ok(command)
+}
+
+/// The value of a variable that is a list, with `item` at its end and nowhere else.
+fn with_last(variable: &str, item: &OsStr) -> OsString {
+    let old = env::var_os(variable).unwrap_or_default();
+    let others = env::split_paths(&old)
+        .map(OsString::from)
+        .filter(|other| !other.is_empty() && other != item);
+    others.chain([item.into()]).collect::<Vec<_>>().join(":".as_ref())
 }

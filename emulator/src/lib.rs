@@ -2,32 +2,48 @@
 //! changes freely.
 //!
 //! ```text
-//! program → librdmacm  → shim → server → ucma   → a manager for each port ─┐
-//!         → libibverbs → shim → server → uverbs → QPs ─────────────────────┴→ faults → umad, UDP or memory
+//! program → librdmacm  → shim → server → ucma  ─┐
+//!         → libibverbs → shim → server → verbs ─┴→ node → net, with its faults → another node, UDP or umad
+//!                          └→ direct path ─────────────────────────────────────→ the peer's memory and rings
 //! ```
+//!
+//! Each module uses only those above it.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`launch`] | Starting a program with the shim, which is in `shim/` |
-//! | [`protocol`] | What the shim and the server say to each other |
-//! | [`server`] | The loop, and who is connected |
+//! | [`abi`] | What the server shares with the shim, which is in `shim/` |
+//! | [`refusal`], [`allowance`] | Why a call fails, and what one user may hold |
+//! | [`memory`] | A program's memory and queues, real and fake |
 //! | [`ucma`] | The rdma_cm device, with no I/O |
-//! | `uverbs` | The software verbs device |
-//! | [`machine`] | What is under those: ports, routes and neighbours |
-//! | [`faults`] | Making connections fail on purpose |
-//! | [`report`] | The server's log, and what `cepctl status` shows |
+//! | [`verbs`] | The software verbs devices, with no I/O |
+//! | [`symbols`], [`strict`] | Naming places in a program, and its mistakes |
+//! | [`faults`] | The rules that make things fail on purpose |
+//! | [`log`] | What the server has to say |
+//! | `net` | One network for MADs and data, with the recording |
+//! | [`node`] | One host: its CM, its ports and its devices |
+//! | [`world`] | The owner of the hosts, the network, the faults and the clock |
+//! | [`server`] | Descriptors, clients, sysfs and netlink |
+//! | [`launch`] | Starting a program with the shim |
+//! | [`sweep`] | Running a command under each fault in turn |
 #![allow(
     missing_debug_implementations,
     reason = "most of these types hold sockets or shared memory"
 )]
 
+pub mod abi;
+pub mod allowance;
 pub mod faults;
 pub mod launch;
-pub mod machine;
-pub mod protocol;
-pub mod report;
+pub mod log;
+pub mod memory;
+mod net;
+pub mod node;
+pub mod refusal;
 pub mod server;
-mod shared_memory;
+pub mod strict;
+pub mod sweep;
+pub mod symbols;
 #[allow(missing_docs, reason = "it is public only to be fuzzed, and the names are the kernel's")]
 pub mod ucma;
-mod uverbs;
+pub mod verbs;
+pub mod world;

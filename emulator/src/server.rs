@@ -1,227 +1,200 @@
-//! The server: one thread that serves the ports and every client.
+//! The server: one thread that gives the [`World`] its clients' calls and its wires' packets.
+//!
+//! | File | Job |
+//! |---|---|
+//! | [`socket`], `peer` | The listening socket, and who has connected |
+//! | `files`, `clients` | The descriptors that the server holds for each client |
+//! | `replies` | The server's half of a call |
+//! | `sysfs`, `netlink` | How programs find the software devices |
+//! | [`control`] | The questions and orders of `cepctl` itself |
+//! | `calls` | Taking one message of a client |
 
-pub(crate) mod board;
 mod calls;
-pub(crate) mod clients;
-mod moments;
+mod clients;
+pub mod control;
+mod files;
+mod netlink;
 mod peer;
+mod replies;
 #[cfg(test)]
 mod schedules;
 pub mod socket;
+mod sysfs;
 
 use std::io;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use rustix::event::{Timespec, epoll};
+use anyhow::Context;
+use rdma_cep::mad::Gid;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
 use self::clients::{CLIENT_BIT, Clients};
+use self::replies::Replies;
 use self::socket::Socket;
-use crate::machine::{Machine, Notice, Served};
-use crate::report::LogEntry;
-use crate::ucma::Device;
-use crate::ucma::host::{Adapter, AdapterKey, Host};
-use crate::uverbs::Verbs;
+use self::sysfs::Sysfs;
+use crate::ucma::host::AdapterKey;
+use crate::world::World;
 
-/// What the poller watches besides the clients and the adapters.
+/// What the poller watches besides the clients and the wires.
 const SOCKET: u64 = 1 << 32;
 const STOP: u64 = SOCKET + 1;
 const NOTICES: u64 = SOCKET + 2;
-/// The most announcements of the kernel that one turn reads.
-const NOTICES_AT_ONCE: usize = 64;
+/// The poller counts in milliseconds, so the server does not sleep for a wait that is far shorter.
+const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
+/// Old kernels take only milliseconds that fit an `int`.
+const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
 /// Call [`turn`](Self::turn) until it says to stop, and then [`wind_down`](Self::wind_down).
 pub struct Server {
-    cm: Device<Machine>,
-    /// The software device, if there is one.
-    verbs: Option<Verbs>,
-    log: Vec<LogEntry>,
+    /// What is served.
+    pub world: World,
     clients: Clients,
+    replies: Replies,
+    sysfs: Sysfs,
     poller: OwnedFd,
     /// `None` once the server is winding down.
     socket: Option<Socket>,
-    stop: OwnedFd,
+    /// The addresses whose sockets are watched for room.
+    full: Vec<Gid>,
+    buffer: Vec<u8>,
 }
 
 fn watch(poller: &OwnedFd, fd: impl AsFd, key: u64) -> io::Result<()> {
-    Ok(epoll::add(poller, fd, epoll::EventData::new_u64(key), epoll::EventFlags::IN)?)
+    Ok(epoll::add(poller, fd, EventData::new_u64(key), EventFlags::IN)?)
 }
 
 impl Server {
-    /// A write of up to eight bytes to `stop` ends the turn that is under way.
-    pub fn new(machine: Machine, socket: Socket, stop: OwnedFd) -> io::Result<Self> {
+    /// Serves `world` on `socket`. The software devices' files are put beside that.
+    pub fn new(world: World, socket: Socket) -> anyhow::Result<Self> {
         let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         watch(&poller, &socket.fd, SOCKET)?;
-        watch(&poller, &stop, STOP)?;
-        machine.routing.iter().try_for_each(|routing| watch(&poller, &routing.notices, NOTICES))?;
-        let adapters: Vec<_> = machine.served.values().map(|port| port.adapter).collect();
+        if let Some(notices) = world.nodes[0].notices() {
+            watch(&poller, notices, NOTICES)?;
+        }
         // The private device is its command's, in whichever namespace that runs.
-        let clients = Clients::new(
-            peer::network_of(&socket.fd).filter(|_| !machine.is_private),
-            machine.soft_port.is_some(),
-        )?;
-        let verbs = machine.soft_port.as_ref().map(|port| {
-            Verbs::new(port.description.clone(), clients.spare_for_user(), fastrand::u32(..))
-        });
-        let cm = Device::new(machine, fastrand::u16(..));
-        let mut server =
-            Self { cm, verbs, log: Vec::new(), clients, poller, socket: Some(socket), stop };
-        adapters.into_iter().try_for_each(|adapter| server.add_adapter(adapter))?;
+        let own_network = peer::network_of(&socket.fd).filter(|_| !world.is_private);
+        let mut server = Self {
+            clients: Clients::new(own_network, world.is_private)?,
+            replies: Replies::default(),
+            sysfs: Sysfs::new(socket.path.with_file_name("")),
+            poller,
+            socket: Some(socket),
+            full: Vec::new(),
+            buffer: vec![0; control::MAX_QUESTION],
+            world,
+        };
+        server.root_of(1)?;
+        server.follow_world()?;
         Ok(server)
     }
 
-    /// The ports.
-    pub fn machine(&self) -> &Machine {
-        &self.cm.host
+    /// Makes each turn give `false` while `stop` is readable.
+    pub fn stop_on(&self, stop: impl AsFd) -> io::Result<()> {
+        watch(&self.poller, stop, STOP)
     }
 
-    /// What has happened since the last call.
-    pub fn take_log(&mut self) -> Vec<LogEntry> {
-        let machine = &mut self.cm.host;
-        self.log.extend(
-            machine
-                .faults
-                .take_fired()
-                .into_iter()
-                .map(LogEntry::Fault)
-                .chain(machine.log.drain(..)),
-        );
-        mem::take(&mut self.log)
+    /// The folder that stands for the root of a host, if that has software devices.
+    pub fn root_of(&mut self, host: u8) -> anyhow::Result<Option<PathBuf>> {
+        let root = self.world.has_soft_devices().then(|| self.sysfs.show(&self.world, host, false));
+        root.transpose().context("cannot write the device's files beside its socket")
     }
 
-    /// Waits for work, and takes one request from each client and one batch from each port that has
-    /// any. Gives `false` once it is told to stop.
-    pub fn turn(&mut self) -> io::Result<bool> {
-        self.turn_until(None)
-    }
-
-    /// Lets go of every client, and gives the peers up to `limit` to acknowledge that. Another stop
-    /// ends the wait.
-    pub fn wind_down(&mut self, limit: Duration) -> io::Result<()> {
-        self.socket = None;
-        let scaled = limit.div_f64(self.cm.host.time_scale);
-        self.cm.host.served.values_mut().for_each(|port| port.driver.begin_shutdown(scaled));
-        self.clients.keys().into_iter().for_each(|key| self.drop_client(key));
-        let end = Instant::now() + limit;
-        // The first turn only sends, since there may be nothing to wait for.
-        let mut until = Instant::now();
-        while self.turn_until(Some(until))?
-            && Instant::now() < end
-            && !self.cm.host.served.values().all(|port| port.driver.is_shut_down())
-        {
-            until = end;
-        }
-        Ok(())
-    }
-
-    /// The same, where the wait ends at `end`.
-    pub fn turn_until(&mut self, end: Option<Instant>) -> io::Result<bool> {
-        let machine = &self.cm.host;
-        let timers = machine.served.values().filter_map(Served::deadline);
-        let of_qps =
-            self.verbs.as_ref().and_then(Verbs::deadline).map(|due| machine.qp_time_to_system(due));
-        let others = [
-            end,
-            of_qps,
-            machine.fabric.deadline(),
-            machine.next_scan(),
-            self.cm.deadline().map(|due| machine.to_system(due)),
-        ];
-        let left = timers
-            .chain(others.into_iter().flatten())
-            .min()
-            .map(|due| due.saturating_duration_since(Instant::now()));
-        // Old kernels take only milliseconds that fit an `int`.
-        let timeout =
-            left.and_then(|left| Timespec::try_from(left.min(Duration::from_secs(60))).ok());
+    /// Waits for work until `end` at most, and takes one request from each client and one batch from
+    /// each wire that has any. Gives `false` if it is told to stop.
+    pub fn turn(&mut self, end: Option<Instant>) -> io::Result<bool> {
+        let due = self.world.deadline().into_iter().chain(end).min();
+        let left = due.map(|due| match due.saturating_duration_since(Instant::now()) {
+            Duration::ZERO => Duration::ZERO,
+            left if left < SHORTEST_SLEEP => {
+                std::thread::yield_now();
+                Duration::ZERO
+            }
+            left => left.min(LONGEST_SLEEP),
+        });
+        let timeout = left.and_then(|left| Timespec::try_from(left).ok());
         let mut ready = [MaybeUninit::uninit(); 256];
         let ready = match epoll::wait(&self.poller, &mut ready, timeout.as_ref()) {
             Err(Errno::INTR) => return Ok(true),
             ready => ready?.0,
         };
-        let (mut has_input, mut goes_on) = (Vec::new(), true);
+        let (mut has_input, mut has_notices, mut goes_on) = (Vec::new(), false, true);
         for key in ready.iter().map(|event| event.data.u64()) {
-            match (key, &self.socket) {
-                (CLIENT_BIT.., _) => self.serve_client(key)?,
-                (STOP, _) => goes_on = rustix::io::read(&self.stop, &mut [0; 8]).is_err(),
-                (NOTICES, _) => self.read_notices(),
-                // A failure concerns only the one who connected.
-                (SOCKET, socket) => {
-                    socket.iter().for_each(|it| _ = self.clients.accept(&it.fd, &self.poller))
-                }
+            match key {
+                CLIENT_BIT.. => self.serve_client(key),
+                STOP => goes_on = false,
+                NOTICES => has_notices = true,
+                SOCKET => self.accept(),
                 _ => has_input.push(key as AdapterKey),
             }
         }
-        self.turn_ports(&has_input)?;
-        self.turn_qps()?;
-        self.strike_at_moments();
-        self.publish();
+        self.world.turn(&has_input, has_notices)?;
+        self.follow_world()?;
         Ok(goes_on)
     }
 
-    fn turn_ports(&mut self, has_input: &[AdapterKey]) -> io::Result<()> {
-        let (now, mut failures) = (Instant::now(), Vec::new());
-        for (&key, port) in &mut self.cm.host.served {
-            if has_input.contains(&key) || port.deadline().is_some_and(|due| due <= now) {
-                failures
-                    .extend(port.driver.turn(Some(Duration::ZERO)).err().map(|error| (key, error)));
-            }
+    /// Lets go of every client, and gives the peers up to `limit` to acknowledge that. A stop ends the wait.
+    pub fn wind_down(&mut self, limit: Duration) -> io::Result<()> {
+        self.socket = None;
+        self.world.begin_shutdown(limit);
+        for key in self.clients.keys() {
+            self.drop_client(key);
         }
-        self.cm.react();
-        for (&key, port) in &mut self.cm.host.served {
-            failures.extend(port.driver.flush().err().map(|error| (key, error)));
-        }
-        for (key, error) in failures {
-            if !self.cm.host.can_bear(&error) {
-                return Err(error);
-            }
-            self.drop_adapter(key);
-        }
-        if self.cm.host.next_scan().is_some_and(|due| due <= now) {
-            self.cm
-                .host
-                .claim_new_ports()?
-                .into_iter()
-                .try_for_each(|adapter| self.add_adapter(adapter))?;
+        let end = Instant::now() + limit;
+        // The first turn only sends, since there may be nothing to wait for.
+        let mut until = Instant::now();
+        while self.turn(Some(until))? && Instant::now() < end && !self.world.is_shut_down() {
+            until = end;
         }
         Ok(())
     }
 
-    fn turn_qps(&mut self) -> io::Result<()> {
-        let (now, fabric) = (self.cm.host.qp_time(), &mut self.cm.host.fabric);
-        self.verbs.as_mut().map_or(Ok(()), |verbs| fabric.turn(now, verbs))
-    }
-
-    fn drop_adapter(&mut self, adapter: AdapterKey) {
-        if self.cm.host.served.contains_key(&adapter) {
-            self.cm.remove_adapter(adapter);
-            self.cm.host.drop_port(adapter);
+    fn accept(&mut self) {
+        let Some(socket) = &self.socket else { return };
+        // A failure concerns only the one who has connected.
+        if let Err(refusal) = self.clients.accept(&socket.fd, &self.poller) {
+            self.world.warn(format!("opening a device fails with {refusal}"));
         }
     }
 
-    fn add_adapter(&mut self, adapter: Adapter) -> io::Result<()> {
-        self.cm.add_adapter(adapter);
-        watch(
-            &self.poller,
-            self.cm.host.served[&adapter.key].driver.transport(),
-            adapter.key.into(),
-        )
+    /// Passes on all that has changed in the world, and watches its wires.
+    fn follow_world(&mut self) -> io::Result<()> {
+        self.replies.publish(&mut self.world, &self.clients);
+        self.announce_changes();
+        let ports = &self.world.nodes[0].machine.ports;
+        for key in mem::take(&mut self.world.news.wires) {
+            if let Some(wire) = ports.get(&key.adapter).and_then(|port| port.wire()) {
+                watch(&self.poller, wire, key.adapter.into())?;
+            }
+        }
+        if !self.world.shared.net.full_sockets().eq(self.full.iter().copied()) {
+            self.full = self.world.shared.net.full_sockets().collect();
+            for (&adapter, wire) in ports.iter().filter_map(|(key, port)| Some((key, port.wire()?)))
+            {
+                let is_full = self.full.contains(&wire.local_ip().into());
+                let flags = if is_full { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+                epoll::modify(&self.poller, wire, EventData::new_u64(adapter.into()), flags)?;
+            }
+        }
+        Ok(())
     }
 
-    fn read_notices(&mut self) {
-        for _ in 0..NOTICES_AT_ONCE {
-            match self.cm.host.next_notice() {
-                Some(Notice::Neighbour { interface, ip, mac }) => {
-                    self.cm.note_neighbour(interface, ip, mac)
-                }
-                Some(Notice::Failover { interface }) => {
-                    let mac = self.cm.host.mac(interface);
-                    self.cm.note_failover(interface, mac);
-                }
-                Some(Notice::Other) => {}
-                None => break,
+    /// A program reads sysfs when it is told of a change, so that is written first.
+    fn announce_changes(&mut self) {
+        for (device, events) in mem::take(&mut self.world.news.changes) {
+            let host = self.world.shared.net.sites[device].host;
+            if self.sysfs.shows(host)
+                && let Err(error) = self.sysfs.show(&self.world, host, false)
+            {
+                self.world
+                    .warn(format!("sysfs is out of date, since it cannot be written: {error}"));
+            }
+            for event in events {
+                self.world.verbs.announce(device, event);
             }
         }
     }

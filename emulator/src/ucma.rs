@@ -32,13 +32,13 @@ mod reporting;
 mod requests;
 mod resolving;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem;
+use std::ops::{Deref, DerefMut};
 
 use rdma_cep::{Cid, Config, Instant, Manager};
-use rustix::io::{Errno, Result};
 
 use self::abi::response::EventKind;
 use self::abi::{Call, Command, IdKey, Space, qp_type};
@@ -48,8 +48,10 @@ use self::id::{Id, Stage};
 use self::listening::Listeners;
 use self::multicast::Memberships;
 use self::ports::Ports;
-use crate::protocol::ChannelKey;
-use crate::protocol::area::{MAX_IDS as MAX_IDS_OF_USER, Question};
+use crate::abi::area::{MAX_IDS as MAX_IDS_OF_USER, Question};
+use crate::abi::protocol::ChannelKey;
+use crate::allowance::Owner;
+use crate::refusal::{Refusal, Result, refusal, require};
 
 /// The most IDs of all users. More give ENOMEM, or REJ 3 for a request.
 const MAX_IDS: usize = 1 << 18;
@@ -62,18 +64,6 @@ pub fn config() -> Config {
     config.max_half_open = MAX_IDS;
     config.max_queued_datagrams = 2 * MAX_IDS;
     config
-}
-
-/// Who opened a channel.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Owner {
-    /// 0 if the process is outside the server's PID namespace.
-    pub pid: i32,
-    pub user: u32,
-    /// Whether it may bind to ports below 1,024.
-    pub is_privileged: bool,
-    /// Its network namespace, if that is not the server's. No adapter has an IP address there.
-    pub foreign_network: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -90,6 +80,21 @@ pub enum Milestone {
     Event(EventKind, i32),
     /// Its program has taken an event. These are noted only if the host asks for them.
     Taken(EventKind, i32),
+}
+
+/// A step in the life of an ID, which only `--strict` watches.
+#[derive(Debug, Clone, Copy)]
+pub enum Life {
+    /// It has been made, for a request by its listener.
+    Begun(IdKey, Option<IdKey>),
+    /// Its connection has ended, so that it can only be destroyed.
+    Ended(IdKey),
+    Destroyed(IdKey),
+    /// The program's destroy waits until it has acknowledged `count` events of the ID at `uid`.
+    AwaitsEvents {
+        uid: u64,
+        count: u32,
+    },
 }
 
 /// An ID, as it was at some moment.
@@ -115,8 +120,7 @@ pub struct Update {
 /// Invariant: each ID is in its channel's set and its user's count, and under its port and its cid
 /// if it has them.
 #[derive(Debug)]
-pub struct Device<H> {
-    pub host: H,
+pub struct Device {
     adapters: Vec<Adapter>,
     channels: HashMap<ChannelKey, Channel>,
     ids: BTreeMap<IdKey, Box<Id>>,
@@ -131,13 +135,33 @@ pub struct Device<H> {
     last_id: IdKey,
     milestones: Vec<(Milestone, Entry)>,
     updates: Vec<Update>,
+    lives: Vec<Life>,
 }
 
-impl<H: Host> Device<H> {
+/// The device with the host that it runs on, for the length of one call.
+pub struct Cm<'a, H> {
+    device: &'a mut Device,
+    host: &'a mut H,
+}
+
+impl<H> Deref for Cm<'_, H> {
+    type Target = Device;
+
+    fn deref(&self) -> &Device {
+        self.device
+    }
+}
+
+impl<H> DerefMut for Cm<'_, H> {
+    fn deref_mut(&mut self) -> &mut Device {
+        self.device
+    }
+}
+
+impl Device {
     /// A device with no adapter yet. `random` picks the first ephemeral port.
-    pub fn new(host: H, random: u16) -> Self {
+    pub fn new(random: u16) -> Self {
         Self {
-            host,
             adapters: Vec::new(),
             channels: HashMap::new(),
             ids: BTreeMap::new(),
@@ -151,11 +175,67 @@ impl<H: Host> Device<H> {
             last_id: 0,
             milestones: Vec::new(),
             updates: Vec::new(),
+            lives: Vec::new(),
         }
+    }
+
+    /// Lends the device its host.
+    pub fn on<'a, H: Host>(&'a mut self, host: &'a mut H) -> Cm<'a, H> {
+        Cm { device: self, host }
     }
 
     pub fn open(&mut self, channel: ChannelKey, owner: Owner) {
         self.channels.insert(channel, Channel { owner, ids: BTreeSet::new() });
+    }
+
+    fn note_milestone(&mut self, milestone: Milestone, key: IdKey) {
+        self.milestones.push((milestone, self.entry(key)));
+    }
+
+    fn entry(&self, key: IdKey) -> Entry {
+        Entry { key, owner: self.owner_of(key), id: Id::clone(&self.ids[&key]) }
+    }
+
+    /// Whether an event waits on the channel.
+    pub fn has_events(&self, channel: ChannelKey) -> bool {
+        self.events.has_any(channel)
+    }
+
+    /// The next channel that has gained an event. It may have lost it since.
+    pub fn poll_filled(&mut self) -> Option<ChannelKey> {
+        self.events.poll_filled()
+    }
+
+    pub fn take_milestones(&mut self) -> Vec<(Milestone, Entry)> {
+        mem::take(&mut self.milestones)
+    }
+
+    pub fn take_updates(&mut self) -> Vec<Update> {
+        mem::take(&mut self.updates)
+    }
+
+    pub fn take_lives(&mut self) -> Vec<Life> {
+        mem::take(&mut self.lives)
+    }
+
+    /// The IDs from `first` on.
+    pub fn entries(&self, first: IdKey) -> impl Iterator<Item = Entry> {
+        self.ids.range(first..).map(|(&key, _)| self.entry(key))
+    }
+
+    fn id(&mut self, key: IdKey) -> &mut Id {
+        self.ids.get_mut(&key).expect("a key is checked before it is passed on")
+    }
+
+    fn owner_of(&self, key: IdKey) -> Owner {
+        self.channels[&self.ids[&key].channel].owner
+    }
+}
+
+impl<H: Host> Cm<'_, H> {
+    /// The host that the device has been lent.
+    pub fn host(&mut self) -> &mut H {
+        self.host
     }
 
     /// Destroys the channel's IDs, which rejects or disconnects whatever they have under way.
@@ -163,28 +243,35 @@ impl<H: Host> Device<H> {
         let ids = self.channels.get(&channel).into_iter().flat_map(|channel| &channel.ids);
         // A hidden request goes with its listener.
         let keys: Vec<_> = ids.copied().filter(|key| !self.ids[key].is_hidden).collect();
-        keys.into_iter().for_each(|key| self.destroy(key));
+        for key in keys {
+            self.destroy(key);
+        }
         self.channels.remove(&channel);
     }
 
     /// Carries out a command, and gives its response. `option` is the value of a `SET_OPTION`.
     pub fn write(&mut self, channel: ChannelKey, command: &[u8], option: &[u8]) -> Result<Vec<u8>> {
         let (command, room) = abi::parse(command)?;
-        self.channels.contains_key(&channel).then_some(()).ok_or(Errno::BADF)?;
+        if !self.channels.contains_key(&channel) {
+            return Err(refusal!(BADF, "the channel is closed"));
+        }
         let number = |number: u32| number.to_ne_bytes().to_vec();
         let result = match command {
             Command::Create { uid, space, qp_type } => {
                 self.create(channel, uid, space, qp_type).map(number)
             }
             Command::Destroy(key) => {
-                let events_taken = self.own(channel, key)?.events_taken;
+                let &Id { uid, events_taken, .. } = self.own(channel, key)?;
+                if events_taken > 0 {
+                    self.note_life(Life::AwaitsEvents { uid, count: events_taken });
+                }
                 self.destroy(key);
                 Ok(number(events_taken))
             }
             Command::Migrate(key) => {
-                let id = self.ids.get(&key).filter(|id| !id.is_hidden).ok_or(Errno::NOENT)?;
+                let id = self.visible(key)?;
                 let is_released = id.channel == channel || id.may_move_to == Some(channel);
-                is_released.then_some(()).ok_or(Errno::INVAL)?;
+                require!(is_released, "the ID is on a channel that the caller does not hold");
                 self.migrate(key, channel).map(|()| number(self.id(key).events_taken))
             }
             Command::GetEvent => self.take_event(channel),
@@ -216,7 +303,10 @@ impl<H: Host> Device<H> {
         option: &[u8],
     ) -> Result<Vec<u8>> {
         if self.own(channel, key)?.stage == Stage::Removed {
-            return Err(Errno::NXIO);
+            return Err(refusal!(
+                NXIO,
+                "the ID's device has been removed, so it can only be destroyed"
+            ));
         }
         let is_queried_next = matches!(call, Call::Bind(_) | Call::Listen);
         let mut response = Vec::new();
@@ -250,51 +340,63 @@ impl<H: Host> Device<H> {
 
     /// The ID `key`, if the channel may use it. A request is hidden until its event is taken.
     fn own(&self, channel: ChannelKey, key: IdKey) -> Result<&Id> {
-        let id = self.ids.get(&key).filter(|id| !id.is_hidden).ok_or(Errno::NOENT)?;
-        (id.channel == channel).then_some(&**id).ok_or(Errno::INVAL)
+        let id = self.visible(key)?;
+        require!(id.channel == channel, "the ID is on another channel");
+        Ok(id)
     }
 
-    fn id(&mut self, key: IdKey) -> &mut Id {
-        self.ids.get_mut(&key).expect("a key is checked before it is passed on")
+    fn visible(&self, key: IdKey) -> Result<&Id> {
+        let id = self.ids.get(&key).filter(|id| !id.is_hidden);
+        id.map(Box::as_ref)
+            .ok_or_else(|| refusal!(NOENT, "the ID does not exist, or has been destroyed"))
     }
 
-    fn owner_of(&self, key: IdKey) -> Owner {
-        self.channels[&self.ids[&key].channel].owner
+    fn note_life(&mut self, life: Life) {
+        if self.host.is_strict() {
+            self.lives.push(life);
+        }
     }
 
     /// The time, the manager and the cid of an ID that has begun a connection or a look-up.
     fn cep(&mut self, key: IdKey) -> Result<(Instant, &mut Manager, Cid)> {
-        let (adapter, cid) = self.id(key).cep().ok_or(Errno::INVAL)?;
+        let (adapter, cid) = self
+            .id(key)
+            .cep()
+            .ok_or_else(|| refusal!(INVAL, "the ID has no connection, and no request"))?;
         let (now, manager) = self.host.manager(adapter);
         Ok((now, manager, cid))
     }
 
     fn create(&mut self, channel: ChannelKey, uid: u64, space: u16, asked: u8) -> Result<IdKey> {
-        let space = Space::from_number(space.into()).ok_or(Errno::INVAL)?;
+        let space = Space::from_number(space.into()).ok_or_else(|| {
+            refusal!(INVAL, "ps is {space:#x}, and must be one of enum rdma_port_space")
+        })?;
         let qp_type = match space {
             Space::Tcp => qp_type::RC,
             Space::Udp | Space::IpOverIb => qp_type::UD,
             Space::Ib => asked,
         };
-        self.insert(Id { uid, ..Id::new(channel, space, qp_type) })
-            .inspect(|&key| self.publish(key, &[]))
+        let key = self.insert(Id { uid, ..Id::new(channel, space, qp_type) })?;
+        self.publish(key, &[]);
+        Ok(key)
     }
 
     fn insert(&mut self, id: Id) -> Result<IdKey> {
         if self.ids.len() >= MAX_IDS {
-            return Err(Errno::NOMEM);
+            return Err(too_many(format!("a host may have {MAX_IDS} IDs")));
         }
-        let key = next_key(&mut self.last_id, &self.ids);
+        let key = next_key(&mut self.device.last_id, &self.device.ids);
         self.enrol(key, id.channel)?;
         self.ids.insert(key, id.into());
+        self.note_life(Life::Begun(key, self.ids[&key].listener));
         Ok(key)
     }
 
     fn enrol(&mut self, key: IdKey, channel: ChannelKey) -> Result<()> {
-        let channel = self.channels.get_mut(&channel).expect("a channel outlives its IDs");
-        let count = self.ids_of_user.entry(channel.owner.user).or_default();
+        let channel = self.device.channels.get_mut(&channel).expect("a channel outlives its IDs");
+        let count = self.device.ids_of_user.entry(channel.owner.user).or_default();
         if *count >= MAX_IDS_OF_USER {
-            return Err(Errno::NOMEM);
+            return Err(too_many(format!("one user may have {MAX_IDS_OF_USER} IDs")));
         }
         *count += 1;
         channel.ids.insert(key);
@@ -303,10 +405,10 @@ impl<H: Host> Device<H> {
 
     fn withdraw(&mut self, key: IdKey, channel: ChannelKey) {
         self.updates.push(Update { channel, key, state: None, answers: Vec::new() });
-        let channel = self.channels.get_mut(&channel).expect("a channel outlives its IDs");
+        let channel = self.device.channels.get_mut(&channel).expect("a channel outlives its IDs");
         channel.ids.remove(&key);
-        if let Some(count @ 2..) = self.ids_of_user.remove(&channel.owner.user) {
-            self.ids_of_user.insert(channel.owner.user, count - 1);
+        if let Some(count @ 2..) = self.device.ids_of_user.remove(&channel.owner.user) {
+            self.device.ids_of_user.insert(channel.owner.user, count - 1);
         }
     }
 
@@ -319,6 +421,7 @@ impl<H: Host> Device<H> {
         self.drop_memberships(key);
         self.withdraw(key, channel);
         self.ids.remove(&key);
+        self.note_life(Life::Destroyed(key));
     }
 
     /// Ends whatever an ID has under way, and frees its port.
@@ -360,33 +463,10 @@ impl<H: Host> Device<H> {
         }
         Ok(())
     }
+}
 
-    fn entry(&self, key: IdKey) -> Entry {
-        Entry { key, owner: self.owner_of(key), id: Id::clone(&self.ids[&key]) }
-    }
-
-    /// Whether an event waits on the channel.
-    pub fn has_events(&self, channel: ChannelKey) -> bool {
-        self.events.has_any(channel)
-    }
-
-    /// The next channel that has gained an event. It may have lost it since.
-    pub fn poll_filled(&mut self) -> Option<ChannelKey> {
-        self.events.poll_filled()
-    }
-
-    pub fn take_milestones(&mut self) -> Vec<(Milestone, Entry)> {
-        mem::take(&mut self.milestones)
-    }
-
-    pub fn take_updates(&mut self) -> Vec<Update> {
-        mem::take(&mut self.updates)
-    }
-
-    /// The IDs from `first` on.
-    pub fn entries(&self, first: IdKey) -> impl Iterator<Item = Entry> {
-        self.ids.range(first..).map(|(&key, _)| self.entry(key))
-    }
+fn too_many(limit: String) -> Refusal {
+    Refusal::at_limit(rustix::io::Errno::NOMEM, format!("{limit}: destroy some"))
 }
 
 /// The next key that `table` lacks. Keys go round, so that a stale one is slow to name something else.

@@ -75,6 +75,14 @@ impl Qp {
         self.requester.packets_in_flight()
     }
 
+    /// Whether the QP takes its peer's requests, and has no first packet to tell of.
+    pub fn is_answering(&self) -> bool {
+        match self.state {
+            State::ReadyToReceive => self.has_heard,
+            state => matches!(state, State::ReadyToSend | State::SendQueueDrain),
+        }
+    }
+
     /// Whether the QP holds no request of its own.
     pub fn has_no_work(&self) -> bool {
         self.requester.is_empty()

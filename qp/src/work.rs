@@ -114,7 +114,9 @@ pub enum Data {
 }
 
 impl Data {
-    pub(crate) fn len(&self) -> u64 {
+    /// How many bytes it has.
+    #[allow(clippy::len_without_is_empty, reason = "nobody asks")]
+    pub fn len(&self) -> u64 {
         match self {
             Self::Spans(spans) => spans.iter().map(|span| u64::from(span.len)).sum(),
             Self::Inline(bytes) => bytes.len() as u64,

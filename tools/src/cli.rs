@@ -18,7 +18,7 @@ use crate::live::program::Program;
 
 pub(crate) use self::offer::{PdataArgs, QpArgs, parse_hex, parse_number};
 pub(crate) use self::reading::{DecodeArgs, EncodeArgs, ExplainArgs, FilterArgs};
-pub(crate) use self::serve::{RunArgs, ServeArgs, StatusArgs, SweepArgs};
+pub(crate) use self::serve::{InjectArgs, OnArgs, RunArgs, ServeArgs, StatusArgs, SweepArgs};
 
 /// A mistake on the command line that the parser cannot see. The exit status is 2.
 #[derive(Debug, thiserror::Error)]
@@ -34,7 +34,7 @@ pub(crate) struct Misuse(pub(crate) String);
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
-    /// Log each transition, and the cause of each error completion of the software device, to standard error
+    /// Log each transition, and why a served call or its work fails, to standard error
     #[arg(short, long, global = true)]
     pub(crate) verbose: bool,
 }
@@ -53,6 +53,10 @@ pub(crate) enum Command {
     Serve(ServeArgs),
     /// Run an unmodified RDMA program on a server, or on a software device of its own
     Run(RunArgs),
+    /// Run a program on another host of the cluster that `run --soft --hosts` has made
+    On(OnArgs),
+    /// Add faults to a running device, or take them away
+    Inject(InjectArgs),
     /// List the server's listeners, connections and QPs
     Status(StatusArgs),
     /// Run a command under each fault in turn, and report where it crashes or hangs

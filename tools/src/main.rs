@@ -20,9 +20,13 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     if cli.verbose {
         let level = tracing_subscriber::filter::LevelFilter::DEBUG;
-        tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).init();
+        tracing_subscriber::fmt()
+            .with_max_level(level)
+            .with_writer(io::stderr)
+            .log_internal_errors(false)
+            .init();
     }
-    let Err(error) = run(cli.command) else { return ExitCode::SUCCESS };
+    let Err(error) = run(cli) else { return ExitCode::SUCCESS };
     if error
         .downcast_ref::<io::Error>()
         .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
@@ -39,14 +43,16 @@ fn complain(words: impl Display) {
     let _ = io::stderr().write_all(format!("cepctl: {words}\n").as_bytes());
 }
 
-fn run(command: Command) -> anyhow::Result<()> {
+fn run(Cli { command, verbose }: Cli) -> anyhow::Result<()> {
     match command {
         Command::Demo => demo::run(),
         Command::Ports(args) => ports::run(&args),
         Command::Listen(args) => runtime::block_on(listen::run(args)),
         Command::Connect(args) => runtime::block_on(connect::run(args)),
-        Command::Serve(args) => runtime::block_on(serve::run(args)),
-        Command::Run(args) => serve::run::run(&args),
+        Command::Serve(args) => runtime::block_on(serve::run(args, verbose)),
+        Command::Run(args) => serve::run::run(&args, verbose),
+        Command::On(args) => launch::exec(&args.command, &args.server.socket, args.host),
+        Command::Inject(args) => serve::inject(&args),
         Command::Faults(args) => serve::sweep::run(args),
         Command::Status(args) => serve::status::run(&args),
         Command::Bench(args) => bench::run(&args),

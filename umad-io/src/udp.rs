@@ -77,7 +77,15 @@ impl Udp {
     /// It runs on the thread that receives, so the CM waits for it. It may send with a
     /// [`DataSender`], but must not wait on an endpoint that owns this transport, or make it
     /// listen or connect.
-    pub fn on_data(&mut self, handler: impl FnMut(&Route, &DataPacket<'_>) + Send + 'static) {
+    pub fn on_data(&mut self, mut handler: impl FnMut(&Route, &DataPacket<'_>) + Send + 'static) {
+        self.on_data_with_port(move |route, _, packet| handler(route, packet));
+    }
+
+    /// The same, where `handler` is also given the UDP port that each packet came from.
+    pub fn on_data_with_port(
+        &mut self,
+        handler: impl FnMut(&Route, u16, &DataPacket<'_>) + Send + 'static,
+    ) {
         self.receiver.sorter.handler = Mutex::new(Some(Box::new(handler)));
     }
 
@@ -87,6 +95,7 @@ impl Udp {
             socket: Arc::downgrade(&self.socket),
             local: self.local,
             scope_id: self.scope_id,
+            offload: self.sender.offload,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `ACTION:WHAT[@WHEN]`.
+//! The words of a fault: `ACTION:WHAT[@WHEN][/WHERE]`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -27,6 +27,75 @@ pub enum Action {
     RemoveDevice,
     /// The adapter's bond fails over.
     ChangeAddress,
+    /// The port goes down, for this long or until the rule is cleared.
+    PortDown(Option<Duration>),
+}
+
+/// The calls that an adapter can refuse, each by what follows `ibv_` in its name.
+const CALLS: [&str; 14] = [
+    "open_device",
+    "alloc_pd",
+    "reg_mr",
+    "alloc_mw",
+    "create_ah",
+    "create_comp_channel",
+    "create_cq",
+    "resize_cq",
+    "create_srq",
+    "modify_srq",
+    "create_qp",
+    "modify_qp",
+    "attach_mcast",
+    "query_port",
+];
+
+/// A call that an adapter can refuse.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Call(usize);
+
+impl Call {
+    /// The call that libibverbs knows as `function`.
+    pub fn of(function: &str) -> Option<Self> {
+        CALLS.iter().position(|name| function.strip_prefix("ibv_") == Some(name)).map(Self)
+    }
+}
+
+/// One device of one host.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Site {
+    /// The host, counted from 1.
+    pub host: u8,
+    /// The device, counted from 0.
+    pub device: u8,
+}
+
+/// Where a fault acts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Place {
+    /// Wherever its subject comes up.
+    #[default]
+    Anywhere,
+    /// On any device of this host.
+    Host(u8),
+    /// On this device.
+    Device(Site),
+    /// On the way between these two hosts, in either direction.
+    Between(u8, u8),
+}
+
+impl Place {
+    /// Whether this place has what happens between `sites`.
+    pub fn has(self, sites: [Option<Site>; 2]) -> bool {
+        let hosts = sites.map(|site| site.map(|site| site.host));
+        match self {
+            Self::Anywhere => true,
+            Self::Host(host) => hosts.contains(&Some(host)),
+            Self::Device(site) => sites.contains(&Some(site)),
+            Self::Between(one, other) => {
+                hosts == [Some(one), Some(other)] || hosts == [Some(other), Some(one)]
+            }
+        }
+    }
 }
 
 /// What a fault acts on, or the moment at which it does.
@@ -52,6 +121,10 @@ pub enum Subject {
     Rnr,
     /// A peer asks for memory.
     Access,
+    /// A program makes this call.
+    Call(Call),
+    /// The rule is put in force.
+    Now,
 }
 
 /// Which of its subject's occurrences a fault strikes.
@@ -74,9 +147,11 @@ pub struct Rule {
     pub subject: Subject,
     /// When.
     pub when: When,
+    /// Where.
+    pub place: Place,
 }
 
-const SUBJECTS: [(&str, Subject); 18] = {
+const SUBJECTS: [(&str, Subject); 19] = {
     use Subject::*;
     [
         ("req", Message(Kind::Req)),
@@ -97,31 +172,44 @@ const SUBJECTS: [(&str, Subject); 18] = {
         ("requested", Requested),
         ("established", Established),
         ("data", Data),
+        ("now", Now),
     ]
 };
 
+fn subjects() -> impl Iterator<Item = (&'static str, Subject)> + Clone {
+    let calls =
+        CALLS.into_iter().enumerate().map(|(index, name)| (name, Subject::Call(Call(index))));
+    SUBJECTS.into_iter().chain(calls)
+}
+
 impl Action {
     /// Whether the pair means anything.
-    pub(super) fn suits(self, subject: Subject) -> bool {
+    pub(crate) fn suits(self, subject: Subject) -> bool {
         use Subject::*;
         match self {
             Self::Drop | Self::Duplicate | Self::Delay(_) => {
                 matches!(subject, Message(_) | AnyMessage | Data)
             }
             Self::Reject(_) => matches!(subject, Message(Kind::Req | Kind::Rep)),
-            Self::Fail => matches!(subject, Address | Route | Rnr | Access),
-            Self::Disconnect => matches!(subject, Requested | Established | Data),
-            Self::RemoveDevice | Self::ChangeAddress => {
-                matches!(subject, Listening | Requested | Established | Data)
+            Self::Fail => matches!(subject, Address | Route | Rnr | Access | Call(_)),
+            Self::Disconnect => matches!(subject, Requested | Established | Data | Now),
+            Self::RemoveDevice | Self::ChangeAddress | Self::PortDown(_) => {
+                matches!(subject, Listening | Requested | Established | Data | Now)
             }
         }
     }
 }
 
 impl Rule {
-    /// Whether it acts on QPs, which are ours only on the software device.
+    /// A rule that acts wherever its subject comes up.
+    pub fn anywhere(action: Action, subject: Subject, when: When) -> Self {
+        Self { action, subject, when, place: Place::Anywhere }
+    }
+
+    /// Whether it acts on QPs or on their device, which are ours only on the software device.
     pub fn needs_soft_device(&self) -> bool {
-        matches!(self.subject, Subject::Data | Subject::Rnr | Subject::Access)
+        matches!(self.subject, Subject::Data | Subject::Rnr | Subject::Access | Subject::Call(_))
+            || matches!(self.action, Action::PortDown(_))
     }
 }
 
@@ -134,6 +222,11 @@ impl FromStr for Action {
                 let time = humantime::parse_duration(time).ok().filter(|time| *time <= MAX_DELAY);
                 Self::Delay(time.ok_or("a delay takes a time of up to an hour, as in delay=50ms")?)
             }
+            ("port-down", "") => Self::PortDown(None),
+            ("port-down", time) => {
+                let time = humantime::parse_duration(time).ok().filter(|time| *time <= MAX_DELAY);
+                Self::PortDown(Some(time.ok_or("a port stays down for up to an hour, as in port-down=300ms, or with no time for good")?))
+            }
             ("reject", reason) => {
                 let words = reason.replace(['-', '_'], " ");
                 let named = (1..100).find(|&number| RejectReason::masked(number).name().is_some_and(|it| it.eq_ignore_ascii_case(&words)));
@@ -144,7 +237,7 @@ impl FromStr for Action {
                 .into_iter()
                 .find(|action| action.to_string() == text)
                 .ok_or(format!(
-                    "{text:?} is no action: use drop, duplicate, delay=TIME, reject=REASON, fail, disconnect, remove-device or change-address"
+                    "{text:?} is no action: use drop, duplicate, delay=TIME, reject=REASON, fail, disconnect, remove-device, change-address or port-down[=TIME]"
                 ))?,
         })
     }
@@ -164,6 +257,26 @@ impl FromStr for When {
     }
 }
 
+impl FromStr for Place {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let host = |text: &str| text.parse().ok().filter(|host| *host > 0);
+        let place = || match (text.split_once('-'), text.split_once(".rxe")) {
+            (Some((one, other)), _) => Some(Self::Between(host(one)?, host(other)?)),
+            (_, Some((own, device))) => {
+                Some(Self::Device(Site { host: host(own)?, device: device.parse().ok()? }))
+            }
+            _ => host(text).map(Self::Host),
+        };
+        place().ok_or(format!("{text:?} is no place: write /2 for a host, /2.rxe1 for a device, or /1-2 for the way between two hosts"))
+    }
+}
+
+fn split(text: &str, mark: char) -> (&str, Option<&str>) {
+    text.split_once(mark).map_or((text, None), |(before, after)| (before, Some(after)))
+}
+
 impl FromStr for Rule {
     type Err = String;
 
@@ -171,32 +284,47 @@ impl FromStr for Rule {
         let text = text.to_ascii_lowercase();
         let (name, rest) = text
             .split_once(':')
-            .ok_or("write ACTION:WHAT[@WHEN], as in drop:rtu or reject=28:req@3")?;
-        let (what, when) =
-            rest.split_once('@').map_or((rest, None), |(what, when)| (what, Some(when)));
-        let action: Action = name.parse()?;
-        let suitable = SUBJECTS.iter().filter(|(_, subject)| action.suits(*subject));
-        let &(_, subject) = suitable
+            .ok_or("write ACTION:WHAT[@WHEN][/WHERE], as in drop:rtu or reject=28:req@3")?;
+        let (rest, place) = split(rest, '/');
+        let (what, when) = split(rest, '@');
+        let (action, wanted): (Action, _) = (name.parse()?, what.replace('-', "_"));
+        let suitable = subjects().filter(|(_, subject)| action.suits(*subject));
+        let (_, subject) = suitable
             .clone()
-            .find(|(name, _)| *name == what.replace('-', "_"))
+            .find(|(name, _)| *name == wanted.trim_start_matches("ibv_"))
             .ok_or_else(|| {
-                let names: Vec<_> = suitable.map(|(name, _)| *name).collect();
+                let names: Vec<_> = suitable.map(|(name, _)| name).collect();
                 format!("{name} does not act on {what:?}: use one of {}", names.join(", "))
             })?;
-        Ok(Self { action, subject, when: when.map_or(Ok(When::Always), str::parse)? })
+        let (when, place) = (
+            when.map_or(Ok(When::Always), str::parse)?,
+            place.map_or(Ok(Place::Anywhere), str::parse)?,
+        );
+        let is_of_two = matches!(
+            action,
+            Action::Drop
+                | Action::Duplicate
+                | Action::Delay(_)
+                | Action::Reject(_)
+                | Action::Disconnect
+        );
+        if subject == Subject::Now && when != When::Always {
+            return Err("`now` comes only once: leave out the part after @".into());
+        } else if matches!(place, Place::Between(..)) && !is_of_two {
+            return Err(format!(
+                "{name} acts in one place: name a host, as in /2, or a device, as in /2.rxe1"
+            ));
+        }
+        Ok(Self { action, subject, when, place })
     }
 }
 
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let word = |time: &Duration| humantime::format_duration(*time).to_string().replace(' ', "");
         f.write_str(match self {
-            Self::Delay(time) => {
-                return write!(
-                    f,
-                    "delay={}",
-                    humantime::format_duration(*time).to_string().replace(' ', "")
-                );
-            }
+            Self::Delay(time) => return write!(f, "delay={}", word(time)),
+            Self::PortDown(Some(time)) => return write!(f, "port-down={}", word(time)),
             Self::Reject(reason) => return write!(f, "reject={}", reason.get()),
             Self::Drop => "drop",
             Self::Duplicate => "duplicate",
@@ -204,15 +332,14 @@ impl fmt::Display for Action {
             Self::Disconnect => "disconnect",
             Self::RemoveDevice => "remove-device",
             Self::ChangeAddress => "change-address",
+            Self::PortDown(None) => "port-down",
         })
     }
 }
 
 impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(
-            SUBJECTS.iter().find(|(_, subject)| subject == self).map_or("cm", |(name, _)| name),
-        )
+        f.write_str(subjects().find(|(_, subject)| subject == self).map_or("cm", |(name, _)| name))
     }
 }
 
@@ -220,9 +347,15 @@ impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.action, self.subject)?;
         match self.when {
-            When::Always => Ok(()),
-            When::Nth(nth) => write!(f, "@{nth}"),
-            When::Percent(percent) => write!(f, "@{percent}%"),
+            When::Always => {}
+            When::Nth(nth) => write!(f, "@{nth}")?,
+            When::Percent(percent) => write!(f, "@{percent}%")?,
+        }
+        match self.place {
+            Place::Anywhere => Ok(()),
+            Place::Host(host) => write!(f, "/{host}"),
+            Place::Device(Site { host, device }) => write!(f, "/{host}.rxe{device}"),
+            Place::Between(one, other) => write!(f, "/{one}-{other}"),
         }
     }
 }

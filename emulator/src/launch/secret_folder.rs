@@ -4,18 +4,20 @@
 //! folder has a name that nobody can list or guess, and they inherit it in their environment.
 
 use std::fs::{self, Permissions};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use tempfile::TempDir;
 
+use super::helper::Helper;
 use crate::server::socket::{Access, Socket};
 
-/// It is removed, with all that it holds, when this is dropped.
+/// It is removed, with all that it holds, when this is dropped or this process is killed.
 pub(super) struct SecretFolder {
     outer: TempDir,
     inner: PathBuf,
+    _janitor: Helper,
 }
 
 impl SecretFolder {
@@ -34,11 +36,13 @@ impl SecretFolder {
         for path in [&inner, outer.path()] {
             fs::set_permissions(path, Permissions::from_mode(0o711))?;
         }
-        Ok(Self { outer, inner })
-    }
-
-    pub(super) fn path(&self) -> &Path {
-        &self.inner
+        let _janitor = Helper::start(c"janitor", |mut line| {
+            // A session of its own spares it a signal that kills our whole group.
+            let _ = rustix::process::setsid();
+            let _ = line.read(&mut [0]);
+            let _ = fs::remove_dir_all(outer.path());
+        })?;
+        Ok(Self { outer, inner, _janitor })
     }
 
     pub(super) fn socket(&self) -> PathBuf {

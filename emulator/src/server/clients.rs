@@ -1,213 +1,133 @@
-//! The connections to the server's socket, and their shared areas. No send to one ever waits.
+//! The connections to the server's socket, and what each user may hold through them.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::collections::{HashMap, VecDeque};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::rc::Rc;
-use std::sync::atomic::Ordering::Release;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::AtomicU32;
+use std::{fs, io};
 
-use rustix::event::{Timespec, epoll};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
-use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags,
-};
+use rustix::net::{self, SocketFlags};
 use rustix::process::{self, Resource};
 use rustix::thread::futex;
 
-use super::board::{Rows, Signal};
+use super::files::ContextFiles;
 use super::peer;
-use crate::protocol::area::Reply;
-use crate::protocol::{ChannelKey, Name, Role, Ticket, Welcome};
-use crate::shared_memory::SharedArea;
-use crate::ucma::{Owner, Update};
+use super::replies::Outlet;
+use super::socket::{receive, send};
+use crate::abi::protocol::{ChannelKey, Welcome};
+use crate::allowance::{Allowance, Allowances, Charge, Owner};
+use crate::refusal::{Refusal, Result};
 
-/// The most connections of all users. One user may have a quarter of them.
-const MAX_CLIENTS: u64 = 1 << 16;
-/// Descriptors that are left for the transports, multicast groups, the metrics and a refusal.
-const SPARE_DESCRIPTORS: u64 = 192;
+/// The most descriptors and mappings for all clients. Linux's own limit on mappings may be lower.
+const MAX_DESCRIPTORS: u64 = 1 << 17;
+/// What is left for the server's own use. A shared one has wires, multicast groups and metrics.
+const SPARE_IF_PRIVATE: u64 = 32;
+const SPARE_IF_SHARED: u64 = 192;
+const SPARE_MAPPINGS: u64 = 1024;
 /// This bit is set in each client's key, so that the poller's other keys are free.
 pub(super) const CLIENT_BIT: u64 = 1 << 63;
 
-/// Sends one message. It fails if the other end has gone, or has stopped reading.
-pub(crate) fn send(
-    socket: impl AsFd,
-    message: &[u8],
-    attached: Option<BorrowedFd<'_>>,
-) -> rustix::io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    if attached.is_some() {
-        control.push(SendAncillaryMessage::ScmRights(attached.as_slice()));
-    }
-    net::sendmsg(
-        socket,
-        &[IoSlice::new(message)],
-        &mut control,
-        SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
-    )
-    .map(drop)
+/// What a connection is for, with what that needs.
+pub(super) enum Purpose {
+    /// Its hello has yet to come.
+    Unknown,
+    Cm,
+    Verbs(ContextFiles),
+    Control,
+    /// Its host, and the messages that its socket has had no room for.
+    Netlink(u8, VecDeque<Vec<u8>>),
 }
 
 pub(super) struct Client {
     pub(super) fd: OwnedFd,
     pub(super) owner: Owner,
-    /// `None` until its hello.
-    pub(super) role: Option<Role>,
-    pub(super) signal: Signal,
+    pub(super) purpose: Purpose,
+    _charge: Charge,
 }
 
-impl Client {
-    /// One message, which is empty if the client has gone, and the descriptor that came with it.
-    pub(super) fn receive<'a>(&self, buffer: &'a mut [u8]) -> Option<(&'a [u8], Option<OwnedFd>)> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        let len = match net::recvmsg(&self.fd, &mut [IoSliceMut::new(buffer)], &mut control, flags)
-        {
-            Err(Errno::AGAIN | Errno::INTR) => return None,
-            received => received.map_or(0, |message| message.bytes),
-        };
-        let attached = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
-            _ => None,
-        });
-        Some((&buffer[..len], attached))
-    }
-
-    /// A client's user and process, by which it shares an area.
-    fn program(&self) -> (u32, i32) {
-        (self.owner.user, self.owner.pid)
-    }
-}
-
-/// What the channels that one process has opened share.
-struct Program {
-    number: u64,
-    area: Rc<SharedArea>,
-    rows: Rows,
-    channels: usize,
-}
-
-/// Invariant: each client is watched by both pollers and counted for its user, and a channel is
-/// counted for its program too.
+/// Invariant: each client is watched by both pollers, and counted for its user.
 pub(super) struct Clients {
-    all: HashMap<ChannelKey, Client>,
-    programs: HashMap<(u32, i32), Program>,
-    of_user: HashMap<u32, u64>,
+    pub(super) all: HashMap<ChannelKey, Client>,
+    /// Each user's allowances, and how many clients share them.
+    users: HashMap<u32, (Allowances, usize)>,
+    descriptors: Allowance,
+    /// How many of those one user may have. A private device has no shares.
+    share: Option<u64>,
     /// This poller reports only clients that have hung up.
     hangups: OwnedFd,
     own_network: Option<u64>,
-    limit: u64,
 }
 
-fn random() -> io::Result<u64> {
-    getrandom::u64().map_err(|error| io::Error::other(error.to_string()))
+/// How many descriptors and mappings the server can have for its clients, and the limit that says so.
+fn room(spare: u64) -> (u64, String) {
+    let mut files = process::getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    let _ = process::setrlimit(Resource::Nofile, files);
+    let files = process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let mappings = fs::read_to_string("/proc/sys/vm/max_map_count")
+        .ok()
+        .and_then(|text| text.trim().parse().ok());
+    let mappings: u64 = mappings.unwrap_or(u64::MAX);
+    let limits = [
+        (files.saturating_sub(spare).max(16), format!("`ulimit -Hn` is {files}: raise it")),
+        (
+            mappings.saturating_sub(SPARE_MAPPINGS),
+            format!("vm.max_map_count is {mappings}: raise it"),
+        ),
+        (MAX_DESCRIPTORS, format!("it keeps {MAX_DESCRIPTORS} at most: close some channels")),
+    ];
+    limits.into_iter().min().expect("there are three")
 }
 
 impl Clients {
-    pub(super) fn new(own_network: Option<u64>, has_verbs: bool) -> io::Result<Self> {
-        let mut files = process::getrlimit(Resource::Nofile);
-        files.current = files.maximum;
-        let _ = process::setrlimit(Resource::Nofile, files);
-        let files = process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        // A client may have an area to itself, which takes a second descriptor. The verbs device
-        // gets as many again.
-        let limit = (files.saturating_sub(SPARE_DESCRIPTORS) / if has_verbs { 4 } else { 2 })
-            .clamp(8, MAX_CLIENTS);
-        let (all, programs, of_user) = Default::default();
+    pub(super) fn new(own_network: Option<u64>, is_private: bool) -> io::Result<Self> {
+        let (amount, limit) = room(if is_private { SPARE_IF_PRIVATE } else { SPARE_IF_SHARED });
+        let refusal = Refusal::at_limit(
+            Errno::MFILE,
+            format!("the server has used up its descriptors, and {limit}"),
+        );
         Ok(Self {
-            all,
-            programs,
-            of_user,
+            all: HashMap::new(),
+            users: HashMap::new(),
+            descriptors: Allowance::new(amount, refusal),
+            share: (!is_private).then_some(amount / 4),
             hangups: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             own_network,
-            limit,
         })
     }
 
-    /// How many descriptors the verbs device may hold for one user.
-    pub(super) fn spare_for_user(&self) -> usize {
-        self.limit as usize / 2
+    /// What a user may still hold.
+    pub(super) fn allowances_of(&self, user: u32) -> Allowances {
+        if let Some((allowances, _)) = self.users.get(&user) {
+            return allowances.clone();
+        }
+        Allowances::new(self.share.map_or(self.descriptors.clone(), |share| {
+            let why = format!("user {user} has its quarter of the server's descriptors, {share}: close some channels");
+            self.descriptors.share(share, Refusal::at_limit(Errno::MFILE, why))
+        }))
     }
 
-    pub(super) fn accept(&mut self, socket: impl AsFd, poller: impl AsFd) -> io::Result<()> {
-        let fd = net::accept_with(socket, SocketFlags::CLOEXEC)?;
-        let client = Client {
-            owner: peer::owner(&fd, self.own_network)?,
-            fd,
-            role: None,
-            signal: Signal::default(),
-        };
-        let of_user = self.of_user.get(&client.owner.user).copied().unwrap_or(0);
-        if self.all.len() as u64 >= self.limit || of_user >= self.limit / 4 {
-            // Hanging up on an unread hello would reset the connection, and lose the refusal.
-            net::shutdown(&client.fd, net::Shutdown::Read)?;
-            client.receive(&mut [0]);
-            return Ok(send(
-                &client.fd,
-                &Welcome(Err(Errno::MFILE.raw_os_error())).encode(),
-                None,
-            )?);
+    /// Takes the next connection. It fails only if a limit refuses that.
+    pub(super) fn accept(&mut self, socket: impl AsFd, poller: impl AsFd) -> Result<()> {
+        let Ok(fd) = net::accept_with(socket, SocketFlags::CLOEXEC) else { return Ok(()) };
+        let Ok(owner) = peer::owner(&fd, self.own_network) else { return Ok(()) };
+        let allowances = self.allowances_of(owner.user);
+        // A client may have an area to itself, which takes a second descriptor.
+        let _charge =
+            allowances.descriptors.take(2).inspect_err(|refusal| refuse(&fd, refusal.errno))?;
+        let Ok(key) = getrandom::u64().map(|random| random | CLIENT_BIT) else { return Ok(()) };
+        let watched =
+            epoll::add(poller, &fd, EventData::new_u64(key), EventFlags::IN).and_then(|()| {
+                epoll::add(&self.hangups, &fd, EventData::new_u64(key), EventFlags::HUP)
+            });
+        if watched.is_ok() {
+            self.users.entry(owner.user).or_insert((allowances, 0)).1 += 1;
+            self.all.insert(key, Client { fd, owner, purpose: Purpose::Unknown, _charge });
         }
-        let key = random()? | CLIENT_BIT;
-        epoll::add(poller, &client.fd, epoll::EventData::new_u64(key), epoll::EventFlags::IN)?;
-        epoll::add(
-            &self.hangups,
-            &client.fd,
-            epoll::EventData::new_u64(key),
-            epoll::EventFlags::HUP,
-        )?;
-        self.of_user.insert(client.owner.user, of_user + 1);
-        self.all.insert(key, client);
         Ok(())
-    }
-
-    /// Gives a client its `role`, and a share in its program's area.
-    pub(super) fn admit(
-        &mut self,
-        key: ChannelKey,
-        role: Role,
-    ) -> io::Result<(Name, Rc<SharedArea>)> {
-        let client = self.all.get_mut(&key).expect("it has just spoken");
-        let program = match self.programs.entry(client.program()) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Program {
-                number: random()?,
-                area: SharedArea::new()?.into(),
-                rows: Rows::default(),
-                channels: 0,
-            }),
-        };
-        program.channels += 1;
-        client.role = Some(role);
-        Ok((Name { role, area: program.number, channel: key }, Rc::clone(&program.area)))
-    }
-
-    pub(super) fn get(&mut self, key: ChannelKey) -> Option<&mut Client> {
-        self.all.get_mut(&key)
-    }
-
-    fn program(&mut self, key: ChannelKey) -> Option<&mut Program> {
-        self.programs.get_mut(&self.all.get(&key)?.program())
-    }
-
-    pub(super) fn area(&mut self, key: ChannelKey) -> Option<&SharedArea> {
-        Some(&self.program(key)?.area)
-    }
-
-    pub(super) fn apply(&mut self, update: Update) {
-        if let Some(program) = self.program(update.channel) {
-            program.rows.apply(program.area.get(), update);
-        }
-    }
-
-    pub(super) fn reply(&mut self, key: ChannelKey, ticket: Ticket, reply: &Reply) {
-        if let Some(word) = self.area(key).and_then(|area| area.get().put_reply(ticket, reply)) {
-            let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
-        }
     }
 
     pub(super) fn keys(&self) -> Vec<ChannelKey> {
@@ -224,16 +144,28 @@ impl Clients {
 
     pub(super) fn remove(&mut self, key: ChannelKey) {
         let Some(client) = self.all.remove(&key) else { return };
-        if let Some(count @ 2..) = self.of_user.remove(&client.owner.user) {
-            self.of_user.insert(client.owner.user, count - 1);
+        if let Some((allowances, count @ 2..)) = self.users.remove(&client.owner.user) {
+            self.users.insert(client.owner.user, (allowances, count - 1));
         }
-        if let (Entry::Occupied(mut program), Some(_)) =
-            (self.programs.entry(client.program()), client.role)
-        {
-            program.get_mut().channels -= 1;
-            if program.get().channels == 0 {
-                program.remove().area.get().has_ended.store(1, Release);
-            }
+    }
+}
+
+/// Tells a connection why it is not served.
+pub(super) fn refuse(fd: &OwnedFd, errno: Errno) {
+    // Hanging up on an unread hello would reset the connection, and lose the refusal.
+    let _ = net::shutdown(fd, net::Shutdown::Read);
+    receive(fd, &mut [0]);
+    let _ = send(fd, &Welcome(Err(errno.raw_os_error())).encode(), None);
+}
+
+impl Outlet for Clients {
+    fn signal(&self, channel: ChannelKey, number: u64) {
+        if let Some(client) = self.all.get(&channel) {
+            let _ = send(&client.fd, &number.to_ne_bytes(), None);
         }
+    }
+
+    fn wake(&self, word: &AtomicU32) {
+        let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
     }
 }

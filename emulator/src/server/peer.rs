@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
-use crate::ucma::Owner;
+use crate::allowance::Owner;
 
 const CAP_NET_BIND_SERVICE: u64 = 1 << 10;
 

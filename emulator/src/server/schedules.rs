@@ -7,13 +7,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use shuttle::sync::{Arc, Condvar, Mutex, MutexGuard};
 use shuttle::thread;
 
-use super::board::{Rows, Signal};
-use crate::protocol::area::{Reply, Response};
-use crate::protocol::caller::errno::EAGAIN;
-use crate::protocol::caller::{Caller, Command, Socket};
-use crate::protocol::{Errno, MAX_MESSAGE, Request, Ticket, code};
-use crate::shared_memory::SharedArea;
-use crate::ucma::tests::{CHANNEL, device};
+use super::replies::{Outlet, Replies};
+use crate::abi::caller::{Caller, Command, Socket};
+use crate::abi::codes::errno::EAGAIN;
+use crate::abi::codes::{Errno, code};
+use crate::abi::protocol::{ChannelKey, MAX_MESSAGE, Request, Ticket};
+use crate::allowance::Owner;
+use crate::faults::Site;
+use crate::memory::shared::SharedArea;
+use crate::node::Ports;
+use crate::world::{Channel, Settings, World};
+
+const CHANNEL: ChannelKey = 1;
 
 /// What the kernel holds of one channel.
 #[derive(Default)]
@@ -26,13 +31,14 @@ struct Queues {
     is_closed: bool,
 }
 
-struct World {
+/// The channel between the two halves, and the program's view of its area.
+struct Wire {
     queues: Mutex<Queues>,
     changed: Condvar,
     area: SharedArea,
 }
 
-impl World {
+impl Wire {
     fn change<T>(&self, change: impl FnOnce(&mut Queues) -> T) -> T {
         let result = change(&mut self.queues.lock().unwrap());
         self.changed.notify_all();
@@ -43,34 +49,19 @@ impl World {
         self.changed.wait_while(self.queues.lock().unwrap(), |queues| !is_ready(queues)).unwrap()
     }
 
-    fn serve(&self) {
-        let (mut device, mut signal, mut rows) = (device(), Signal::default(), Rows::default());
-        loop {
-            let Some(message) =
-                self.wait_until(|it| it.is_closed || !it.requests.is_empty()).requests.pop_front()
-            else {
-                return;
-            };
-            let (request, ticket) = Request::decode(&message).unwrap();
+    fn serve(&self, mut replies: Replies) {
+        let mut world = World::open(Settings::of(Ports::Private(None))).unwrap();
+        let channel = replies.channel(CHANNEL).unwrap();
+        world.open_cm(channel);
+        while let Some(message) =
+            { self.wait_until(|it| it.is_closed || !it.requests.is_empty()).requests.pop_front() }
+        {
+            let (request, ticket, _) = Request::decode(&message).unwrap();
             let result = match request {
-                Request::Write { command, option } => device.write(CHANNEL, command, option),
+                Request::Write { command, option } => world.write_cm(channel, command, option),
                 _ => Ok(Vec::new()),
             };
-            device
-                .take_updates()
-                .into_iter()
-                .for_each(|update| rows.apply(self.area.get(), update));
-            let (raised, stale_signal) =
-                signal.after_call(device.has_events(CHANNEL), request, &result);
-            self.change(|queues| {
-                queues.signals.extend(raised);
-                if raised.is_some() && queues.sleepers > 0 {
-                    (queues.sleepers, queues.wake_ups) = (queues.sleepers - 1, queues.wake_ups + 1);
-                }
-            });
-            let result =
-                result.map(|bytes| Response::new(&bytes)).map_err(|errno| errno.raw_os_error());
-            self.change(|_| self.area.get().put_reply(ticket, &Reply { result, stale_signal }));
+            replies.reply(&mut world, CHANNEL, (request, ticket), result, self);
         }
     }
 
@@ -80,7 +71,7 @@ impl World {
             [&code.to_ne_bytes()[..], lengths.as_flattened(), zerocopy::IntoBytes::as_bytes(words)]
                 .concat();
         let caller = Caller {
-            socket: Descriptor { world: self, blocks },
+            socket: Descriptor { wire: self, blocks },
             area: self.area.get(),
             channel: CHANNEL,
         };
@@ -107,40 +98,55 @@ impl World {
     }
 }
 
+impl Outlet for Wire {
+    fn signal(&self, _: ChannelKey, number: u64) {
+        self.change(|queues| {
+            queues.signals.push_back(number);
+            if queues.sleepers > 0 {
+                (queues.sleepers, queues.wake_ups) = (queues.sleepers - 1, queues.wake_ups + 1);
+            }
+        });
+    }
+
+    fn wake(&self, _: &AtomicU32) {
+        self.change(|_| ());
+    }
+}
+
 struct Descriptor<'a> {
-    world: &'a World,
+    wire: &'a Wire,
     blocks: bool,
 }
 
 impl Socket for Descriptor<'_> {
     fn send(&self, request: Request<'_>, ticket: Ticket) -> Result<(), Errno> {
-        self.world.change(|queues| {
-            queues.requests.push_back(request.encode(ticket, &mut [0; MAX_MESSAGE]).to_vec())
+        self.wire.change(|queues| {
+            queues.requests.push_back(request.encode(ticket, None, &mut [0; MAX_MESSAGE]).to_vec())
         });
         Ok(())
     }
 
     fn sleep(&self, word: &AtomicU32, value: u32) -> Result<(), Errno> {
-        drop(self.world.wait_until(|_| word.load(Relaxed) != value));
+        drop(self.wire.wait_until(|_| word.load(Relaxed) != value));
         Ok(())
     }
 
     fn await_signal(&self) -> Result<(), Errno> {
-        let mut queues = self.world.queues.lock().unwrap();
+        let mut queues = self.wire.queues.lock().unwrap();
         while self.blocks && queues.signals.is_empty() {
             queues.sleepers += 1;
-            queues = self.world.changed.wait_while(queues, |it| it.wake_ups == 0).unwrap();
+            queues = self.wire.changed.wait_while(queues, |it| it.wake_ups == 0).unwrap();
             queues.wake_ups -= 1;
         }
         queues.signals.front().map(drop).ok_or(EAGAIN)
     }
 
     fn has_signal(&self) -> bool {
-        self.world.is_readable()
+        self.wire.is_readable()
     }
 
     fn take_signal(&self) -> Option<u64> {
-        self.world.change(|queues| queues.signals.pop_front())
+        self.wire.change(|queues| queues.signals.pop_front())
     }
 
     fn process(&self) -> u32 {
@@ -153,24 +159,33 @@ impl Socket for Descriptor<'_> {
 }
 
 /// Runs `threads` against a server, and gives `check` what they returned. A lost wake-up is a deadlock.
-fn explore(threads: &'static [fn(&World) -> u32], check: fn(&World, Vec<u32>)) {
+fn explore(threads: &'static [fn(&Wire) -> u32], check: fn(&Wire, Vec<u32>)) {
     let run = move || {
-        let world = Arc::new(World {
+        let mut replies = Replies::default();
+        replies
+            .admit(
+                Channel {
+                    key: CHANNEL,
+                    site: Site { host: 1, device: 0 },
+                    owner: Owner::default(),
+                },
+                false,
+            )
+            .unwrap();
+        let wire = Arc::new(Wire {
             queues: Mutex::default(),
             changed: Condvar::new(),
-            area: SharedArea::new().unwrap(),
+            area: SharedArea::of(replies.area_file(CHANNEL).unwrap().try_clone().unwrap()).unwrap(),
         });
-        let start = |work: fn(&World) -> u32| {
-            let world = Arc::clone(&world);
-            thread::spawn(move || work(&world))
+        let start = |work: fn(&Wire) -> u32| {
+            let wire = Arc::clone(&wire);
+            thread::spawn(move || work(&wire))
         };
-        let server = start(|world| {
-            world.serve();
-            0
-        });
+        let served = Arc::clone(&wire);
+        let server = thread::spawn(move || served.serve(replies));
         let threads: Vec<_> = threads.iter().copied().map(start).collect();
-        check(&world, threads.into_iter().map(|thread| thread.join().unwrap()).collect());
-        world.change(|queues| queues.is_closed = true);
+        check(&wire, threads.into_iter().map(|thread| thread.join().unwrap()).collect());
+        wire.change(|queues| queues.is_closed = true);
         server.join().unwrap();
     };
     let mut config = shuttle::Config::new();
@@ -181,28 +196,28 @@ fn explore(threads: &'static [fn(&World) -> u32], check: fn(&World, Vec<u32>)) {
 
 #[test]
 fn each_event_reaches_one_waiter_and_then_the_channel_is_quiet() {
-    const WAIT: fn(&World) -> u32 = |world| world.event(true).unwrap();
+    const WAIT: fn(&Wire) -> u32 = |wire| wire.event(true).unwrap();
     explore(
-        &[WAIT, WAIT, WAIT, World::make_event, World::make_event, World::make_event],
-        |world, mut ids| {
+        &[WAIT, WAIT, WAIT, Wire::make_event, Wire::make_event, Wire::make_event],
+        |wire, mut ids| {
             ids.sort_unstable();
             assert_eq!(ids, [1, 1, 2, 2, 3, 3]);
-            assert!(!world.is_readable());
+            assert!(!wire.is_readable());
         },
     );
 }
 
 #[test]
 fn after_any_race_the_channel_is_readable_exactly_while_events_wait() {
-    const POLL: fn(&World) -> u32 = |world| world.event(false).is_ok().into();
+    const POLL: fn(&Wire) -> u32 = |wire| wire.event(false).is_ok().into();
     // It gives 1 if the event went with its ID, and so was not taken.
-    const DESTROY: fn(&World) -> u32 =
-        |world| 1 - world.write(code::DESTROY_ID, &[0, 0, world.make_event(), 0], true).unwrap();
-    explore(&[POLL, POLL, DESTROY, World::make_event, World::make_event], |world, results| {
+    const DESTROY: fn(&Wire) -> u32 =
+        |wire| 1 - wire.write(code::DESTROY_ID, &[0, 0, wire.make_event(), 0], true).unwrap();
+    explore(&[POLL, POLL, DESTROY, Wire::make_event, Wire::make_event], |wire, results| {
         for _ in 0..3 - results[..3].iter().sum::<u32>() {
-            assert!(world.is_readable());
-            world.event(false).unwrap();
+            assert!(wire.is_readable());
+            wire.event(false).unwrap();
         }
-        assert!(!world.is_readable());
+        assert!(!wire.is_readable());
     });
 }

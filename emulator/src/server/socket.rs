@@ -1,17 +1,20 @@
-//! The server's socket in the file system, and who may connect to it.
+//! The server's socket in the file system, who may connect to it, and passing messages. No send ever waits.
 
 use std::fs::{self, Permissions};
-use std::os::fd::OwnedFd;
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, chown};
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail};
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-use crate::protocol::{Role, Welcome};
+use crate::abi::protocol::{Hello, Role, Welcome};
 
 /// A listening socket. Its file is removed when this is dropped.
 pub struct Socket {
@@ -89,7 +92,7 @@ impl Drop for Socket {
 }
 
 /// Connects to the server, or says how to get one.
-pub(crate) fn connect(path: &Path) -> anyhow::Result<OwnedFd> {
+pub(super) fn connect(path: &Path) -> anyhow::Result<OwnedFd> {
     let (fd, shown) = (new_socket(SocketFlags::empty())?, path.display());
     match net::connect(&fd, &address(path)?) {
         Ok(()) => {}
@@ -106,7 +109,11 @@ pub(crate) fn connect(path: &Path) -> anyhow::Result<OwnedFd> {
     let timeout = Some(std::time::Duration::from_secs(10));
     net::sockopt::set_socket_timeout(&fd, net::sockopt::Timeout::Recv, timeout)?;
     // A server that has no room says so and hangs up, perhaps before this is sent.
-    let _ = net::send(&fd, &Role::Status.hello(), SendFlags::NOSIGNAL);
+    let _ = net::send(
+        &fd,
+        &Hello { role: Role::Control, host: 1, device: 0 }.encode(),
+        SendFlags::NOSIGNAL,
+    );
     let mut buffer = [0; 64];
     let len = net::recv(&fd, &mut buffer, RecvFlags::empty()).map_or(0, |(len, _)| len);
     match Welcome::decode(&buffer[..len]).map(|welcome| welcome.0) {
@@ -117,4 +124,40 @@ pub(crate) fn connect(path: &Path) -> anyhow::Result<OwnedFd> {
         Some(_) => bail!("the server at {shown} is another version of cepctl: restart it"),
         None => bail!("the server at {shown} does not answer: check that it is not stopped"),
     }
+}
+
+/// Sends one message. It fails if the other end has gone, or has stopped reading.
+pub(super) fn send(
+    socket: impl AsFd,
+    message: &[u8],
+    attached: Option<BorrowedFd<'_>>,
+) -> rustix::io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if attached.is_some() {
+        control.push(SendAncillaryMessage::ScmRights(attached.as_slice()));
+    }
+    net::sendmsg(
+        socket,
+        &[IoSlice::new(message)],
+        &mut control,
+        SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
+    )
+    .map(drop)
+}
+
+/// One message, which is empty if the other end has gone, and the descriptors that came with it.
+pub(super) fn receive(socket: impl AsFd, buffer: &mut [u8]) -> Option<(&[u8], Vec<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let len = match net::recvmsg(socket, &mut [IoSliceMut::new(buffer)], &mut control, flags) {
+        Err(Errno::AGAIN | Errno::INTR) => return None,
+        received => received.map_or(0, |message| message.bytes),
+    };
+    let attached = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(fds) => Some(fds.collect()),
+        _ => None,
+    });
+    Some((&buffer[..len], attached.unwrap_or_default()))
 }

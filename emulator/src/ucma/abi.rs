@@ -7,12 +7,12 @@ pub mod response;
 use std::time::Duration;
 
 use rdma_cep::mad::{Ece, VendorId};
-use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::address::Address;
 use self::response::EventKind;
-use crate::protocol::code::*;
+use crate::abi::codes::code::*;
+use crate::refusal::{Refusal, Result, refusal, require};
 
 /// The server's name for an `rdma_cm_id`.
 pub type IdKey = u32;
@@ -147,12 +147,46 @@ pub struct Join {
     pub only_sends: bool,
 }
 
+fn malformed() -> Refusal {
+    refusal!(INVAL, "the command is too short")
+}
+
+pub(super) fn no_room() -> Refusal {
+    refusal!(NOSPC, "the command leaves too little room for its response")
+}
+
+/// The function of librdmacm that has written `bytes`.
+pub fn function_of(bytes: &[u8]) -> &'static str {
+    match bytes.first_chunk().copied().map_or(u32::MAX, u32::from_ne_bytes) {
+        CREATE_ID => "rdma_create_id",
+        DESTROY_ID => "rdma_destroy_id",
+        BIND_IP | BIND => "rdma_bind_addr",
+        RESOLVE_IP | RESOLVE_ADDR => "rdma_resolve_addr",
+        RESOLVE_ROUTE => "rdma_resolve_route",
+        CONNECT => "rdma_connect",
+        LISTEN => "rdma_listen",
+        ACCEPT => "rdma_accept",
+        REJECT => "rdma_reject",
+        DISCONNECT => "rdma_disconnect",
+        INIT_QP_ATTR => "rdma_init_qp_attr",
+        GET_EVENT => "rdma_get_cm_event",
+        SET_OPTION => "rdma_set_option",
+        NOTIFY => "rdma_notify",
+        JOIN_IP_MCAST | JOIN_MCAST => "rdma_join_multicast",
+        LEAVE_MCAST => "rdma_leave_multicast",
+        MIGRATE_ID => "rdma_migrate_id",
+        RESOLVE_IB_SERVICE => "rdma_resolve_addrinfo",
+        WRITE_CM_EVENT => "rdma_write_cm_event",
+        _ => "a call to librdmacm",
+    }
+}
+
 /// The fields of a command, read in their order.
 struct Fields<'a>(&'a [u8]);
 
 impl Fields<'_> {
     fn next<T: FromBytes>(&mut self) -> Result<T> {
-        let (value, rest) = T::read_from_prefix(self.0).or(Err(Errno::INVAL))?;
+        let (value, rest) = T::read_from_prefix(self.0).map_err(|_| malformed())?;
         self.0 = rest;
         Ok(value)
     }
@@ -177,7 +211,7 @@ impl Fields<'_> {
 pub fn parse(bytes: &[u8]) -> Result<(Command, usize)> {
     let mut fields = Fields(bytes);
     let (code, [len, room]): (u32, [u16; 2]) = (fields.next()?, fields.next()?);
-    let mut fields = Fields(fields.0.get(..len.into()).ok_or(Errno::INVAL)?);
+    let mut fields = Fields(fields.0.get(..len.into()).ok_or_else(malformed)?);
     let least_room = match code {
         CREATE_ID | DESTROY_ID | JOIN_IP_MCAST | JOIN_MCAST | LEAVE_MCAST => 4,
         QUERY_ROUTE => response::Route::SHORTEST,
@@ -186,7 +220,7 @@ pub fn parse(bytes: &[u8]) -> Result<(Command, usize)> {
         _ => 0,
     };
     if usize::from(room) < least_room {
-        return Err(Errno::NOSPC);
+        return Err(no_room());
     }
     Ok((command(code, &mut fields)?, room.into()))
 }
@@ -194,7 +228,6 @@ pub fn parse(bytes: &[u8]) -> Result<(Command, usize)> {
 fn command(code: u32, fields: &mut Fields<'_>) -> Result<Command> {
     type Short = [u8; 28];
     type Long = [u8; 128];
-    let require = |holds: bool| holds.then_some(()).ok_or(Errno::INVAL);
     let (id, call) = match code {
         CREATE_ID => {
             let (uid, space, qp_type) = (fields.next()?, fields.after_address()?, fields.next()?);
@@ -215,7 +248,7 @@ fn command(code: u32, fields: &mut Fields<'_>) -> Result<Command> {
         QUERY_ROUTE => (fields.after_address()?, Call::QueryRoute),
         CONNECT => {
             let (params, [id, _]): (ConnParam, [u32; 2]) = (fields.next()?, fields.next()?);
-            require(params.valid != 0)?;
+            require!(params.valid != 0, "conn_param is not marked as valid");
             (id, Call::Connect(params.into(), fields.ece()))
         }
         LISTEN => (fields.next()?, Call::Listen),
@@ -227,18 +260,21 @@ fn command(code: u32, fields: &mut Fields<'_>) -> Result<Command> {
         }
         REJECT => {
             let (id, [len, reason, ..]): (u32, [u8; 4]) = (fields.next()?, fields.next()?);
-            require(matches!(reason, 0 | 28 | 35))?;
+            require!(
+                matches!(reason, 0 | 28 | 35),
+                "the reason is {reason}, and a program may give only 28 or 35"
+            );
             let pdata = fields.next::<[u8; 256]>()?[..len.into()].to_vec();
             (id, Call::Reject { reason: if reason == 0 { 28 } else { reason }, pdata })
         }
         DISCONNECT => (fields.next()?, Call::Disconnect),
         INIT_QP_ATTR => {
             let [id, state] = fields.after_address()?;
-            require(state <= qp_state::ERROR)?;
+            require!(state <= qp_state::ERROR, "qp_state is {state}, which is no state");
             (id, Call::QpAttributes { state })
         }
         GET_EVENT => return Ok(Command::GetEvent),
-        GET_OPTION => return Err(Errno::NOSYS),
+        GET_OPTION => return Err(refusal!(NOSYS, "Linux reads no option back")),
         SET_OPTION => {
             let [id, level, name] = fields.after_address()?;
             (id, Call::SetOption { level, name })
@@ -260,14 +296,14 @@ fn command(code: u32, fields: &mut Fields<'_>) -> Result<Command> {
         QUERY => (fields.after_address()?, Call::Query(fields.next()?)),
         BIND => {
             let (id, [size, reserved]): (u32, [u16; 2]) = (fields.next()?, fields.next()?);
-            require(reserved == 0)?;
+            require!(reserved == 0, "a reserved field is not 0");
             (id, Call::Bind(Address::parse_sized(&fields.next::<Long>()?, size)?))
         }
         RESOLVE_ADDR => {
             let (id, timeout) = (fields.next()?, fields.milliseconds()?);
             let [source_size, peer_size, reserved @ ..]: [u16; 4] = fields.next()?;
             let (source, peer): (Long, Long) = (fields.next()?, fields.next()?);
-            require(reserved == [0; 2])?;
+            require!(reserved == [0; 2], "a reserved field is not 0");
             let source = (source_size != 0).then(|| Address::parse_sized(&source, source_size));
             let (source, peer) = (source.transpose()?, Address::parse_sized(&peer, peer_size)?);
             (id, Call::ResolveAddress { source, peer, timeout })
@@ -276,7 +312,10 @@ fn command(code: u32, fields: &mut Fields<'_>) -> Result<Command> {
             let (uid, id, [size, flags]): (u64, u32, [u16; 2]) =
                 (fields.after_address()?, fields.next()?, fields.next()?);
             let group = Address::parse_sized(&fields.next::<Long>()?, size)?;
-            require(flags <= 1)?;
+            require!(
+                flags <= 1,
+                "join_flags is {flags}, and must be one of enum rdma_cm_mc_join_flags"
+            );
             (id, Call::JoinMulticast(Join { uid, group, only_sends: flags == 1 }))
         }
         RESOLVE_IB_SERVICE => (fields.next::<[u32; 22]>()?[0], Call::ResolveService),
@@ -287,13 +326,18 @@ fn command(code: u32, fields: &mut Fields<'_>) -> Result<Command> {
             (
                 id,
                 Call::WriteEvent {
-                    kind: kind.ok_or(Errno::INVAL)?,
+                    kind: kind.ok_or_else(|| {
+                        refusal!(
+                            INVAL,
+                            "event must be RDMA_CM_EVENT_USER or RDMA_CM_EVENT_INTERNAL"
+                        )
+                    })?,
                     status,
                     argument: fields.next()?,
                 },
             )
         }
-        _ => return Err(Errno::INVAL),
+        _ => return Err(refusal!(INVAL, "{code} is no command")),
     };
     Ok(Command::On(id, call))
 }

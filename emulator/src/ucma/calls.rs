@@ -3,19 +3,21 @@
 use rdma_cep::mad::{Ece, IpCmHeader, QKey, QpType, RejectReason, RetryCount, SidrStatus};
 use rdma_cep::{AcceptParams, AnswerParams, CallError, ConnectParams, Qpn};
 use rdma_cep::{RejectParams, ResolveParams, State, Target};
-use rustix::io::{Errno, Result};
+use rustix::io::Errno;
 
-use super::Device;
+use super::Cm;
 use super::abi::address::Address;
 use super::abi::{ConnParam, IdKey, qp_type};
 use super::host::Host;
 use super::id::{Id, Place, Stage};
+use crate::refusal::{Refusal, Result, refusal};
 
 /// `IBV_EVENT_COMM_EST`: data has arrived on the QP.
 const COMMUNICATION_ESTABLISHED: u32 = 4;
 
-fn errno_of(error: CallError) -> Errno {
-    if matches!(error, CallError::Busy(_)) { Errno::NOMEM } else { Errno::INVAL }
+fn refusal_of(error: CallError) -> Refusal {
+    let errno = if matches!(error, CallError::Busy(_)) { Errno::NOMEM } else { Errno::INVAL };
+    Refusal::new(errno, error.to_string())
 }
 
 fn retries(count: u8) -> RetryCount {
@@ -35,12 +37,14 @@ fn target(id: &Id, place: Place) -> Option<Target> {
     })
 }
 
-impl<H: Host> Device<H> {
+impl<H: Host> Cm<'_, H> {
     pub(super) fn connect(&mut self, key: IdKey, params: &ConnParam, ece: Ece) -> Result<()> {
         let id = self.id(key).clone();
         id.require(Stage::RouteResolved)?;
         let place = id.placed()?;
-        let (target, path) = target(&id, place).zip(id.path).ok_or(Errno::INVAL)?;
+        let (target, path) = target(&id, place)
+            .zip(id.path)
+            .ok_or_else(|| refusal!(INVAL, "the ID has no route"))?;
         let mut pdata = params.pdata().to_vec();
         if let Some(version) = pdata.first_mut().filter(|_| id.is_ib()) {
             // With no IP CM header, a Linux listener still reads this byte as the header's version.
@@ -52,7 +56,9 @@ impl<H: Host> Device<H> {
             qp_type::RC => Some(QpType::Rc),
             qp_type::UC => Some(QpType::Uc),
             qp_type::XRC_INITIATOR => Some(QpType::Xrc),
-            _ => return Err(Errno::INVAL),
+            other => {
+                return Err(refusal!(INVAL, "the ID's qp_type is {other}, which cannot connect"));
+            }
         };
         let begun = match qp_type {
             None => manager.resolve(now, &target, &ResolveParams::new().pdata(&pdata)),
@@ -72,8 +78,8 @@ impl<H: Host> Device<H> {
                 manager.connect(now, &target, &params)
             }
         };
-        let cid = begun.map_err(errno_of)?;
-        let route = manager.route(cid).map_err(errno_of)?;
+        let cid = begun.map_err(refusal_of)?;
+        let route = manager.route(cid).map_err(refusal_of)?;
         self.by_cid.insert((place.adapter.key, cid), key);
         let id = self.id(key);
         id.qpn = Some(Qpn::masked(params.qp_num));
@@ -117,7 +123,7 @@ impl<H: Host> Device<H> {
         if let Err(error) = accepted {
             // As in Linux, the peer is not left waiting for an accept that failed.
             let _ = self.reject(key, RejectReason::CONSUMER.get() as u8, &[]);
-            return Err(errno_of(error));
+            return Err(refusal_of(error));
         }
         if let Some(params) = params {
             let id = self.id(key);
@@ -135,7 +141,7 @@ impl<H: Host> Device<H> {
             let params = RejectParams::new().reason(RejectReason::masked(reason.into()));
             manager.reject(now, cid, &params.pdata(pdata))
         };
-        rejected.map_err(errno_of)
+        rejected.map_err(refusal_of)
     }
 
     pub(super) fn disconnect(&mut self, key: IdKey) -> Result<()> {
@@ -152,10 +158,15 @@ impl<H: Host> Device<H> {
         let (now, manager, cid) = self.cep(key)?;
         match (event, manager.state(cid)) {
             (COMMUNICATION_ESTABLISHED, Ok(State::RepSent)) => {
-                manager.notify_established(now, cid).map_err(errno_of)
+                manager.notify_established(now, cid).map_err(refusal_of)
             }
-            (COMMUNICATION_ESTABLISHED, Ok(State::Established)) => Err(Errno::ISCONN),
-            _ => Err(Errno::INVAL),
+            (COMMUNICATION_ESTABLISHED, Ok(State::Established)) => {
+                Err(refusal!(ISCONN, "the connection is established already"))
+            }
+            _ => Err(refusal!(
+                INVAL,
+                "only IBV_EVENT_COMM_EST can be passed on, and only after rdma_accept"
+            )),
         }
     }
 }

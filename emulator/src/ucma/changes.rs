@@ -4,13 +4,13 @@ use std::net::IpAddr;
 
 use rustix::io::Errno;
 
-use super::Device;
+use super::Cm;
 use super::abi::IdKey;
 use super::abi::response::EventKind;
 use super::host::{Adapter, AdapterKey, Host, Mac};
 use super::id::{Id, Place, Stage};
 
-impl<H: Host> Device<H> {
+impl<H: Host> Cm<'_, H> {
     /// The host must have the adapter's manager already. Wildcard listeners now take its requests too.
     pub fn add_adapter(&mut self, adapter: Adapter) {
         self.adapters.push(adapter);
@@ -25,9 +25,9 @@ impl<H: Host> Device<H> {
             .into_iter()
             .partition(|key| self.ids[key].is_hidden);
         for key in requests {
-            let id = &self.ids[&key];
+            let id = &self.device.ids[&key];
             let listener = id.listener.expect("a hidden request has its listener");
-            self.events.remove_if(id.channel, listener, |event| {
+            self.device.events.remove_if(id.channel, listener, |event| {
                 (event.kind, event.subject) == (EventKind::Request, key)
             });
             self.destroy(key);
@@ -63,6 +63,18 @@ impl<H: Host> Device<H> {
         for key in self.placed_where(has_lost_its_peer) {
             self.id(key).peer_mac = None;
             self.post(key, EventKind::Unreachable, -Errno::TIMEDOUT.raw_os_error());
+        }
+    }
+
+    /// A link has come up, so the addresses that could not be resolved may be now.
+    pub fn note_link_up(&mut self) {
+        self.resume_resolutions(None);
+    }
+
+    /// The bond under an adapter has failed over to an address that is new to all of its IDs.
+    pub fn note_new_address(&mut self, adapter: AdapterKey) {
+        for key in self.placed_where(|_, place| place.adapter.key == adapter) {
+            self.post(key, EventKind::AddressChange, 0);
         }
     }
 

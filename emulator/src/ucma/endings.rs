@@ -3,17 +3,18 @@
 use rdma_cep::mad::{Dreq, Kind, Mad, Rej, RejSubject, RejectReason, Req};
 use rdma_cep::{QpStage, Qpn, State};
 
-use super::Device;
 use super::abi::IdKey;
 use super::host::Host;
+use super::{Cm, Entry};
 
-impl<H: Host> Device<H> {
+impl<H: Host> Cm<'_, H> {
     /// The ID whose connection has the QP `qpn` at either end.
-    pub(crate) fn connection_of(&mut self, qpn: Qpn) -> Option<IdKey> {
+    pub(crate) fn connection_of(&mut self, qpn: Qpn) -> Option<Entry> {
         let keys: Vec<_> = self.by_cid.values().copied().collect();
-        keys.into_iter()
-            .rev()
-            .find(|&key| self.ids[&key].qpn == Some(qpn) || self.remote_qpn(key) == Some(qpn))
+        let mut keys = keys.into_iter().rev();
+        let key =
+            keys.find(|&key| self.ids[&key].qpn == Some(qpn) || self.remote_qpn(key) == Some(qpn))?;
+        Some(self.entry(key))
     }
 
     fn remote_qpn(&mut self, key: IdKey) -> Option<Qpn> {
@@ -27,6 +28,9 @@ impl<H: Host> Device<H> {
         let (_, manager, cid) = self.cep(key).ok()?;
         let received = |kind| manager.received(cid, kind).ok().flatten();
         if manager.state(cid) != Ok(State::Established) {
+            if !matches!(manager.state(cid), Ok(State::ReqReceived | State::RepSent)) {
+                return None;
+            }
             // A client that gives up says so with a timeout, and names itself by its GUID.
             let (request, mut rej) = (received(Kind::Req)?, Rej::default());
             rej.set_local_comm_id(request.local_comm_id())

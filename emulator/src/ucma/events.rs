@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::abi::IdKey;
 use super::abi::response::EventKind;
-use crate::protocol::ChannelKey;
+use crate::abi::protocol::ChannelKey;
 
 /// What the peer sent is not here: it is read from the manager when the event is taken.
 #[derive(Debug, Clone, Copy)]
@@ -86,7 +86,9 @@ impl Events {
     /// Moves an ID's events to the end of another channel, and gives the requests among them.
     pub(super) fn migrate(&mut self, from: ChannelKey, to: ChannelKey, owner: IdKey) -> Vec<IdKey> {
         let events = self.take_all(from, owner);
-        events.iter().for_each(|event| self.push(to, *event));
+        for event in &events {
+            self.push(to, *event);
+        }
         requests(&events)
     }
 
@@ -99,7 +101,9 @@ impl Events {
     ) {
         let number =
             self.numbers(owner).find(|number| is_it(&self.by_channel[&(channel, *number)]));
-        number.and_then(|number| self.remove(channel, number));
+        if let Some(number) = number {
+            self.remove(channel, number);
+        }
     }
 
     pub(super) fn poll_filled(&mut self) -> Option<ChannelKey> {

@@ -7,10 +7,15 @@ use rdma_cep::transport::Location;
 use rdma_cep::{Instant, Manager};
 use rustix::io::Result;
 
-use crate::faults::Subject;
-
 /// The server's name for an adapter. An adapter that goes and returns gets a new one.
 pub type AdapterKey = u32;
+
+/// A resolution, which can be made to fail.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Resolution {
+    Address,
+    Route,
+}
 
 /// An Ethernet address.
 pub type Mac = [u8; 6];
@@ -89,8 +94,13 @@ pub trait Host {
         false
     }
 
-    /// Whether this resolution is to fail on purpose.
-    fn injects(&mut self, _subject: Subject) -> bool {
+    /// Whether the life of each ID is watched.
+    fn is_strict(&self) -> bool {
+        false
+    }
+
+    /// Whether this resolution, by an ID that may be on an adapter, is to fail on purpose.
+    fn injects(&mut self, _resolution: Resolution, _adapter: Option<AdapterKey>) -> bool {
         false
     }
 }

@@ -3,12 +3,12 @@
 use rdma_cep::mad::sa::PathRecord;
 use rdma_cep::mad::{Gid, PKey, QKey, Route};
 use rdma_cep::{Cid, Instant, Qpn};
-use rustix::io::{Errno, Result};
 
 use super::abi::address::Address;
 use super::abi::{IdKey, Space, qp_type};
 use super::host::{Adapter, AdapterKey, Mac};
-use crate::protocol::ChannelKey;
+use crate::abi::protocol::ChannelKey;
+use crate::refusal::{Result, refusal, require};
 
 /// How far an ID has come. From `Connecting` on, its CEP has the details.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,6 +29,42 @@ pub enum Stage {
     Requested,
     /// Its adapter has gone, and it can only be destroyed.
     Removed,
+}
+
+impl Stage {
+    /// Its name in `cepctl status`.
+    pub fn is_listening(self) -> bool {
+        self == Self::Listening
+    }
+
+    /// The nearest of Linux's own states, by the numbers that `rdma resource` knows.
+    pub fn linux_state(self) -> u8 {
+        match self {
+            Self::Idle => 0,
+            Self::ResolvingAddress { .. } => 1,
+            Self::AddressResolved => 2,
+            Self::FindingPath => 3,
+            Self::RouteResolved => 4,
+            Self::Connecting | Self::Requested => 5,
+            Self::Bound => 7,
+            Self::Listening => 8,
+            Self::Removed => 9,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Idle => "idle",
+            Self::Bound => "bound",
+            Self::Listening => "listening",
+            Self::ResolvingAddress { .. } => "resolving_address",
+            Self::Removed => "removed",
+            Self::AddressResolved => "address_resolved",
+            Self::FindingPath => "finding_path",
+            Self::RouteResolved => "route_resolved",
+            Self::Connecting | Self::Requested => "connecting",
+        }
+    }
 }
 
 /// Where an ID is on an adapter.
@@ -133,7 +169,12 @@ impl Id {
 
     /// Most calls need an ID that is on an adapter.
     pub fn placed(&self) -> Result<Place> {
-        self.place.ok_or(Errno::INVAL)
+        self.place.ok_or_else(|| {
+            refusal!(
+                INVAL,
+                "the ID is on no device: resolve an address first, or bind it to a device's"
+            )
+        })
     }
 
     pub fn cep(&self) -> Option<(AdapterKey, Cid)> {
@@ -141,7 +182,13 @@ impl Id {
     }
 
     pub fn require(&self, stage: Stage) -> Result<()> {
-        (self.stage == stage).then_some(()).ok_or(Errno::INVAL)
+        require!(
+            self.stage == stage,
+            "the ID is in the state {}, and the call needs {}",
+            self.stage.name(),
+            stage.name()
+        );
+        Ok(())
     }
 }
 

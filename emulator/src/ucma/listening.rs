@@ -10,14 +10,14 @@ use std::time::Duration;
 
 use rdma_cep::mad::{Kind, RejectReason};
 use rdma_cep::{Cid, Instant, ListenParams, State};
-use rustix::io::{Errno, Result};
 
 use super::abi::IdKey;
 use super::abi::address::{Address, service_id};
 use super::host::{Adapter, AdapterKey, Host};
 use super::id::Stage;
 use super::ports::Port;
-use super::{Device, Milestone};
+use super::{Cm, Device, Milestone};
+use crate::refusal::{Result, refusal};
 
 /// For how long after its last listener a port holds requests, and how long it holds each.
 const PORT_GRACE: Duration = Duration::from_secs(10);
@@ -48,22 +48,22 @@ fn listen_on(
     )
 }
 
-impl<H: Host> Device<H> {
+impl<H: Host> Cm<'_, H> {
     pub(super) fn listen(&mut self, key: IdKey) -> Result<()> {
         if self.id(key).stage != Stage::Bound {
             self.bind(key, Address::Ip((Ipv4Addr::UNSPECIFIED, 0).into()))?;
         }
-        let port = self.id(key).port.ok_or(Errno::INVAL)?;
+        let port = self.id(key).port.ok_or_else(|| refusal!(INVAL, "the ID has no port"))?;
         if self.id(key).reuses_address {
             self.check_sharing(key, port, false)?;
         }
         let on_each =
-            || self.adapters.iter().map(|it| listen_on(&mut self.host, it.key, port)).collect();
-        self.listeners.of_port.entry(port).or_insert_with(on_each);
+            || self.device.adapters.iter().map(|it| listen_on(self.host, it.key, port)).collect();
+        self.device.listeners.of_port.entry(port).or_insert_with(on_each);
         self.listeners.idle.remove(&port);
         let id = self.id(key);
         (id.stage, id.reuses_address) = (Stage::Listening, false);
-        self.milestones.push((Milestone::Listening, self.entry(key)));
+        self.note_milestone(Milestone::Listening, key);
         for (adapter, cid, due) in std::mem::take(&mut self.listeners.held) {
             let is_withdrawn =
                 self.host.manager(adapter.key).1.state(cid) != Ok(State::ReqReceived);
@@ -79,32 +79,25 @@ impl<H: Host> Device<H> {
         if !self.ports.holders(port).any(|other| self.ids[&other].stage == Stage::Listening) {
             let has_room = self.listeners.idle.len() < MAX_IDLE_PORTS;
             let grace = if has_room { PORT_GRACE } else { Duration::ZERO };
-            self.listeners.idle.insert(port, self.host.now() + grace);
+            self.device.listeners.idle.insert(port, self.host.now() + grace);
         }
     }
 
     pub(super) fn listen_on_new_adapter(&mut self, adapter: AdapterKey) {
-        for (&port, listeners) in &mut self.listeners.of_port {
-            listeners.push(listen_on(&mut self.host, adapter, port));
+        for (&port, listeners) in &mut self.device.listeners.of_port {
+            listeners.push(listen_on(self.host, adapter, port));
         }
     }
 
     pub(super) fn forget_listeners_of(&mut self, adapter: AdapterKey) {
-        self.listeners
-            .of_port
-            .values_mut()
-            .for_each(|listeners| listeners.retain(|it| it.0 != adapter));
+        for listeners in self.listeners.of_port.values_mut() {
+            listeners.retain(|it| it.0 != adapter);
+        }
         self.listeners.held.retain(|it| it.0.key != adapter);
     }
 
     pub(super) fn hold_request(&mut self, adapter: Adapter, cid: Cid) {
-        self.listeners.held.push_back((adapter, cid, self.host.now() + REQUEST_GRACE));
-    }
-
-    /// When [`react`](Self::react) has a request to refuse, or a resolution to give up.
-    pub fn deadline(&self) -> Option<Instant> {
-        let held = self.listeners.held.front().map(|&(.., due)| due);
-        held.into_iter().chain(self.resolving.first().map(|&(due, _)| due)).min()
+        self.device.listeners.held.push_back((adapter, cid, self.host.now() + REQUEST_GRACE));
     }
 
     pub(super) fn end_graces(&mut self, now: Instant) {
@@ -114,16 +107,25 @@ impl<H: Host> Device<H> {
             self.listeners.held.pop_front();
             self.refuse(adapter.key, cid, Kind::Req, RejectReason::INVALID_SERVICE_ID);
         }
-        let Listeners { idle, of_port, .. } = &mut self.listeners;
+        let Listeners { idle, of_port, .. } = &mut self.device.listeners;
         idle.retain(|port, &mut due| {
             for (adapter, cids) in
                 (due <= now).then(|| of_port.remove(port)).flatten().unwrap_or_default()
             {
                 let (now, manager) = self.host.manager(adapter);
-                cids.into_iter()
-                    .for_each(|cid| manager.destroy(now, cid).expect("a port holds its listeners"));
+                for cid in cids {
+                    manager.destroy(now, cid).expect("a port holds its listeners");
+                }
             }
             now < due
         });
+    }
+}
+
+impl Device {
+    /// When [`react`](Cm::react) has a request to refuse, or a resolution to give up.
+    pub fn deadline(&self) -> Option<Instant> {
+        let held = self.listeners.held.front().map(|&(.., due)| due);
+        held.into_iter().chain(self.resolving.first().map(|&(due, _)| due)).min()
     }
 }

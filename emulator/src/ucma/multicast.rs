@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 
 use rdma_cep::mad::{QKey, Qpn};
-use rustix::io::{Errno, Result};
+use rustix::io::Errno;
 use zerocopy::FromZeros;
 
 use super::abi::response::{EventKind, UdParam};
@@ -12,8 +12,9 @@ use super::abi::{IdKey, Join};
 use super::events::Queued;
 use super::host::Host;
 use super::id::{Place, Stage};
-use super::{Device, next_key};
-use crate::protocol::ChannelKey;
+use super::{Cm, next_key};
+use crate::abi::protocol::ChannelKey;
+use crate::refusal::{Refusal, Result, refusal, require};
 
 const MAX_MEMBERSHIPS: usize = 1 << 14;
 /// The kernel's own ENOTSUPP, which Linux lets out for an IPv6 group on RoCEv2.
@@ -35,7 +36,7 @@ pub(super) struct Memberships {
     last_key: u32,
 }
 
-impl<H: Host> Device<H> {
+impl<H: Host> Cm<'_, H> {
     pub(super) fn join_group(
         &mut self,
         key: IdKey,
@@ -43,24 +44,37 @@ impl<H: Host> Device<H> {
     ) -> Result<u32> {
         let id = self.id(key);
         let place = id.placed()?;
-        if !id.is_datagram()
-            || !matches!(id.stage, Stage::Bound | Stage::AddressResolved)
-            || group.host().is_unspecified()
-        {
-            return Err(Errno::INVAL);
-        }
+        require!(id.is_datagram(), "the ID is for connections: create it with RDMA_PS_UDP");
+        require!(
+            matches!(id.stage, Stage::Bound | Stage::AddressResolved),
+            "the ID is in the state {}, and joins once it is bound or its address is resolved",
+            id.stage.name()
+        );
+        require!(!group.host().is_unspecified(), "addr is a wildcard, and must be a group");
         let group = match group.host() {
-            _ if !place.adapter.is_roce => return Err(Errno::NOSYS),
-            IpAddr::V6(_) => return Err(NOT_SUPPORTED),
+            _ if !place.adapter.is_roce => {
+                return Err(refusal!(NOSYS, "only RoCE ports have multicast here"));
+            }
+            IpAddr::V6(_) => {
+                return Err(Refusal::new(
+                    NOT_SUPPORTED,
+                    "addr is of IPv6, and RoCEv2 has only groups of IPv4",
+                ));
+            }
             IpAddr::V4(_) if self.memberships.all.len() >= MAX_MEMBERSHIPS => {
-                return Err(Errno::NOMEM);
+                return Err(Refusal::at_limit(
+                    Errno::NOMEM,
+                    format!("groups may have {MAX_MEMBERSHIPS} members together"),
+                ));
             }
             IpAddr::V4(group) => group,
         };
         if !only_sends {
-            self.host.join_group(place.interface, group)?;
+            self.host
+                .join_group(place.interface, group)
+                .map_err(|errno| Refusal::at_limit(errno, "the server can join no more groups"))?;
         }
-        let subject = next_key(&mut self.memberships.last_key, &self.memberships.all);
+        let subject = next_key(&mut self.device.memberships.last_key, &self.device.memberships.all);
         self.memberships.all.insert(
             subject,
             Membership { id: key, uid, group, place, only_sends, events_taken: 0 },
@@ -87,12 +101,17 @@ impl<H: Host> Device<H> {
 
     /// Gives how many of the membership's events were taken.
     pub(super) fn leave_group(&mut self, channel: ChannelKey, key: u32) -> Result<u32> {
-        let id = self.memberships.all.get(&key).ok_or(Errno::NOENT)?.id;
+        let id = self
+            .memberships
+            .all
+            .get(&key)
+            .ok_or_else(|| refusal!(NOENT, "the ID has not joined that group"))?
+            .id;
         self.own(channel, id)?;
         self.events.remove_if(channel, id, |event| {
             (event.kind, event.subject) == (EventKind::MulticastJoin, key)
         });
-        let membership = self.memberships.all.remove(&key).ok_or(Errno::NOENT)?;
+        let membership = self.memberships.all.remove(&key).expect("it has just been found");
         if !membership.only_sends {
             self.host.leave_group(membership.place.interface, membership.group);
         }

@@ -2,17 +2,17 @@
 
 use rdma_cep::mad::{Gid, PKey, Path, QKey, ServiceId};
 use rdma_cep::{QpAttrs, QpStage, State};
-use rustix::io::{Errno, Result};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::abi::address::{Address, IbAddress, service_id};
 use super::abi::response::{self, AhAttr, EventKind, FlaggedPath, QpAttr, fill, mask};
-use super::abi::{IdKey, qp_state, query};
+use super::abi::{IdKey, no_room, qp_state, query};
 use super::host::Host;
 use super::id::{Id, Place};
-use super::{Device, Update};
-use crate::protocol::area::Question;
-use crate::protocol::code::{INIT_QP_ATTR, QUERY};
+use super::{Cm, Update};
+use crate::abi::area::Question;
+use crate::abi::codes::code::{INIT_QP_ATTR, QUERY};
+use crate::refusal::{Result, refusal};
 
 const IPS: Question = [QUERY, query::ADDRESSES];
 const GIDS: Question = [QUERY, query::GIDS];
@@ -36,7 +36,7 @@ pub(super) fn after(event: EventKind) -> &'static [Question] {
     }
 }
 
-impl<H: Host> Device<H> {
+impl<H: Host> Cm<'_, H> {
     /// Tells the shim of a change to an ID, and answers `questions` ahead of time.
     pub(super) fn publish(&mut self, key: IdKey, questions: &[Question]) {
         let Id { channel, uid, events_taken, is_hidden: false, .. } = *self.id(key) else { return };
@@ -56,16 +56,16 @@ impl<H: Host> Device<H> {
         let pkey =
             id.place.filter(|it| !it.adapter.is_roce).map_or(PKey::new(0), |it| it.route.pkey);
         let ends = match what {
-            query::PATH if room < 8 => return Err(Errno::NOSPC),
+            query::PATH if room < 8 => return Err(no_room()),
             query::PATH => return Ok(paths(id, room)),
             query::ADDRESSES | query::GIDS if room < response::Addresses::SHORTEST => {
-                return Err(Errno::NOSPC);
+                return Err(no_room());
             }
             query::ADDRESSES => [id.local, id.peer.or(id.port.and(id.local).map(blank))],
             query::GIDS => {
                 [id.local, id.peer.or(id.local.map(blank))].map(|end| Some(as_gid(id, end, pkey)))
             }
-            _ => return Err(Errno::NOSYS),
+            _ => return Err(refusal!(NOSYS, "{what} is nothing that can be asked of an ID")),
         };
         let mut response = response::Addresses::of(ends);
         if let Some(Place { adapter, .. }) = id.place {
@@ -102,7 +102,10 @@ impl<H: Host> Device<H> {
     pub(super) fn qp_attributes(&mut self, key: IdKey, state: u32) -> Result<Vec<u8>> {
         let id = self.id(key).clone();
         let place = id.placed()?;
-        let at = self.host.locate(place.adapter.key, &place.route).ok_or(Errno::NOENT)?;
+        let at = self
+            .host
+            .locate(place.adapter.key, &place.route)
+            .ok_or_else(|| refusal!(NOENT, "the port no longer has the ID's address"))?;
         let mut attr = QpAttr::new_zeroed();
         (attr.qp_state, attr.mask) = (state, mask::STATE);
         let negotiated = match id.cid.filter(|_| !id.is_datagram()) {
@@ -112,7 +115,12 @@ impl<H: Host> Device<H> {
                     qp_state::INIT => QpStage::Init,
                     qp_state::RTR => QpStage::ReadyToReceive,
                     qp_state::RTS => QpStage::ReadyToSend,
-                    _ => return Err(Errno::INVAL),
+                    _ => {
+                        return Err(refusal!(
+                            INVAL,
+                            "qp_state is {state}, and must be INIT, RTR or RTS"
+                        ));
+                    }
                 };
                 use State::*;
                 let manager = self.host.manager(place.adapter.key).1;
@@ -120,7 +128,9 @@ impl<H: Host> Device<H> {
                     manager.state(cid),
                     Ok(ReqSent | ReqReceived | RepSent | RepReceived | Established)
                 );
-                Some(manager.qp_attrs(cid, stage).ok().filter(|_| is_live).ok_or(Errno::INVAL)?)
+                Some(manager.qp_attrs(cid, stage).ok().filter(|_| is_live).ok_or_else(|| {
+                    refusal!(INVAL, "the connection has not come that far, or has ended")
+                })?)
             }
         };
         if negotiated.is_none_or(|attrs| attrs.stage == QpStage::Init) {

@@ -9,12 +9,14 @@ use super::abi::response::EventKind;
 use super::events::Queued;
 use super::host::{Adapter, Host};
 use super::id::Stage;
-use super::{Device, Milestone};
+use super::{Cm, Life, Milestone};
 
-impl<H: Host> Device<H> {
+impl<H: Host> Cm<'_, H> {
     /// Takes the managers' events and paths, and acts on what is due.
     pub fn react(&mut self) {
-        (0..self.adapters.len()).for_each(|index| self.react_to(self.adapters[index]));
+        for index in 0..self.adapters.len() {
+            self.react_to(self.adapters[index]);
+        }
         // This comes last, since a manager would refuse a listener's unpolled requests with another reason.
         let now = self.host.now();
         self.end_graces(now);
@@ -50,14 +52,14 @@ impl<H: Host> Device<H> {
 
     /// Queues an event. A request that is not accepted yet has no `uid`, and as in Linux gets none.
     pub(super) fn post(&mut self, key: IdKey, kind: EventKind, status: i32) {
-        let id = &self.ids[&key];
+        let id = &self.device.ids[&key];
         if id.uid != 0 {
-            self.events.push(id.channel, Queued::of(key, kind, status));
+            self.device.events.push(id.channel, Queued::of(key, kind, status));
         }
         self.publish(key, &[]);
         use EventKind::*;
         if matches!(kind, Established | Rejected | Unreachable | Disconnected) {
-            self.milestones.push((Milestone::Event(kind, status), self.entry(key)));
+            self.note_milestone(Milestone::Event(kind, status), key);
         }
     }
 
@@ -65,8 +67,7 @@ impl<H: Host> Device<H> {
         match self.id(key).stage {
             // It sent the RTU itself, and librdmacm makes up the event.
             Stage::Connecting => {
-                self.milestones
-                    .push((Milestone::Event(EventKind::Established, 0), self.entry(key)));
+                self.note_milestone(Milestone::Event(EventKind::Established, 0), key)
             }
             _ => self.post(key, EventKind::Established, 0),
         }
@@ -78,6 +79,9 @@ impl<H: Host> Device<H> {
     }
 
     fn on_end(&mut self, key: IdKey, outcome: Outcome) {
+        if outcome != Outcome::Resolved {
+            self.note_life(Life::Ended(key));
+        }
         let timed_out = -Errno::TIMEDOUT.raw_os_error();
         let (kind, status) = match outcome {
             Outcome::Rejected | Outcome::Refused(_) => {

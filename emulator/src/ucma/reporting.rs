@@ -1,19 +1,19 @@
 //! Writing an event as the program reads it, with what the peer sent.
 
 use rdma_cep::mad::{IpCmHeader, Kind, Mad, Message};
-use rustix::io::{Errno, Result};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::abi::response::{self, EventKind, UdParam, fill};
 use super::abi::{ConnParam, qp_type};
 use super::host::Host;
 use super::id::Id;
-use super::{Device, Milestone, queries};
-use crate::protocol::ChannelKey;
+use super::{Cm, Milestone, queries};
+use crate::abi::protocol::ChannelKey;
+use crate::refusal::{Result, refusal};
 
-impl<H: Host> Device<H> {
+impl<H: Host> Cm<'_, H> {
     pub(super) fn take_event(&mut self, channel: ChannelKey) -> Result<Vec<u8>> {
-        let queued = self.events.pop(channel).ok_or(Errno::AGAIN)?;
+        let queued = self.events.pop(channel).ok_or_else(|| refusal!(AGAIN, "no event waits"))?;
         let owner = self.id(queued.owner);
         owner.events_taken = owner.events_taken.wrapping_add(1);
         let mut event = response::Event::new_zeroed();
@@ -39,8 +39,7 @@ impl<H: Host> Device<H> {
                 }
                 self.publish(queued.subject, queries::after(kind));
                 if self.host.has_faults() {
-                    self.milestones
-                        .push((Milestone::Taken(kind, queued.status), self.entry(queued.subject)));
+                    self.note_milestone(Milestone::Taken(kind, queued.status), queued.subject);
                 }
             }
         }

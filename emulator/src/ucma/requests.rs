@@ -7,7 +7,7 @@ use rdma_cep::mad::{Kind, Mad, QpType, RejectReason, Req, Route, SidrStatus, Tim
 use rdma_cep::rdma_cm::{Requested, ends_of};
 use rdma_cep::{AnswerParams, Cid, RejectParams};
 
-use super::Device;
+use super::Cm;
 use super::abi::address::{Address, IbAddress};
 use super::abi::response::EventKind;
 use super::abi::{Space, qp_type};
@@ -15,7 +15,7 @@ use super::events::Queued;
 use super::host::{Adapter, AdapterKey, Host};
 use super::id::{Id, Place, Stage};
 
-impl<H: Host> Device<H> {
+impl<H: Host> Cm<'_, H> {
     /// Gives a request to its listener, or refuses it. `false` says that it is a REQ for a port on
     /// which no ID listens, and that nothing was done.
     pub(super) fn pass_to_listener(&mut self, adapter: Adapter, cid: Cid, kind: Kind) -> bool {

@@ -6,15 +6,15 @@ use std::time::Duration;
 use rdma_cep::Instant;
 use rdma_cep::mad::sa::PathRecord;
 use rdma_cep::mad::{FlowLabel, Gid, Mtu, PKey, TimeExponent};
-use rustix::io::{Errno, Result};
+use rustix::io::Errno;
 
-use super::Device;
+use super::Cm;
 use super::abi::IdKey;
 use super::abi::address::{Address, IbAddress};
 use super::abi::response::EventKind;
-use super::host::{Host, NextHop, RouteQuery};
+use super::host::{Host, NextHop, Resolution, RouteQuery};
 use super::id::{Place, Stage, local_route};
-use crate::faults::Subject;
+use crate::refusal::{Refusal, Result, refusal, require};
 
 /// A program can make events by itself, with a resolution that fails or with `WRITE_CM_EVENT`. Those
 /// give ENOBUFS once this many events wait for its ID, or for all IDs.
@@ -30,7 +30,11 @@ enum Search {
     Failed(Errno),
 }
 
-impl<H: Host> Device<H> {
+fn no_device() -> Refusal {
+    refusal!(NODEV, "no RDMA device is on the network of dst_addr")
+}
+
+impl<H: Host> Cm<'_, H> {
     pub(super) fn resolve_address(
         &mut self,
         key: IdKey,
@@ -40,7 +44,11 @@ impl<H: Host> Device<H> {
     ) -> Result<()> {
         self.check_queue(key)?;
         let id = self.id(key);
-        matches!(id.stage, Stage::Idle | Stage::Bound).then_some(()).ok_or(Errno::INVAL)?;
+        require!(
+            matches!(id.stage, Stage::Idle | Stage::Bound),
+            "the ID is in the state {}, and only a new or a bound one resolves",
+            id.stage.name()
+        );
         id.peer = Some(peer);
         let bound = if id.stage == Stage::Idle {
             self.bind(key, source.unwrap_or(peer.any_source()))
@@ -50,9 +58,13 @@ impl<H: Host> Device<H> {
         let id = self.id(key);
         if bound.is_err() || id.local.is_none_or(|local| local.family() != peer.family()) {
             id.peer = None;
-            return bound.and(Err(Errno::INVAL));
+            return bound.and(Err(refusal!(
+                INVAL,
+                "dst_addr is {peer}, and the ID's own address is of another family"
+            )));
         }
-        let search = if self.host.injects(Subject::Address) {
+        let adapter = id.place.map(|place| place.adapter.key);
+        let search = if self.host.injects(Resolution::Address, adapter) {
             Search::Failed(Errno::TIMEDOUT)
         } else {
             self.search(key)?
@@ -63,21 +75,25 @@ impl<H: Host> Device<H> {
 
     fn search(&mut self, key: IdKey) -> Result<Search> {
         let id = &self.ids[&key];
-        let (bound, (local, peer)) = (id.place, id.local.zip(id.peer).ok_or(Errno::INVAL)?);
+        let (bound, (local, peer)) =
+            (id.place, id.local.zip(id.peer).expect("an ID that resolves has both ends"));
         let found = match peer {
             Address::Ip(_) if self.owner_of(key).foreign_network.is_some() => {
-                return Err(Errno::NETUNREACH);
+                return Err(refusal!(
+                    NETUNREACH,
+                    "the program is in another network namespace than the server"
+                ));
             }
             Address::Ip(_) => self.search_by_ip(key, bound, local, peer),
             Address::Ib(address) if !peer.is_any() => self.search_by_gid(bound, address),
-            Address::Ib(_) => Err(Errno::NODEV),
+            Address::Ib(_) => Err(no_device()),
         };
         if !peer.is_any() || matches!(found, Ok(Search::Found(_))) {
             return found;
         }
         // The peer is this host, by no interface of an adapter.
         let suitable = self.adapters.iter().find(|it| it.is_roce == matches!(peer, Address::Ip(_)));
-        let adapter = *suitable.or(self.adapters.first()).ok_or(Errno::NODEV)?;
+        let adapter = *suitable.or(self.adapters.first()).ok_or_else(no_device)?;
         if bound.is_none() {
             let loopback = if local.host().is_ipv4() {
                 Ipv4Addr::LOCALHOST.to_ipv6_mapped()
@@ -107,7 +123,9 @@ impl<H: Host> Device<H> {
             peer: peer.host().to_canonical(),
             interface: bound.map_or(peer.scope(), |place| place.interface),
         };
-        let found = self.host.route(query)?;
+        let found = self.host.route(query).map_err(|errno| {
+            Refusal::new(errno, format!("dst_addr is {peer}, and no RDMA device has a route there"))
+        })?;
         let NextHop::Resolved(mac) = found.next_hop else { return Ok(Search::Waiting) };
         self.id(key).peer_mac = mac;
         let is_on_its_way =
@@ -132,7 +150,7 @@ impl<H: Host> Device<H> {
         let place = bound.or_else(|| {
             gids.into_iter().find_map(|gid| self.find_place(local_route(gid, peer.pkey), false))
         });
-        let mut place = place.ok_or(Errno::NODEV)?;
+        let mut place = place.ok_or_else(no_device)?;
         place.route.remote_gid = peer.gid;
         Ok(Search::Found(place))
     }
@@ -166,10 +184,11 @@ impl<H: Host> Device<H> {
             self.resolving.iter().take_while(|(due, _)| until.is_none_or(|until| *due <= until));
         for (due, key) in waiting.copied().collect::<Vec<_>>() {
             self.resolving.remove(&(due, key));
-            let search = match self.search(key).unwrap_or_else(Search::Failed) {
-                Search::Waiting if due <= self.host.now() => Search::Failed(Errno::TIMEDOUT),
-                search => search,
-            };
+            let search =
+                match self.search(key).unwrap_or_else(|refusal| Search::Failed(refusal.errno)) {
+                    Search::Waiting if due <= self.host.now() => Search::Failed(Errno::TIMEDOUT),
+                    search => search,
+                };
             self.conclude(key, search, due);
         }
     }
@@ -177,7 +196,13 @@ impl<H: Host> Device<H> {
     pub(super) fn check_queue(&self, key: IdKey) -> Result<()> {
         let is_full =
             self.events.len() >= MAX_EVENTS || self.events.has_at_least(key, MAX_EVENTS_OF_ID);
-        if is_full { Err(Errno::NOBUFS) } else { Ok(()) }
+        match is_full {
+            true => Err(Refusal::at_limit(
+                Errno::NOBUFS,
+                format!("an ID may have {MAX_EVENTS_OF_ID} events waiting: take some"),
+            )),
+            false => Ok(()),
+        }
     }
 
     pub(super) fn resolve_route(&mut self, key: IdKey, timeout: Duration) -> Result<()> {
@@ -185,26 +210,29 @@ impl<H: Host> Device<H> {
         let id = self.id(key).clone();
         let Place { adapter, route, interface, .. } = id.placed()?;
         id.require(Stage::AddressResolved)?;
-        let (local, peer) =
-            id.local.zip(id.peer).filter(|_| !timeout.is_zero()).ok_or(Errno::INVAL)?;
-        match (self.host.injects(Subject::Route), adapter.is_roce) {
+        require!(!timeout.is_zero(), "timeout_ms is 0, and must be more");
+        let (local, peer) = id.local.zip(id.peer).expect("a resolved ID has both ends");
+        match (self.host.injects(Resolution::Route, Some(adapter.key)), adapter.is_roce) {
             (false, _) => {}
             // On RoCE no packet is sent, so a route fails only if its interface has gone.
-            (true, true) => return Err(Errno::NODEV),
+            (true, true) => return Err(refusal!(NODEV, "a fault was asked for")),
             (true, false) => {
                 self.settle_path(key, Err(Errno::TIMEDOUT));
                 return Ok(());
             }
         }
         if !adapter.is_roce {
-            let path = id.wanted_path().ok_or(Errno::INVAL)?;
+            let path = id.wanted_path().expect("a resolved ID has a place and both ends");
             let (now, manager) = self.host.manager(adapter.key);
             manager.find_path(now, key.into(), &path, timeout);
             self.id(key).stage = Stage::FindingPath;
             return Ok(());
         }
         if route.remote_gid != Gid::from(peer.host().to_canonical()) {
-            return Err(Errno::NODEV);
+            return Err(refusal!(
+                NODEV,
+                "the peer is {peer}, which no RDMA device has: name one of the device's addresses"
+            ));
         }
         let life = id.ack_timeout.map_or(ROCE_PACKET_LIFE, |timeout| timeout.saturating_sub(1));
         let life = TimeExponent::new(life).unwrap_or(TimeExponent::MAX);
@@ -224,7 +252,7 @@ impl<H: Host> Device<H> {
         Ok(())
     }
 
-    pub(super) fn settle_path(&mut self, key: IdKey, path: Result<PathRecord>) {
+    pub(super) fn settle_path(&mut self, key: IdKey, path: rustix::io::Result<PathRecord>) {
         let id = self.id(key);
         id.path = path.ok();
         id.stage = if path.is_ok() { Stage::RouteResolved } else { Stage::AddressResolved };
@@ -238,6 +266,8 @@ impl<H: Host> Device<H> {
     /// RoCE ports do.
     pub(super) fn resolve_service(&mut self, key: IdKey) -> Result<()> {
         let id = self.id(key);
-        id.placed().and(id.require(Stage::Bound)).and(Err(Errno::OPNOTSUPP))
+        id.placed()
+            .and(id.require(Stage::Bound))
+            .and(Err(refusal!(OPNOTSUPP, "no service is looked up by its name here")))
     }
 }

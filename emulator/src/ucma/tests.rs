@@ -1,4 +1,4 @@
-//! States that a program takes too long to reach, and the host that the crate's tests share.
+//! States that a program takes too long to reach.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -10,7 +10,7 @@ use super::abi::address::Address;
 use super::host::{IpRoute, RouteQuery};
 use super::*;
 
-pub(crate) const CHANNEL: ChannelKey = 1;
+const CHANNEL: ChannelKey = 1;
 const ADAPTER: Adapter = Adapter {
     key: 1,
     guid: Guid::new(1),
@@ -22,7 +22,7 @@ const ADAPTER: Adapter = Adapter {
 };
 
 /// One adapter, which has every address and reaches none.
-pub(crate) struct AnyPort(Manager);
+struct AnyPort(Manager);
 
 impl Host for AnyPort {
     fn now(&self) -> Instant {
@@ -41,15 +41,15 @@ impl Host for AnyPort {
         true
     }
 
-    fn route(&mut self, _: RouteQuery) -> Result<IpRoute> {
-        Err(Errno::NETUNREACH)
+    fn route(&mut self, _: RouteQuery) -> rustix::io::Result<IpRoute> {
+        Err(rustix::io::Errno::NETUNREACH)
     }
 
     fn service_level(&mut self, _: u32, _: u8) -> ServiceLevel {
         ServiceLevel::default()
     }
 
-    fn join_group(&mut self, _: u32, _: Ipv4Addr) -> Result<()> {
+    fn join_group(&mut self, _: u32, _: Ipv4Addr) -> rustix::io::Result<()> {
         Ok(())
     }
 
@@ -57,17 +57,19 @@ impl Host for AnyPort {
 }
 
 /// A device with [`CHANNEL`] open.
-pub(crate) fn device() -> Device<AnyPort> {
-    let mut device = Device::new(AnyPort(Manager::new(config(), 1)), 0);
-    device.add_adapter(ADAPTER);
+fn device() -> (Device, AnyPort) {
+    let (mut device, mut host) = (Device::new(0), AnyPort(Manager::new(config(), 1)));
+    device.on(&mut host).add_adapter(ADAPTER);
     device.open(CHANNEL, Owner::default());
-    device
+    (device, host)
 }
 
 /// A device whose wildcard listener has the key after `last_id`, and the key of a request that waits for it.
-fn with_a_request(last_id: IdKey) -> (Device<AnyPort>, IdKey) {
+fn with_a_request(last_id: IdKey) -> (Device, AnyPort, IdKey) {
     let [own, peer] = [1, 2].map(|host| SocketAddr::from(([192, 0, 2, host], 7471)));
-    let mut device = Device { last_id, ..device() };
+    let (mut state, mut host) = device();
+    state.last_id = last_id;
+    let mut device = state.on(&mut host);
     let listener = device.create(CHANNEL, 7, Space::Tcp as u16, 0).unwrap();
     device
         .bind(listener, Address::Ip(([0; 4], 7471).into()))
@@ -81,21 +83,21 @@ fn with_a_request(last_id: IdKey) -> (Device<AnyPort>, IdKey) {
     device.react();
     let request = device.last_id;
     assert!(device.id(request).is_hidden);
-    (device, request)
+    (state, host, request)
 }
 
 #[test]
 fn a_channel_closes_though_a_requests_key_has_wrapped_below_its_listeners() {
-    let (mut device, request) = with_a_request((1 << 31) - 2);
+    let (mut device, mut host, request) = with_a_request((1 << 31) - 2);
     assert_eq!(request, 0);
-    device.close(CHANNEL);
+    device.on(&mut host).close(CHANNEL);
     assert_eq!(device.entries(0).count(), 0);
 }
 
 #[test]
 fn an_adapter_takes_its_unreported_requests_with_it_and_leaves_the_wildcard_listening() {
-    let (mut device, _) = with_a_request(0);
-    device.remove_adapter(ADAPTER.key);
+    let (mut device, mut host, _) = with_a_request(0);
+    device.on(&mut host).remove_adapter(ADAPTER.key);
     assert!(!device.has_events(CHANNEL));
     assert_eq!(
         device.entries(0).map(|entry| entry.id.stage).collect::<Vec<_>>(),

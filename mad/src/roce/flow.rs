@@ -73,6 +73,12 @@ impl Flow {
         Self { network: self.network.in_class(traffic_class, flow_label), ..self }
     }
 
+    /// Gives whole [`packet`](Self::packet)s this hop limit, which on IPv4 is their time to live.
+    #[must_use]
+    pub fn with_hop_limit(self, hop_limit: u8) -> Self {
+        Self { network: self.network.with_hop_limit(hop_limit), ..self }
+    }
+
     /// The UDP payload for `mad`. `ip_id` is the identification that its IPv4 packet will have.
     #[inline]
     pub fn frame(&self, mad: &[u8; MAD_LEN], ip_id: u16) -> Frame {

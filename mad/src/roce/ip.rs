@@ -123,6 +123,11 @@ impl NetworkHeaders {
         self
     }
 
+    pub(super) fn with_hop_limit(mut self, hop_limit: u8) -> Self {
+        self.bytes[if self.is_ipv4() { 8 } else { 7 }] = hop_limit;
+        self
+    }
+
     /// The headers for a UDP payload of `len` bytes, in place of a MAD's.
     pub(super) fn with_payload(mut self, len: usize, ip_id: u16) -> Self {
         let (is_ipv4, end, udp_len) = (self.is_ipv4(), self.len, size_of::<Udp>() + len);

@@ -48,9 +48,7 @@ impl Requester {
         let timeout = setting.attributes.timeout;
         if setting.service != Service::Rc {
             self.unacknowledged = self.next;
-        } else if self.timer == Timer::Idle
-            && self.unacknowledged < self.unsent
-            && timeout.get() != 0
+        } else if self.timer == Timer::Idle && self.unacknowledged < self.next && timeout.get() != 0
         {
             self.timer = Timer::Ack(now + host.patience(Wait::Ack, timeout.duration()));
         }

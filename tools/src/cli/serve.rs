@@ -1,4 +1,4 @@
-//! The flags of `serve`, `run`, `status` and `faults`.
+//! The flags of `serve`, `run`, `on`, `inject`, `status` and `faults`.
 
 use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddr};
@@ -6,8 +6,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use rdma_cep_emulator::faults::{Faults, Rule};
-use rdma_cep_emulator::protocol::{DEFAULT_SOCKET, SOCKET_VARIABLE};
+use rdma_cep_emulator::abi::protocol::{DEFAULT_SOCKET, SOCKET_VARIABLE};
+use rdma_cep_emulator::faults::Rule;
+use rdma_cep_emulator::node::{Cluster, Ports};
+use rdma_cep_emulator::strict::Kind;
+use rdma_cep_emulator::world::Settings;
 
 use super::{LinkArgs, RepeatArgs, parse_address, parse_ip, parse_timeout};
 
@@ -53,7 +56,7 @@ pub(crate) struct ServeArgs {
 }
 
 #[derive(Debug, Args)]
-#[command(group = clap::ArgGroup::new("private").args(["pcap", "fault", "seed", "time_scale"]).multiple(true).requires("soft"))]
+#[command(group = clap::ArgGroup::new("private").args(["pcap", "fault", "seed", "time_scale", "hosts", "devices", "strict", "like", "require_traffic"]).multiple(true).requires("soft"))]
 pub(crate) struct RunArgs {
     /// Give the program and its children a private RDMA device in software, and use no server
     #[arg(long)]
@@ -61,6 +64,23 @@ pub(crate) struct RunArgs {
     /// Record the CM's and the QPs' packets in a pcap file
     #[arg(long, value_name = "FILE")]
     pub(crate) pcap: Option<PathBuf>,
+    /// Make the exit status 1 if no QP has moved data
+    #[arg(long)]
+    pub(crate) require_traffic: bool,
+    #[command(flatten)]
+    pub(crate) cluster: ClusterArgs,
+    /// Be the least forgiving adapter that the rules allow, and name the program's mistakes; any makes the exit status 1
+    #[arg(long)]
+    pub(crate) strict: bool,
+    /// Write each finding of --strict to a file, as one JSON object a line
+    #[arg(long, value_name = "FILE", requires = "strict")]
+    pub(crate) findings: Option<PathBuf>,
+    /// Let one kind of finding pass, such as leak; give it any number of times
+    #[arg(long, value_name = "FINDING", requires = "strict")]
+    pub(crate) allow: Vec<Kind>,
+    /// Take another adapter's limits and MTU from a file with the output of `ibv_devinfo -v`
+    #[arg(long, value_name = "FILE")]
+    pub(crate) like: Option<PathBuf>,
     #[command(flatten)]
     pub(crate) faults: FaultArgs,
     #[command(flatten)]
@@ -68,6 +88,48 @@ pub(crate) struct RunArgs {
     /// The program and its arguments. The exit status is the program's
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     pub(crate) command: Vec<OsString>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ClusterArgs {
+    /// How many hosts there are; `cepctl on` runs a program on one [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=254))]
+    pub(crate) hosts: Option<u8>,
+    /// How many devices each host has; device D of host H has the address 127.1.D.H [default: 1]
+    #[arg(long, value_name = "M", value_parser = clap::value_parser!(u8).range(1..=16))]
+    pub(crate) devices: Option<u8>,
+}
+
+impl ClusterArgs {
+    /// `None` if neither flag is given.
+    pub(crate) fn cluster(&self) -> Option<Cluster> {
+        self.hosts.or(self.devices)?;
+        Some(Cluster { hosts: self.hosts.unwrap_or(1), devices: self.devices.unwrap_or(1) })
+    }
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct OnArgs {
+    /// The host, counted from 1
+    #[arg(value_parser = clap::value_parser!(u8).range(1..))]
+    pub(crate) host: u8,
+    #[command(flatten)]
+    pub(crate) server: ServerArgs,
+    /// The program and its arguments. The exit status is the program's
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    pub(crate) command: Vec<OsString>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct InjectArgs {
+    /// A fault, as for `run --fault`; the moment `now` strikes at once, as in port-down:now/2
+    #[arg(value_name = "RULE", required_unless_present = "clear")]
+    pub(crate) rules: Vec<Rule>,
+    /// Take these faults away, or with none, all
+    #[arg(long)]
+    pub(crate) clear: bool,
+    #[command(flatten)]
+    pub(crate) server: ServerArgs,
 }
 
 #[derive(Debug, Args)]
@@ -84,12 +146,14 @@ pub(crate) struct FaultArgs {
     /// Make something fail, as in drop:rtu, reject=28:req@3 or disconnect:data@5%; give it any number of times
     ///
     /// drop, duplicate and delay=TIME act on req, rep, rtu, rej, mra, dreq, drep, sidr_req, sidr_rep,
-    /// cm for any of those, or data. reject=REASON acts on req or rep. fail acts on addr, route, rnr or
-    /// access. disconnect, remove-device and change-address strike at listening, requested,
-    /// established or data. WHEN is the number of the time, or a chance; without it, every time.
-    #[arg(long, value_name = "ACTION:WHAT[@WHEN]")]
+    /// cm for any of those, or data. reject=REASON acts on req or rep. fail acts on addr, route, rnr,
+    /// access, or a call such as reg_mr or create_qp. disconnect, remove-device, change-address and
+    /// port-down[=TIME] strike at listening, requested, established, data or now. WHEN is the number of
+    /// the time, or a chance; without it, every time. WHERE is a host (2), a device (2.rxe1) or the way
+    /// between two hosts (1-2); without it, anywhere.
+    #[arg(long, value_name = "ACTION:WHAT[@WHEN][/WHERE]")]
     pub(crate) fault: Vec<Rule>,
-    /// The seed of the faults that have a chance
+    /// The seed of the faults that have a chance, and of the delays of --strict
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// Multiply the protocol's times: with 0.01, a timeout of 77 s takes under a second
@@ -98,8 +162,14 @@ pub(crate) struct FaultArgs {
 }
 
 impl FaultArgs {
-    pub(crate) fn injector(&self) -> Faults {
-        if self.fault.is_empty() { Faults::default() } else { Faults::new(&self.fault, self.seed) }
+    /// The settings of a server of `ports` that has these faults.
+    pub(crate) fn settings(&self, ports: Ports) -> Settings {
+        Settings {
+            rules: self.fault.clone(),
+            seed: self.seed,
+            time_scale: self.time_scale,
+            ..Settings::of(ports)
+        }
     }
 }
 

@@ -3,13 +3,14 @@
 use std::fs;
 use std::io::{self, BufWriter, Write};
 
-use rdma_cep_emulator::report::{self, Row};
+use rdma_cep_emulator::log::Row;
+use rdma_cep_emulator::server::control::Control;
 use serde_json::Value;
 
 use crate::cli::StatusArgs;
 
 /// Each column's title and key.
-const ID_COLUMNS: [(&str, &str); 7] = [
+const ID_COLUMNS: [(&str, &str); 8] = [
     ("STATE", "state"),
     ("TYPE", "qp_type"),
     ("LOCAL", "local"),
@@ -17,8 +18,9 @@ const ID_COLUMNS: [(&str, &str); 7] = [
     ("PID", "pid"),
     ("PROCESS", "process"),
     ("ID", "id"),
+    ("HOST", "host"),
 ];
-const QP_COLUMNS: [(&str, &str); 8] = [
+const QP_COLUMNS: [(&str, &str); 12] = [
     ("QP", "qpn"),
     ("STATE", "state"),
     ("TYPE", "qp_type"),
@@ -27,11 +29,15 @@ const QP_COLUMNS: [(&str, &str); 8] = [
     ("PEER'S QP", "remote_qpn"),
     ("PID", "pid"),
     ("PROCESS", "process"),
+    ("HOST", "host"),
+    ("DEVICE", "device"),
+    ("MESSAGES", "messages"),
+    ("BYTES", "bytes"),
 ];
 
 pub(crate) fn run(args: &StatusArgs) -> anyhow::Result<()> {
     let ([mut ids, mut qps], mut output) =
-        (report::fetch(&args.server.socket)?, BufWriter::new(io::stdout().lock()));
+        (Control::connect(&args.server.socket)?.status()?, BufWriter::new(io::stdout().lock()));
     for row in ids.iter_mut().chain(&mut qps) {
         let name = row.get("pid").and_then(|pid| fs::read(format!("/proc/{pid}/comm")).ok());
         row.extend(

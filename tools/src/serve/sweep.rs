@@ -9,7 +9,7 @@ use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 use rdma_cep::transport::OutputFile;
 use rdma_cep_diagnose::output::text::count;
 use rdma_cep_emulator::faults::Rule;
-use rdma_cep_emulator::faults::sweep::{Ending, Run, Sweep};
+use rdma_cep_emulator::sweep::{Ending, Run, Sweep};
 use serde_json::json;
 
 use crate::cli::SweepArgs;

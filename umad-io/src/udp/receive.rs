@@ -25,7 +25,7 @@ const PACKETS_AT_ONCE: usize = 256;
 /// Under a load that never lets up, ICMP is read once in this many calls.
 const CALLS_PER_ICMP: u8 = 16;
 
-type Handler = Box<dyn FnMut(&Route, &DataPacket<'_>) + Send>;
+type Handler = Box<dyn FnMut(&Route, u16, &DataPacket<'_>) + Send>;
 
 pub(super) struct Receiver {
     memory: Box<[u8]>,
@@ -141,7 +141,9 @@ impl Sorter {
                 flow.map_or(Ok(()), |flow| flow.verify_data(&packet))?;
                 stats.data_packets += 1;
                 (route.pkey, route.max_mtu) = (packet.bth().pkey(), None);
-                handler.iter_mut().for_each(|handler| handler(&route, &packet));
+                if let Some(handler) = handler {
+                    handler(&route, incoming.from.port(), &packet);
+                }
                 Ok(())
             });
             if stats.data_packets == data_packets {

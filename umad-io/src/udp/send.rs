@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
-use rdma_mad::roce::{Flow, Frame};
+use rdma_mad::roce::{FRAME_LEN, Flow, Frame};
 use rdma_mad::{Datagram, Route, Unreachable};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
@@ -15,13 +15,13 @@ use crate::source;
 use crate::transport::Undelivered;
 
 /// The most segments in one send that every kernel with `UDP_SEGMENT` takes.
-const MAX_SEGMENTS: usize = 64;
+pub(super) const MAX_SEGMENTS: usize = 64;
 
 #[derive(Debug)]
 pub(super) struct Sender {
     local: SocketAddr,
     options: UdpOptions,
-    offload: bool,
+    pub(super) offload: bool,
     /// Whether the kernel takes the flow labels of this batch.
     labels: bool,
     /// The last flow used, and the source port that it was made for.
@@ -198,6 +198,8 @@ pub(super) fn address(local: SocketAddr, route: &Route) -> ([SocketAddr; 2], Out
         from: wildcard.then(|| in_family_of(local, from)),
         to: source::scoped(in_family_of(local, peer), local.port(), route.scope_id),
         segments: 1,
+        segment_len: FRAME_LEN as u16,
+        hop_limit: 0,
         traffic_class: route.traffic_class,
         flow_label: if peer.is_ipv4() { 0 } else { route.flow_label.get() },
     };

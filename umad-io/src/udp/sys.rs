@@ -105,7 +105,7 @@ struct ControlHeader {
 
 const _: () = assert!(size_of::<ControlHeader>() == size_of::<cmsghdr>());
 
-/// What one message needs beside its bytes. The control space holds a pktinfo, and three numbers
+/// What one message needs beside its bytes. The control space holds a pktinfo, and four numbers
 /// or a report.
 #[derive(FromZeros)]
 #[repr(C, align(8))]
@@ -119,7 +119,7 @@ impl Envelope {
     fn for_sending(run: &Outgoing) -> Self {
         let mut envelope = Self { address: run.to.into(), ..Self::new_zeroed() };
         if run.segments > 1 {
-            envelope.push(libc::SOL_UDP, libc::UDP_SEGMENT, (FRAME_LEN as u16).as_bytes());
+            envelope.push(libc::SOL_UDP, libc::UDP_SEGMENT, run.segment_len.as_bytes());
         }
         match run.from {
             Some(IpAddr::V4(ip)) => {
@@ -138,6 +138,14 @@ impl Envelope {
             _ if class == 0 => {}
             IpAddr::V4(_) => envelope.push(libc::IPPROTO_IP, libc::IP_TOS, class.as_bytes()),
             IpAddr::V6(_) => envelope.push(libc::IPPROTO_IPV6, libc::IPV6_TCLASS, class.as_bytes()),
+        }
+        let hops = c_int::from(run.hop_limit);
+        match run.to.ip().to_canonical() {
+            _ if hops == 0 => {}
+            IpAddr::V4(_) => envelope.push(libc::IPPROTO_IP, libc::IP_TTL, hops.as_bytes()),
+            IpAddr::V6(_) => {
+                envelope.push(libc::IPPROTO_IPV6, libc::IPV6_HOPLIMIT, hops.as_bytes())
+            }
         }
         if run.flow_label != 0 {
             envelope.push(libc::IPPROTO_IPV6, libc::IPV6_FLOWINFO, &run.flow_label.to_be_bytes());
@@ -197,7 +205,10 @@ pub(super) struct Outgoing {
     pub(super) from: Option<IpAddr>,
     pub(super) to: SocketAddr,
     pub(super) segments: usize,
+    pub(super) segment_len: u16,
     pub(super) traffic_class: u8,
+    /// 0 leaves it to the host.
+    pub(super) hop_limit: u8,
     /// 0 on IPv4.
     pub(super) flow_label: u32,
 }

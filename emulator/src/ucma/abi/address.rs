@@ -4,11 +4,11 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use rdma_cep::mad::{FlowLabel, Gid, PKey, ServiceId};
-use rustix::io::{Errno, Result};
 use zerocopy::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::Space;
+use crate::refusal::{Result, refusal, require};
 
 const AF_INET: u16 = 2;
 const AF_INET6: u16 = 10;
@@ -74,7 +74,9 @@ pub enum Address {
 impl Address {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         fn read<T: FromBytes>(bytes: &[u8]) -> Result<T> {
-            T::read_from_prefix(bytes).map(|(value, _)| value).or(Err(Errno::INVAL))
+            T::read_from_prefix(bytes)
+                .map(|(value, _)| value)
+                .map_err(|_| refusal!(INVAL, "the address is too short for its family"))
         }
         match read(bytes)? {
             AF_INET => read(bytes).map(|Inet(_, port, ip, _)| Self::Ip((ip, port.get()).into())),
@@ -82,14 +84,22 @@ impl Address {
                 Self::Ip(SocketAddrV6::new(ip.into(), port.get(), flow, scope).into())
             }),
             AF_IB => read(bytes).map(Self::Ib),
-            _ => Err(Errno::INVAL),
+            family => Err(refusal!(
+                INVAL,
+                "sa_family is {family}, and must be AF_INET, AF_INET6 or AF_IB"
+            )),
         }
     }
 
     /// `size` must be that of the address's family.
     pub fn parse_sized(bytes: &[u8], size: u16) -> Result<Self> {
         let address = Self::parse(bytes)?;
-        (address.to_bytes().len() == usize::from(size)).then_some(address).ok_or(Errno::INVAL)
+        let right = address.to_bytes().len();
+        require!(
+            right == usize::from(size),
+            "the address has {size} bytes, and its family has {right}"
+        );
+        Ok(address)
     }
 
     pub fn to_bytes(self) -> Vec<u8> {

@@ -1,0 +1,132 @@
+//! `free` and `realloc`. glibc's own give memory back to the kernel without passing any function that
+//! can be replaced, so its bookkeeping is read here. Other allocators call `munmap` and `madvise`.
+//!
+//! A block whose pages stay is no concern of ours, since caches of regions rely on that.
+
+use std::ffi::c_void;
+use std::ptr::with_exposed_provenance;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::replacing::{at_load, find, replace};
+use crate::unmapping::{lose, note_free, trimming, whole_pages, with_regions};
+use crate::{pointers, settings};
+
+const WORD: usize = size_of::<usize>();
+/// The flags in the size that precedes a block: it is a mapping of its own, or in a heap of another arena.
+const IS_MAPPED: usize = 2;
+const IS_OF_ARENA: usize = 4;
+const FLAGS: usize = 7;
+/// Each heap of an arena begins at a multiple of this, with its arena, the heap before it and its size.
+const HEAP_LEN: usize = if WORD == 8 { 64 << 20 } else { 1 << 20 };
+
+unsafe extern "C" {
+    fn __libc_free(block: usize);
+    fn malloc_usable_size(block: usize) -> usize;
+}
+
+static NEXT_FREE: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+
+/// Stands in for the hidden function while that is looked up, since `dlsym` itself frees.
+extern "C" fn keep(_: usize) {}
+
+fn next_free() -> *mut c_void {
+    if NEXT_FREE.load(Relaxed).is_null() {
+        NEXT_FREE.store(keep as *mut c_void, Relaxed);
+        NEXT_FREE.store(find(&AtomicPtr::default(), "free\0"), Relaxed);
+    }
+    NEXT_FREE.load(Relaxed)
+}
+
+at_load! { next_free(); }
+
+/// # Safety
+/// As for the C library's function.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn free(block: usize) {
+    // SAFETY: the hidden function has this signature, and the caller gives one of its blocks or null.
+    unsafe {
+        let next = std::mem::transmute::<*mut c_void, unsafe extern "C" fn(usize)>(next_free());
+        if block == 0 || with_regions().is_none() {
+            return next(block);
+        }
+        note_free(|| block..block + malloc_usable_size(block));
+        if let Some(mapping) = mapping_of(block) {
+            lose(mapping);
+        }
+        watching_heaps(block, || next(block));
+    }
+}
+
+replace! {
+    realloc(block: usize, len: usize) -> usize = |next| {
+        if block == 0 || with_regions().is_none() {
+            return next(block, len);
+        }
+        let old = mapping_of(block);
+        let new = watching_heaps(block, || next(block, len));
+        match old.filter(|_| new != 0 || len == 0) {
+            Some(old) if new == block => lose(mapping_of(new).map_or(old.end, |kept| kept.end)..old.end),
+            Some(old) => lose(old),
+            None => {}
+        }
+        new
+    };
+}
+
+/// # Safety
+/// `address` is in glibc's bookkeeping.
+unsafe fn word_at(address: usize) -> usize {
+    // SAFETY: the caller promises it.
+    unsafe { with_exposed_provenance::<usize>(address).read_volatile() }
+}
+
+/// The size and the flags of a block, if it is glibc's.
+///
+/// # Safety
+/// `block` is a block of the hidden allocator.
+unsafe fn header_of(block: usize) -> Option<usize> {
+    // SAFETY: the caller promises it.
+    (next_free() == __libc_free as *mut c_void).then(|| unsafe { word_at(block - WORD) })
+}
+
+/// The mapping that a large block has to itself.
+///
+/// # Safety
+/// As for [`header_of`].
+unsafe fn mapping_of(block: usize) -> Option<std::ops::Range<usize>> {
+    // SAFETY: the caller promises it, and the word before the size says how far the mapping begins before that.
+    unsafe {
+        let (size, chunk) =
+            (header_of(block).filter(|size| size & IS_MAPPED != 0)? & !FLAGS, block - 2 * WORD);
+        Some(chunk.wrapping_sub(word_at(chunk))..whole_pages(chunk.wrapping_add(size)))
+    }
+}
+
+/// Makes a call that frees `block`, and tells of what that has taken from its heap.
+///
+/// # Safety
+/// As for [`header_of`].
+unsafe fn watching_heaps<T>(block: usize, call: impl FnOnce() -> T) -> T {
+    // SAFETY: the caller promises it. An arena's first heap is never unmapped, and a later one is
+    // read only if it is still there.
+    unsafe {
+        let is_of_arena =
+            header_of(block).is_some_and(|size| size & (IS_MAPPED | IS_OF_ARENA) == IS_OF_ARENA);
+        if !is_of_arena || !settings::get().has_usual_heaps {
+            return trimming(call);
+        }
+        let heap = block & !(HEAP_LEN - 1);
+        let (is_first, len, result) = (word_at(heap + WORD) == 0, word_at(heap + 2 * WORD), call());
+        let is_watched =
+            || with_regions().is_some_and(|own| own.page.may_have_region(heap as u64, len as u64));
+        if is_first {
+            lose(heap + word_at(heap + 2 * WORD)..heap + len);
+        } else if is_watched() {
+            lose(
+                heap + pointers::read_from_afar(heap + 2 * WORD).unwrap_or(0).min(len)..heap + len,
+            );
+        }
+        result
+    }
+}

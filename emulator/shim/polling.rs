@@ -1,0 +1,224 @@
+//! Watching polls and posts, which make no call. The provider's functions for them are in tables of
+//! libibverbs' public structures, where ours take their places.
+//!
+//! A program that spins on a CQ is made to share its core, and learns here that the server has died.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::mem::{offset_of, transmute};
+use std::ptr::with_exposed_provenance;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::{Duration, Instant};
+
+use crate::abi::directory::{EXPLAINS, STRICT};
+use crate::abi::protocol::{Deed, Queue};
+use crate::abi::word::Word;
+use crate::contexts::{self, Context, Entered};
+use crate::doorbell::ring_of;
+use crate::{pointers, process, sys};
+
+/// A thread yields its core after this many polls that find nothing, which take under a microsecond.
+const POLLS_BEFORE_YIELD: u32 = 32;
+const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+/// The provider's functions are all this near to one another.
+const PROVIDER_LEN: usize = 1 << 20;
+
+/// `ibv_context`, up to its descriptor.
+#[repr(C)]
+struct IbvContext {
+    before_poll_cq: [usize; 12],
+    poll_cq: usize,
+    before_post_srq_recv: [usize; 8],
+    post_srq_recv: usize,
+    before_post_send: [usize; 4],
+    post_send: usize,
+    post_recv: usize,
+    rest: [usize; 5],
+    cmd_fd: c_int,
+}
+
+/// `ibv_cq` or `ibv_srq` with 2 further pointers, or `ibv_qp` with 5, up to its handle.
+#[repr(C)]
+struct Object<const POINTERS: usize> {
+    context: *const IbvContext,
+    pointers: [usize; POINTERS],
+    handle: u32,
+}
+
+type Cq = Object<2>;
+
+/// Where `start_poll` is in `ibv_cq_ex`, and `wr_complete` in `ibv_qp_ex`. Each follows a mutex.
+const MUTEX_EXCESS: usize = if cfg!(target_arch = "aarch64") { 8 } else { 0 };
+const START_POLL: usize = 144 + MUTEX_EXCESS;
+const WR_COMPLETE: usize = 328 + MUTEX_EXCESS;
+
+thread_local! {
+    static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) };
+    static LAST_LOOK: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+impl<const POINTERS: usize> Object<POINTERS> {
+    fn context(&self) -> Option<Entered> {
+        // SAFETY: the provider has just used the object's context.
+        contexts::find(unsafe { (*self.context).cmd_fd })
+    }
+
+    fn note_post(&self, queue: Queue, errno: c_int) {
+        if let Some(context) = (errno != 0).then(|| self.context()).flatten() {
+            context.tell(Deed::FailsToPost { queue, handle: self.handle, errno });
+        }
+    }
+}
+
+impl Cq {
+    fn note_poll(&self, count: c_int) {
+        if contexts::modes() & STRICT != 0 {
+            self.tell_of_poll(count);
+        }
+        if count == 0 {
+            EMPTY_POLLS.set(EMPTY_POLLS.get().wrapping_add(1));
+            if EMPTY_POLLS.get().is_multiple_of(POLLS_BEFORE_YIELD) {
+                self.rest();
+            }
+        }
+    }
+
+    #[cold]
+    fn tell_of_poll(&self, count: c_int) {
+        let Some(context) = self.context() else { return };
+        if let Some(ring) = ring_of(&context, &context.directory().cqs, self.handle) {
+            ring.header.polls.count(1);
+        }
+        if count > 0 {
+            context.tell(Deed::Polls { cq: self.handle, count: count as u32 });
+        }
+    }
+
+    #[cold]
+    fn rest(&self) {
+        sys::sched_yield();
+        if LAST_LOOK.get().is_none_or(|last| last.elapsed() >= LOOK_INTERVAL) {
+            LAST_LOOK.set(Some(Instant::now()));
+            let is_served = self.context().is_some_and(|context| !context.has_lost_server());
+            if let Some(own) = process::own().filter(|_| is_served) {
+                own.keep_alive();
+            }
+        }
+    }
+}
+
+/// Defines a module for each of the provider's functions, with the function that stands in for it.
+macro_rules! watched {
+    ($($name:ident($object:ident: $kind:ty $(, $argument:ident: $type:ty)*) = |$result:ident| $after:expr;)*) => {$(
+        mod $name {
+            use super::*;
+
+            pub(super) static ORIGINAL: AtomicUsize = AtomicUsize::new(0);
+
+            unsafe extern "C-unwind" fn ours($object: *const $kind $(, $argument: $type)*) -> c_int {
+                type Function = unsafe extern "C-unwind" fn(*const $kind $(, $type)*) -> c_int;
+                // SAFETY: it has this signature, and the program's arguments are valid for it.
+                let ($result, $object) = unsafe { (transmute::<usize, Function>(ORIGINAL.load(Relaxed))($object $(, $argument)*), &*$object) };
+                $after;
+                $result
+            }
+
+            /// # Safety
+            /// As for [`take_place`].
+            pub(super) unsafe fn watch(place: usize) {
+                // SAFETY: the caller promises it.
+                unsafe { take_place(place, &ORIGINAL, ours as *const () as usize) }
+            }
+        }
+    )*};
+}
+
+watched! {
+    poll_cq(cq: Cq, most: c_int, completions: usize) = |count| cq.note_poll(count);
+    start_poll(cq: Cq, attributes: usize) = |errno| cq.note_poll((errno == 0).into());
+    next_poll(cq: Cq) = |errno| if errno == 0 { cq.note_poll(1) };
+    post_send(qp: Object<5>, work: usize, bad: usize) = |errno| qp.note_post(Queue::Send, errno);
+    wr_complete(qp: Object<5>) = |errno| qp.note_post(Queue::Send, errno);
+    post_recv(qp: Object<5>, work: usize, bad: usize) = |errno| qp.note_post(Queue::Receive, errno);
+    post_srq_recv(srq: Object<2>, work: usize, bad: usize) = |errno| srq.note_post(Queue::SharedReceive, errno);
+}
+
+/// Puts `ours` at `place`, if the provider's function is there. Of two copies of the provider in one
+/// process, only the first is watched.
+///
+/// # Safety
+/// `place` is in one of the provider's objects, and holds that function if it holds any of the provider's.
+unsafe fn take_place(place: usize, original: &AtomicUsize, ours: usize) {
+    // SAFETY: the caller promises it.
+    let place = unsafe { &*with_exposed_provenance::<AtomicUsize>(place) };
+    let (found, known) = (place.load(Relaxed), poll_cq::ORIGINAL.load(Relaxed));
+    let is_providers =
+        found != 0 && found != ours && (known == 0 || found.abs_diff(known) < PROVIDER_LEN);
+    if is_providers
+        && original
+            .compare_exchange(0, found, Relaxed, Relaxed)
+            .err()
+            .is_none_or(|old| old == found)
+    {
+        place.store(ours, Release);
+    }
+}
+
+/// Where libibverbs has `context`, if the object at `name` is one of its own. A program that writes
+/// commands itself may name its objects as it likes.
+fn library_context(context: &Context, name: u64) -> Option<usize> {
+    // SAFETY: both are only numbers.
+    unsafe {
+        let address = pointers::read(with_exposed_provenance::<usize>(name as usize))?;
+        (pointers::read(with_exposed_provenance::<c_int>(
+            address.checked_add(offset_of!(IbvContext, cmd_fd))?,
+        ))? == context.fd)
+            .then_some(address)
+    }
+}
+
+/// A CQ has been made, which the program calls `name`.
+pub(crate) fn watch_context(context: &Context, name: u64) {
+    let modes = context.directory().modes.get();
+    let Some(address) =
+        (!context.is_watched.swap(true, Relaxed)).then(|| library_context(context, name)).flatten()
+    else {
+        return;
+    };
+    // SAFETY: these are the places of those functions.
+    unsafe {
+        poll_cq::watch(address + offset_of!(IbvContext, poll_cq));
+        if modes & EXPLAINS != 0 {
+            post_send::watch(address + offset_of!(IbvContext, post_send));
+            post_recv::watch(address + offset_of!(IbvContext, post_recv));
+            post_srq_recv::watch(address + offset_of!(IbvContext, post_srq_recv));
+        }
+    }
+}
+
+/// A QP is being changed. The provider has set up its extended functions by now, and those of its CQs.
+pub(crate) fn watch_qp(context: &Context, qp: u32) -> Option<()> {
+    let directory = context.directory();
+    let sends = ring_of(context, &directory.qps, qp)
+        .filter(|_| cfg!(target_pointer_width = "64") && poll_cq::ORIGINAL.load(Relaxed) != 0)?;
+    // An object is looked at once, so its name is taken.
+    let object = |name: &Word| {
+        Some(name.swap(0)).filter(|name| *name != 0 && library_context(context, *name).is_some())
+    };
+    for cq in [&sends.header.qp.send_cq, &sends.header.qp.receive_cq] {
+        if let Some(cq) = ring_of(context, &directory.cqs, cq.get() as u32)
+            .and_then(|ring| object(&ring.header.name))
+        {
+            // SAFETY: each of the provider's CQs has room for the extended structure.
+            unsafe {
+                start_poll::watch(cq as usize + START_POLL);
+                next_poll::watch(cq as usize + START_POLL + 8);
+            }
+        }
+    }
+    let qp = (directory.modes.get() & EXPLAINS != 0).then(|| object(&sends.header.name))??;
+    // SAFETY: each of the provider's QPs has room for the extended structure.
+    unsafe { wr_complete::watch(qp as usize + WR_COMPLETE) };
+    Some(())
+}

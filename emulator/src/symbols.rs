@@ -1,0 +1,103 @@
+//! Names for the addresses of a program's code.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use addr2line::Loader;
+use elf::ElfStream;
+use elf::abi::PT_LOAD;
+use elf::endian::AnyEndian;
+
+/// A place in an executable or a library, which stays meaningful after its process has ended.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Frame {
+    /// The file.
+    pub file: Rc<Path>,
+    /// Where the instruction is in the file.
+    pub offset: u64,
+}
+
+/// The code that a process has mapped.
+#[derive(Debug, Default)]
+pub struct CodeMap(Vec<(std::ops::Range<u64>, Frame)>);
+
+impl CodeMap {
+    /// Reads the mappings of a live process.
+    pub fn of(pid: i32) -> Self {
+        let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+        let read = |line: &str| {
+            let [range, rights, offset, _, _, file] =
+                line.splitn(6, ' ').collect::<Vec<_>>().try_into().ok()?;
+            let (start, end) = range.split_once('-').filter(|_| rights.contains('x'))?;
+            let hex = |text| u64::from_str_radix(text, 16).ok();
+            Some((
+                hex(start)?..hex(end)?,
+                Frame { file: Path::new(file.trim_start()).into(), offset: hex(offset)? },
+            ))
+        };
+        Self(String::from_utf8_lossy(&maps).lines().filter_map(read).collect())
+    }
+
+    /// The place of the instruction at `address`.
+    pub fn locate(&self, address: u64) -> Option<Frame> {
+        let (range, first) = self.0.iter().find(|(range, _)| range.contains(&address))?;
+        Some(Frame { file: Rc::clone(&first.file), offset: first.offset + (address - range.start) })
+    }
+}
+
+/// Reads each file's symbols once.
+#[derive(Default)]
+pub struct Symbols(HashMap<PathBuf, Option<Loader>>);
+
+/// The address that the linker has given to a place in its file.
+fn linked_address(frame: &Frame) -> Option<u64> {
+    let file = ElfStream::<AnyEndian, _>::open_stream(fs::File::open(&frame.file).ok()?).ok()?;
+    let mut loaded = file.segments().iter().filter(|segment| segment.p_type == PT_LOAD);
+    let segment = loaded.find(|it| {
+        (it.p_offset..it.p_offset.saturating_add(it.p_filesz)).contains(&frame.offset)
+    })?;
+    Some(segment.p_vaddr.wrapping_add(frame.offset - segment.p_offset))
+}
+
+impl Symbols {
+    /// Words for a frame, with one more entry for each function that was inlined there, innermost first.
+    pub fn describe(&mut self, frame: &Frame) -> Vec<String> {
+        let file = frame.file.file_name().unwrap_or_default().display().to_string();
+        let loader =
+            self.0.entry(frame.file.to_path_buf()).or_insert_with(|| Loader::new(&frame.file).ok());
+        let Some((loader, address)) = loader.as_ref().zip(linked_address(frame)) else {
+            return vec![format!("{file}+{:#x}", frame.offset)];
+        };
+        let mut words = Vec::new();
+        if let Ok(mut inlined) = loader.find_frames(address) {
+            while let Ok(Some(addr2line::Frame {
+                function: Some(function),
+                location: Some(location),
+                ..
+            })) = inlined.next()
+            {
+                if let (Ok(name), Some(source), Some(line)) =
+                    (function.demangle(), location.file, location.line)
+                {
+                    words.push(format!("{name} at {source}:{line}"));
+                }
+            }
+        }
+        if words.is_empty() {
+            let name =
+                loader.find_symbol(address).map(|name| addr2line::demangle_auto(name.into(), None));
+            words.push(
+                name.map_or(format!("{file}+{address:#x}"), |name| format!("{name} in {file}")),
+            );
+        }
+        words
+    }
+}
+
+/// A process's name, or nothing if it has ended.
+pub fn process_name(pid: i32) -> String {
+    String::from_utf8_lossy(fs::read(format!("/proc/{pid}/comm")).unwrap_or_default().trim_ascii())
+        .into()
+}
