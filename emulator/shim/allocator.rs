@@ -3,10 +3,10 @@
 //!
 //! A block whose pages stay is no concern of ours, since caches of regions rely on that.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::ptr::with_exposed_provenance;
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use crate::replacing::{at_load, find, replace};
 use crate::unmapping::{lose, note_free, trimming, whole_pages, with_regions};
@@ -21,24 +21,53 @@ const FLAGS: usize = 7;
 const HEAP_LEN: usize = if WORD == 8 { 64 << 20 } else { 1 << 20 };
 
 unsafe extern "C" {
-    fn __libc_free(block: usize);
+    fn gnu_get_libc_version() -> *const c_void;
+    fn dladdr(address: *const c_void, place: &mut [usize; 4]) -> c_int;
     fn malloc_usable_size(block: usize) -> usize;
 }
 
+type Free = unsafe extern "C" fn(usize);
+
 static NEXT_FREE: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+/// Whether that function is glibc's own.
+static IS_GLIBCS: AtomicBool = AtomicBool::new(false);
+/// The blocks that were freed before the shim was set up. They wait, since `dlsym` itself frees, and
+/// cannot be called from there.
+static EARLY: [AtomicUsize; 4096] = [const { AtomicUsize::new(0) }; 4096];
+static EARLY_COUNT: AtomicUsize = AtomicUsize::new(0);
 
-/// Stands in for the hidden function while that is looked up, since `dlsym` itself frees.
-extern "C" fn keep(_: usize) {}
-
-fn next_free() -> *mut c_void {
-    if NEXT_FREE.load(Relaxed).is_null() {
-        NEXT_FREE.store(keep as *mut c_void, Relaxed);
-        NEXT_FREE.store(find(&AtomicPtr::default(), "free\0"), Relaxed);
+/// Finds the hidden function, and gives it the blocks that have waited.
+fn set_up() {
+    // SAFETY: every C library has the function, with this signature, and the blocks are its own.
+    unsafe {
+        let next = std::mem::transmute::<*mut c_void, Free>(find(&NEXT_FREE, "free\0"));
+        let library_of = |address| {
+            let mut place = [0; 4];
+            dladdr(address, &mut place);
+            place[1]
+        };
+        IS_GLIBCS.store(
+            library_of(next as *const c_void) == library_of(gnu_get_libc_version()),
+            Relaxed,
+        );
+        for block in EARLY.iter().take(EARLY_COUNT.load(Relaxed)) {
+            next(block.swap(0, Relaxed));
+        }
     }
-    NEXT_FREE.load(Relaxed)
 }
 
-at_load! { next_free(); }
+at_load! { set_up(); }
+
+#[cold]
+fn free_later(block: usize) {
+    let index = EARLY_COUNT.fetch_add(1, Relaxed);
+    if let Some(place) = EARLY.get(index) {
+        place.store(block, Relaxed);
+    }
+    if index == EARLY.len() / 2 {
+        set_up();
+    }
+}
 
 /// # Safety
 /// As for the C library's function.
@@ -46,7 +75,10 @@ at_load! { next_free(); }
 unsafe extern "C" fn free(block: usize) {
     // SAFETY: the hidden function has this signature, and the caller gives one of its blocks or null.
     unsafe {
-        let next = std::mem::transmute::<*mut c_void, unsafe extern "C" fn(usize)>(next_free());
+        let Some(next) = std::mem::transmute::<*mut c_void, Option<Free>>(NEXT_FREE.load(Relaxed))
+        else {
+            return free_later(block);
+        };
         if block == 0 || with_regions().is_none() {
             return next(block);
         }
@@ -87,7 +119,7 @@ unsafe fn word_at(address: usize) -> usize {
 /// `block` is a block of the hidden allocator.
 unsafe fn header_of(block: usize) -> Option<usize> {
     // SAFETY: the caller promises it.
-    (next_free() == __libc_free as *mut c_void).then(|| unsafe { word_at(block - WORD) })
+    IS_GLIBCS.load(Relaxed).then(|| unsafe { word_at(block - WORD) })
 }
 
 /// The mapping that a large block has to itself.

@@ -11,9 +11,11 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::{Duration, Instant};
 
+use crate::abi::codes::errno::EINVAL;
 use crate::abi::directory::{EXPLAINS, STRICT};
 use crate::abi::protocol::{Deed, Queue};
 use crate::abi::word::Word;
+use crate::abi::work::{flag, opcode};
 use crate::contexts::{self, Context, Entered};
 use crate::doorbell::ring_of;
 use crate::{pointers, process, sys};
@@ -47,6 +49,20 @@ struct Object<const POINTERS: usize> {
 }
 
 type Cq = Object<2>;
+type Qp = Object<5>;
+
+/// `ibv_send_wr`, up to the end of an atomic's operands, which is as far as the provider reads one.
+#[repr(C)]
+struct Work {
+    id: u64,
+    pointers: [usize; 2],
+    sges: c_int,
+    opcode: u32,
+    flags: u32,
+    immediate: u32,
+    remote_address: u64,
+    operands: [u64; 3],
+}
 
 /// Where `start_poll` is in `ibv_cq_ex`, and `wr_complete` in `ibv_qp_ex`. Each follows a mutex.
 const MUTEX_EXCESS: usize = if cfg!(target_arch = "aarch64") { 8 } else { 0 };
@@ -64,10 +80,14 @@ impl<const POINTERS: usize> Object<POINTERS> {
         contexts::find(unsafe { (*self.context).cmd_fd })
     }
 
-    fn note_post(&self, queue: Queue, errno: c_int) {
-        if let Some(context) = (errno != 0).then(|| self.context()).flatten() {
+    /// Gives `errno` back.
+    fn note_post(&self, queue: Queue, errno: c_int) -> c_int {
+        if let Some(context) =
+            (errno != 0 && contexts::modes() & EXPLAINS != 0).then(|| self.context()).flatten()
+        {
             context.tell(Deed::FailsToPost { queue, handle: self.handle, errno });
         }
+        errno
     }
 }
 
@@ -110,7 +130,7 @@ impl Cq {
 
 /// Defines a module for each of the provider's functions, with the function that stands in for it.
 macro_rules! watched {
-    ($($name:ident($object:ident: $kind:ty $(, $argument:ident: $type:ty)*) = |$result:ident| $after:expr;)*) => {$(
+    ($($name:ident($object:ident: $kind:ty $(, $argument:ident: $type:ty)*) = |$next:ident| $body:expr;)*) => {$(
         mod $name {
             use super::*;
 
@@ -119,9 +139,11 @@ macro_rules! watched {
             unsafe extern "C-unwind" fn ours($object: *const $kind $(, $argument: $type)*) -> c_int {
                 type Function = unsafe extern "C-unwind" fn(*const $kind $(, $type)*) -> c_int;
                 // SAFETY: it has this signature, and the program's arguments are valid for it.
-                let ($result, $object) = unsafe { (transmute::<usize, Function>(ORIGINAL.load(Relaxed))($object $(, $argument)*), &*$object) };
-                $after;
-                $result
+                #[allow(clippy::macro_metavars_in_unsafe, reason = "the bodies are the shim's own")]
+                unsafe {
+                    let $next = transmute::<usize, Function>(ORIGINAL.load(Relaxed));
+                    $body
+                }
             }
 
             /// # Safety
@@ -135,13 +157,61 @@ macro_rules! watched {
 }
 
 watched! {
-    poll_cq(cq: Cq, most: c_int, completions: usize) = |count| cq.note_poll(count);
-    start_poll(cq: Cq, attributes: usize) = |errno| cq.note_poll((errno == 0).into());
-    next_poll(cq: Cq) = |errno| if errno == 0 { cq.note_poll(1) };
-    post_send(qp: Object<5>, work: usize, bad: usize) = |errno| qp.note_post(Queue::Send, errno);
-    wr_complete(qp: Object<5>) = |errno| qp.note_post(Queue::Send, errno);
-    post_recv(qp: Object<5>, work: usize, bad: usize) = |errno| qp.note_post(Queue::Receive, errno);
-    post_srq_recv(srq: Object<2>, work: usize, bad: usize) = |errno| srq.note_post(Queue::SharedReceive, errno);
+    poll_cq(cq: Cq, most: c_int, completions: usize) = |next| {
+        let count = next(cq, most, completions);
+        (*cq).note_poll(count);
+        count
+    };
+    start_poll(cq: Cq, attributes: usize) = |next| {
+        let errno = next(cq, attributes);
+        (*cq).note_poll((errno == 0).into());
+        errno
+    };
+    next_poll(cq: Cq) = |next| {
+        let errno = next(cq);
+        if errno == 0 {
+            (*cq).note_poll(1);
+        }
+        errno
+    };
+    post_send(qp: Qp, work: *mut Work, bad: *mut *mut Work) = |next| (*qp).note_post(Queue::Send, post_all(work, bad, |work| next(qp, work, bad)));
+    wr_complete(qp: Qp) = |next| (*qp).note_post(Queue::Send, next(qp));
+    post_recv(qp: Qp, work: usize, bad: usize) = |next| (*qp).note_post(Queue::Receive, next(qp, work, bad));
+    post_srq_recv(srq: Object<2>, work: usize, bad: usize) = |next| (*srq).note_post(Queue::SharedReceive, next(srq, work, bad));
+}
+
+/// Posts a list of requests. The provider refuses an atomic whose address is not aligned, where an
+/// adapter sends it and the peer refuses it. So a copy of that request is posted in a form that passes.
+///
+/// # Safety
+/// As for `ibv_post_send`, which `post` is.
+unsafe fn post_all(
+    work: *mut Work,
+    bad: *mut *mut Work,
+    post: impl Fn(*mut Work) -> c_int,
+) -> c_int {
+    let mut errno = post(work);
+    // SAFETY: the provider has set `bad` to one of the program's requests, or to null.
+    unsafe {
+        while errno == EINVAL
+            && let Some(refused) = bad.as_ref().copied().filter(|refused| !refused.is_null())
+            && matches!((*refused).opcode, opcode::COMPARE_SWAP | opcode::FETCH_ADD)
+            && let misalignment @ 1.. = (*refused).remote_address % 8
+        {
+            let flags = (*refused).flags | (misalignment as u32) << flag::MISALIGNMENT_SHIFT;
+            let mut copy = Work {
+                flags,
+                remote_address: (*refused).remote_address - misalignment,
+                ..*refused
+            };
+            errno = post(&raw mut copy);
+            if *bad == &raw mut copy {
+                *bad = refused;
+                break;
+            }
+        }
+    }
+    errno
 }
 
 /// Puts `ours` at `place`, if the provider's function is there. Of two copies of the provider in one
@@ -189,8 +259,8 @@ pub(crate) fn watch_context(context: &Context, name: u64) {
     // SAFETY: these are the places of those functions.
     unsafe {
         poll_cq::watch(address + offset_of!(IbvContext, poll_cq));
+        post_send::watch(address + offset_of!(IbvContext, post_send));
         if modes & EXPLAINS != 0 {
-            post_send::watch(address + offset_of!(IbvContext, post_send));
             post_recv::watch(address + offset_of!(IbvContext, post_recv));
             post_srq_recv::watch(address + offset_of!(IbvContext, post_srq_recv));
         }

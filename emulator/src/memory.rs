@@ -1,6 +1,7 @@
 //! What the verbs device needs of the system: a program's memory, the file of its queues, the pipes of
-//! its events, and the states of its threads. Each is a trait, with a real form and a [`fake`] one.
+//! its events, and the states of its threads. Each is a trait, with a real form and a fake one.
 
+#[cfg(any(test, feature = "fuzzing"))]
 pub mod fake;
 pub(crate) mod pipe;
 pub(crate) mod process;

@@ -18,6 +18,7 @@
 //! | `running` | The QPs' packets and turns |
 //! | `direct` | Lending a QP to its process |
 //! | `inventory` | Listing what there is |
+//! | `rig` | Programs that are only memory, for tests and fuzzing |
 
 mod calls;
 mod command;
@@ -35,6 +36,8 @@ mod loans;
 mod queue_pair;
 mod queues;
 mod receive_queue;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod rig;
 mod rings;
 mod running;
 #[cfg(test)]

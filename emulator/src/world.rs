@@ -361,6 +361,9 @@ impl World {
     }
 
     pub(crate) fn is_shut_down(&self) -> bool {
-        self.nodes[0].machine.ports.values().all(|port| port.is_shut_down())
+        self.nodes
+            .iter()
+            .flat_map(|node| node.machine.ports.values())
+            .all(|port| port.is_shut_down())
     }
 }

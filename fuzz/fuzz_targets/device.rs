@@ -8,10 +8,11 @@ use std::time::Duration;
 use rdma_cep::mad::{Guid, Route, ServiceLevel};
 use rdma_cep::transport::Location;
 use rdma_cep::{Instant, Manager};
-use rdma_cep_emulator::protocol::area::MAX_RESPONSE;
-use rdma_cep_emulator::protocol::code;
+use rdma_cep_emulator::abi::area::MAX_RESPONSE;
+use rdma_cep_emulator::abi::codes::code;
+use rdma_cep_emulator::allowance::Owner;
 use rdma_cep_emulator::ucma::host::{Adapter, AdapterKey, Host, IpRoute, NextHop, RouteQuery};
-use rdma_cep_emulator::ucma::{self, Device, Owner};
+use rdma_cep_emulator::ucma::{self, Cm, Device};
 
 const OWN: [u8; 4] = [192, 0, 2, 1];
 
@@ -135,18 +136,19 @@ fn framed(command: u32, body: &[u8]) -> Vec<u8> {
 
 libfuzzer_sys::fuzz_target!(|acts: Vec<Act<'_>>| {
     let manager = || Manager::new(ucma::config(), 1);
-    let host = Loopback {
+    let mut host = Loopback {
         manager: manager(),
         now: Instant::ORIGIN,
         next_hop: NextHop::Resolved(None),
         groups: 0,
     };
-    let mut device = Device::new(host, 0);
+    let mut state = Device::new(0);
+    let mut device = state.on(&mut host);
     device.add_adapter(adapter());
     let owner =
         |channel| Owner { user: channel as u32, is_privileged: channel == 0, ..Owner::default() };
     (0..3).for_each(|channel| device.open(channel, owner(channel)));
-    let write = |device: &mut Device<_>, channel: u8, command: &[u8], option: &[u8]| {
+    let write = |device: &mut Cm<'_, _>, channel: u8, command: &[u8], option: &[u8]| {
         let response = device.write((channel % 3).into(), command, option).unwrap_or_default();
         assert!(response.len() <= MAX_RESPONSE);
         response.first_chunk().map_or(0, |id| u32::from_ne_bytes(*id))
@@ -168,15 +170,15 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act<'_>>| {
                 let _ = device.release((from % 3).into(), (id % 8).into(), (to % 3).into());
                 write(&mut device, to, &call(code::MIGRATE_ID, (id % 8).into(), 0), &[]);
             }
-            Act::Neighbour(None) => device.host.next_hop = NextHop::Unresolved,
+            Act::Neighbour(None) => device.host().next_hop = NextHop::Unresolved,
             Act::Neighbour(Some(mac)) => {
-                device.host.next_hop = NextHop::Resolved(Some([mac; 6]));
+                device.host().next_hop = NextHop::Resolved(Some([mac; 6]));
                 device.note_neighbour(0, OWN.into(), [mac; 6]);
             }
             Act::Failover => device.note_failover(0, None),
             Act::Replug => {
                 device.remove_adapter(adapter().key);
-                device.host.manager = manager();
+                device.host().manager = manager();
                 device.add_adapter(adapter());
             }
             Act::Meet { channels, space, qp_type } => {
@@ -198,14 +200,15 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act<'_>>| {
                 device.open(channel, owner(channel));
             }
             Act::Carry { lose } => {
-                let Loopback { manager, now, .. } = &mut device.host;
+                let Loopback { manager, now, .. } = device.host();
                 for sent in manager.poll_transmit_all().to_vec().into_iter().filter(|_| !lose) {
                     manager.handle_mad(*now, sent.route(), sent.mad());
                 }
             }
             Act::Wait(tenths) => {
-                device.host.now = device.host.now + Duration::from_millis(100) * tenths.into();
-                device.host.manager.handle_timeout(device.host.now);
+                let host = device.host();
+ host.now = host.now + Duration::from_millis(100) * tenths.into();
+ host.manager.handle_timeout(host.now);
             }
         }
         device.react();
@@ -214,13 +217,13 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act<'_>>| {
     }
     (0..3).for_each(|channel| device.close(channel));
     // Requests that wait for a listener are refused.
-    device.host.now = device.host.now + Duration::from_secs(60);
+    device.host().now = device.host().now + Duration::from_secs(60);
     device.react();
     assert_eq!(device.deadline(), None);
-    let manager = &mut device.host.manager;
+    let manager = &mut device.host().manager;
     while let Some(due) = manager.poll_timeout() {
         manager.handle_timeout(due);
     }
     manager.poll_transmit_all();
-    assert!(manager.is_idle() && device.host.groups == 0 && device.entries(0).next().is_none());
+    assert!(manager.is_idle() && device.host().groups == 0 && device.entries(0).next().is_none());
 });

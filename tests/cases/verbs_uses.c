@@ -109,13 +109,19 @@ static void scribble(void) {
     FILE *maps = fopen("/proc/self/maps", "r");
     char line[300];
     uint32_t *start, *end;
-    while (fgets(line, sizeof line, maps)) {
-      if (!strstr(line, "rdma-cep rings") || sscanf(line, "%p-%p", (void **)&start, (void **)&end) != 2) continue;
+    int rings = 0;
+    for (unsigned long offset; fgets(line, sizeof line, maps);) {
+      if (!strstr(line, "rdma-cep rings") || sscanf(line, "%p-%p %*s %lx", (void **)&start, (void **)&end, &offset) != 3) continue;
+      /* The shim's own view begins with the directory, which says where the rings are. */
+      for (int word = 16; !offset && word < 64; word++) start[word] = random();
+      if (!offset) continue;
+      rings++;
       /* The provider itself trusts the sizes, and the index that it writes at. */
       for (uint32_t *word = start + 96; word < end; word++) *word = random() % 3 ? (uint32_t)random() % 16 : (uint32_t)random();
       start[32] = random() & start[1], start[64] = random();
     }
     fclose(maps);
+    CHECK(rings > 0);
     ibv_post_send(qp, &(struct ibv_send_wr){.sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND}, &(struct ibv_send_wr *){0});
     CHECK(!ibv_destroy_qp(qp));
   }
@@ -170,7 +176,7 @@ static void race_with_arming(void) {
   while (has_event(0)) {}
 }
 
-/* The first CQ is armed with no help from the server, and one beyond the last register by a call. */
+/* The first CQ is armed with no help from the server, and one beyond the directory's last by a call. */
 static void armed(void) {
   struct ibv_comp_channel *channel = ibv_create_comp_channel(pd->context);
   CHECK(cq = ibv_create_cq(pd->context, 4, NULL, channel, 0));
@@ -179,7 +185,7 @@ static void armed(void) {
   if (fork() == 0) alarm(20), _exit(ibv_req_notify_cq(cq, 0));
   CHECK(wait(&status) > 0 && !kill(getppid(), SIGCONT) && status == 0);
   race_with_arming();
-  for (int at = 0; at < 4096; at++) CHECK(cq = ibv_create_cq(pd->context, 4, NULL, channel, 0));
+  for (int at = 0; at < 16384; at++) CHECK(cq = ibv_create_cq(pd->context, 4, NULL, channel, 0));
   race_with_arming();
 }
 

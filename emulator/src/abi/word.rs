@@ -92,6 +92,23 @@ pub mod schedule {
         pub static STEP: Cell<Option<fn()>> = const { Cell::new(None) };
     }
 
+    /// While this lives, the thread is not switched.
+    pub struct Unbroken(Option<fn()>);
+
+    impl Unbroken {
+        /// Begins such a stretch.
+        #[allow(clippy::new_without_default, reason = "making one has an effect")]
+        pub fn new() -> Self {
+            Self(STEP.take())
+        }
+    }
+
+    impl Drop for Unbroken {
+        fn drop(&mut self) {
+            STEP.set(self.0);
+        }
+    }
+
     pub(super) fn step() {
         if let Some(step) = STEP.get().filter(|_| !std::thread::panicking()) {
             step();

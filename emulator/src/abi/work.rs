@@ -37,6 +37,8 @@ pub mod flag {
     pub const SIGNALED: u32 = 2;
     pub const SOLICITED: u32 = 4;
     pub const INLINE: u32 = 8;
+    /// The provider takes only aligned atomics, so the shim puts an address's lowest three bits here.
+    pub const MISALIGNMENT_SHIFT: u32 = 29;
 }
 
 /// `struct ibv_sge`.
@@ -122,7 +124,7 @@ impl<'a> Send<'a> {
     /// An atomic's address and key, what it compares or adds, and what it swaps in.
     pub fn atomic(&self) -> (u64, u32, u64, u64) {
         let [address, first, second, key] = self.operands();
-        (address, halves(key)[0], first, second)
+        (address | u64::from(self.flags >> flag::MISALIGNMENT_SHIFT), halves(key)[0], first, second)
     }
 
     /// A binding's address and length, the keys of its region and window, and its new key and access.
@@ -159,7 +161,7 @@ impl<'a> Receive<'a> {
 }
 
 /// `ib_uverbs_wc`.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the names are those of verbs")]
 pub struct Completion {
     pub id: u64,

@@ -81,13 +81,13 @@ impl Signals {
         let (mask, on_child, witness) = (self.mask, self.on_child, self.witness.line.try_clone()?);
         let in_child = move || {
             // The group may have had a signal before this process was in it. One that it has got itself
-            // is still blocked, so raising it again changes nothing.
+            // is still blocked, so sending it again changes nothing.
             let missed = ask(&witness, 0);
             for number in
                 (1..=64).filter(|number| missed & bit(*number) != 0 && !OUR_OWN.contains(number))
             {
-                // SAFETY: any number is safe to raise.
-                unsafe { libc::raise(number) };
+                // SAFETY: this takes only numbers.
+                unsafe { libc::kill(libc::getpid(), number) };
             }
             // SAFETY: a process starts with its default or with the signal ignored, so this is no handler.
             unsafe { signal(SIGCHLD, on_child) }?;

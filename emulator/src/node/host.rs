@@ -185,6 +185,15 @@ impl Host for CmHost<'_> {
         host.is_none_or(|host| host == self.machine.number) && UdpSocket::bind((ip, 0)).is_ok()
     }
 
+    fn is_of_another_host(&self, ip: IpAddr) -> bool {
+        is_of_cluster(ip)
+            && self
+                .net
+                .stations
+                .get(&ip.into())
+                .is_some_and(|it| it.port.site.host != self.machine.number)
+    }
+
     fn route(&mut self, query: RouteQuery) -> Result<IpRoute> {
         let Some(kernel) = self.machine.medium.kernel() else { return self.simulated_route(query) };
         let now = time::Instant::now();

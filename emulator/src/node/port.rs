@@ -205,7 +205,7 @@ impl Port {
         Ok(())
     }
 
-    /// Makes a wire's last messages insist, for up to `limit`. A simulated port's arrive at once.
+    /// Makes a wire's last messages insist, for up to `limit`. A simulated port's are only lost on purpose.
     pub(crate) fn begin_shutdown(&mut self, limit: Duration) {
         if let Engine::Wired(driver, _) = &mut self.engine {
             driver.begin_shutdown(limit);
@@ -215,7 +215,7 @@ impl Port {
     pub(crate) fn is_shut_down(&self) -> bool {
         match &self.engine {
             Engine::Wired(driver, _) => driver.is_shut_down(),
-            Engine::Simulated(_) => true,
+            Engine::Simulated(manager) => manager.unanswered_dreqs() == 0,
         }
     }
 }

@@ -64,7 +64,7 @@ impl<H: Host> Cm<'_, H> {
             .filter(|_| !address.host().is_unspecified() && !is_foreign)
         {
             Some(place) => Ok(Some(place)),
-            None if address.is_any() => Ok(None),
+            None if address.is_any() && !self.host.is_of_another_host(address.host()) => Ok(None),
             None if is_foreign || (is_ip && !self.host.has_address(address.host())) => {
                 Err(refusal!(ADDRNOTAVAIL, "{} is not an address of this host", address.host()))
             }

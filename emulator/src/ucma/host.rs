@@ -74,6 +74,11 @@ pub trait Host {
     /// Whether any interface of the machine has `ip`.
     fn has_address(&mut self, ip: IpAddr) -> bool;
 
+    /// Whether another host of a cluster has `ip`, though it is in loopback's range.
+    fn is_of_another_host(&self, _ip: IpAddr) -> bool {
+        false
+    }
+
     fn route(&mut self, query: RouteQuery) -> Result<IpRoute>;
 
     /// An interface's Ethernet address.

@@ -74,9 +74,9 @@ impl Verbs {
                 self.modify_qp(now, channel, command, network).map(|()| Vec::new())
             }
             Command::DestroyQp(qp) => self.destroy_qp(channel, qp),
-            Command::PostSend(qp) => {
-                self.ring_doorbell(now, self.qpn_of(channel, qp)?).map(|()| Vec::new())
-            }
+            Command::PostSend(qp) => self
+                .ring_doorbell(now, self.qpn_of(channel, qp).map_err(|_| absent())?)
+                .map(|()| Vec::new()),
             Command::Attach(qp, group) => self.attach(channel, qp, group).map(|()| Vec::new()),
             Command::Detach(qp, group) => self.detach(channel, qp, group).map(|()| Vec::new()),
             Command::Deregister(region) => self.deregister(channel, region).map(|()| Vec::new()),
@@ -296,13 +296,25 @@ impl Verbs {
     fn ring_doorbell(&mut self, now: Duration, qpn: Qpn) -> Result<()> {
         self.recall(qpn);
         let pair = &self.qps[&qpn];
-        require!(
-            pair.may_post(),
-            "the QP is in {}, and sends only from RTS on",
-            state_name(pair.qp.state())
-        );
+        if !pair.may_post() {
+            // The post fails, so its requests must not be sent once the QP is ready.
+            pair.queues.sends.work().discard(pair.queues.sends.work().count());
+            return Err(refusal!(
+                INVAL,
+                "the QP is in {}, and sends only from RTS on",
+                state_name(pair.qp.state())
+            ));
+        }
         self.take_polled(pair.queues.send_cq.key, 0);
         self.delay_if_strict(now, qpn);
+        let pair = self.qps.get_mut(&qpn).expect("it has just been found");
+        pair.announced = pair.queues.sends.work().count().saturating_sub(pair.queues.sends_taken);
+        if !self.common.loans.all.contains_key(&qpn) {
+            pair.take_requests(
+                &self.devices[pair.queues.device].description.limits,
+                &mut self.common,
+            );
+        }
         self.wake(now, qpn);
         Ok(())
     }
@@ -415,7 +427,7 @@ impl Verbs {
         Err(match queue {
             Queue::Send => refusal!(
                 INVAL,
-                "a request has num_sge over {sges}, or inline data over {inline} bytes, or is an atomic that is not on 8 aligned bytes"
+                "a request has num_sge over {sges}, or inline data over {inline} bytes, or is an atomic with under 8 bytes"
             ),
             _ => refusal!(INVAL, "a request has num_sge over the queue's {sges}"),
         })

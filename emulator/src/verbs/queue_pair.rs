@@ -40,6 +40,8 @@ pub(super) struct QueuePair {
     pub(super) due: Option<Duration>,
     /// Under `--strict`: it sends nothing new until then.
     pub(super) delayed_until: Option<Duration>,
+    /// How many requests the last doorbell has announced that have not been taken.
+    pub(super) announced: u32,
     /// Set once the system has forbidden its process the direct path.
     pub(super) is_never_lent: bool,
     /// The attributes as the program gave them.
@@ -69,6 +71,7 @@ impl QueuePair {
             attachments: Vec::new(),
             due: None,
             delayed_until: None,
+            announced: 0,
             is_never_lent: false,
             given: ModifyQp { path_mtu: 1, ..ModifyQp::new_zeroed() },
             owes_drained: false,
@@ -87,9 +90,14 @@ impl QueuePair {
     }
 
     fn may_take(&self, common: &Common) -> bool {
-        // Under `--strict`, a buffer is watched from its post on, and a slot stays until it is polled.
-        let most = if common.is_strict { u32::MAX } else { MAX_SENDS_TAKEN };
-        self.may_post() && self.queues.sends_taken < most.min(self.queues.sends.work().count())
+        // Under `--strict`, a request is taken at its own doorbell, since its buffer is watched from
+        // then on and its poster is the one to blame.
+        let is_due = if common.is_strict {
+            self.announced > 0
+        } else {
+            self.queues.sends_taken < MAX_SENDS_TAKEN
+        };
+        self.may_post() && is_due && self.queues.sends_taken < self.queues.sends.work().count()
     }
 
     /// Gives the QP the requests that the program has posted. The QP is not lent.
@@ -111,6 +119,7 @@ impl QueuePair {
             common.watch(|| Happening::Posted(self.queues.qpn, self.describe(&request)));
             self.qp.post(request).expect("the state allows it");
             self.queues.sends_taken += 1;
+            self.announced = self.announced.saturating_sub(1);
         }
     }
 
