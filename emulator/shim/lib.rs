@@ -11,7 +11,7 @@
 //! | `pointers` | Whether the program's addresses can be used |
 //! | `mapped`, `origin`, `channel` | Calling the server |
 //! | `process`, `contexts` | This process's page, and its open verbs devices |
-//! | `doorbell`, `polling` | The direct path, and watching polls and posts |
+//! | `doorbell`, `idling`, `polling` | The direct path, sharing a core, and watching polls and posts |
 //! | `cm`, `verbs` | The commands of the two devices |
 //! | `descriptors`, `paths`, `listings` | Replaced: functions that take a descriptor, a path or a folder |
 //! | `netlink`, `interfaces` | Replaced: RDMA netlink, and the list of interfaces |
@@ -34,6 +34,7 @@ mod contexts;
 mod crashes;
 mod descriptors;
 mod doorbell;
+mod idling;
 mod interfaces;
 mod listings;
 mod mapped;

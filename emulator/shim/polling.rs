@@ -3,13 +3,11 @@
 //!
 //! A program that spins on a CQ is made to share its core, and learns here that the server has died.
 
-use std::cell::Cell;
 use std::ffi::c_int;
 use std::mem::{offset_of, transmute};
 use std::ptr::with_exposed_provenance;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::time::{Duration, Instant};
 
 use crate::abi::codes::errno::EINVAL;
 use crate::abi::directory::{EXPLAINS, STRICT};
@@ -18,11 +16,8 @@ use crate::abi::word::Word;
 use crate::abi::work::{flag, opcode};
 use crate::contexts::{self, Context, Entered};
 use crate::doorbell::ring_of;
-use crate::{pointers, process, sys};
+use crate::{idling, pointers, process};
 
-/// A thread yields its core after this many polls that find nothing, which take under a microsecond.
-const POLLS_BEFORE_YIELD: u32 = 32;
-const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 /// The provider's functions are all this near to one another.
 const PROVIDER_LEN: usize = 1 << 20;
 
@@ -69,11 +64,6 @@ const MUTEX_EXCESS: usize = if cfg!(target_arch = "aarch64") { 8 } else { 0 };
 const START_POLL: usize = 144 + MUTEX_EXCESS;
 const WR_COMPLETE: usize = 328 + MUTEX_EXCESS;
 
-thread_local! {
-    static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) };
-    static LAST_LOOK: Cell<Option<Instant>> = const { Cell::new(None) };
-}
-
 impl<const POINTERS: usize> Object<POINTERS> {
     fn context(&self) -> Option<Entered> {
         // SAFETY: the provider has just used the object's context.
@@ -96,11 +86,8 @@ impl Cq {
         if contexts::modes() & STRICT != 0 {
             self.tell_of_poll(count);
         }
-        if count == 0 {
-            EMPTY_POLLS.set(EMPTY_POLLS.get().wrapping_add(1));
-            if EMPTY_POLLS.get().is_multiple_of(POLLS_BEFORE_YIELD) {
-                self.rest();
-            }
+        if idling::note_poll(count != 0) {
+            self.look_around();
         }
     }
 
@@ -116,14 +103,10 @@ impl Cq {
     }
 
     #[cold]
-    fn rest(&self) {
-        sys::sched_yield();
-        if LAST_LOOK.get().is_none_or(|last| last.elapsed() >= LOOK_INTERVAL) {
-            LAST_LOOK.set(Some(Instant::now()));
-            let is_served = self.context().is_some_and(|context| !context.has_lost_server());
-            if let Some(own) = process::own().filter(|_| is_served) {
-                own.keep_alive();
-            }
+    fn look_around(&self) {
+        let is_served = self.context().is_some_and(|context| !context.has_lost_server());
+        if let Some(own) = process::own().filter(|_| is_served) {
+            own.keep_alive();
         }
     }
 }

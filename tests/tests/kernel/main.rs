@@ -109,6 +109,7 @@ fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
         soft::stock_programs_reach_linux,
         soft::stock_programs_survive_loss,
         soft::our_verbs_answers_are_soft_roces,
+        soft::a_port_that_goes_down_and_returns_gives_soft_roces_events,
         soft::faults_show_the_events_that_linux_would,
         hosts::routes_neighbours_and_ports_are_as_with_the_kernel,
         hosts::ib_cm_loads_beside_us_and_keeps_to_the_other_ports,

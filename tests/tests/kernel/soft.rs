@@ -8,7 +8,7 @@ use crate::meeting::fresh_port;
 use crate::serve::{RUN, assert_as_linux, succeed};
 
 /// perftest connects again without waiting for its server to listen again, and an emulated guest can lose that race.
-const SLOW_REQS: &str = "--fault delay=500ms:req";
+const SLOW_REQS: &str = "delay=500ms:req";
 
 /// Each of `names` in `stock-programs` runs in both roles. With none, all do.
 pub(crate) fn meet_with_stock_programs(linux: &Host, ours: &Host, names: &str) {
@@ -66,13 +66,8 @@ fn serve(host: &Host, options: &str) -> Process {
 
 /// `RDMA_CEP_ALL_PROGRAMS` asks for all of them, which takes some minutes.
 pub(crate) fn stock_programs_reach_linux(Scene { host, kernel, .. }: Scene) {
-    let _server = serve(host, SLOW_REQS);
-    let names = if std::env::var_os("RDMA_CEP_ALL_PROGRAMS").is_some() {
-        ""
-    } else {
-        "rping udaddy ib_read_bw libfabric ibv_uc ib_atomic_bw"
-    };
-    meet_with_stock_programs(kernel, host, names);
+    let _server = serve(host, "");
+    meet_with_stock_programs(kernel, host, "rping udaddy libfabric ibv_uc");
 
     let port = fresh_port();
     let mut listening =
@@ -84,6 +79,10 @@ pub(crate) fn stock_programs_reach_linux(Scene { host, kernel, .. }: Scene) {
         kernel.ipv6
     ));
     listening.succeed_as_stock();
+
+    host.run(&format!("cepctl inject --socket {} {SLOW_REQS}", socket(host)));
+    let has_all = std::env::var_os("RDMA_CEP_ALL_PROGRAMS").is_some();
+    meet_with_stock_programs(kernel, host, if has_all { "" } else { "ib_read_bw ib_atomic_bw" });
 }
 
 pub(crate) fn stock_programs_survive_loss(Scene { host, kernel, .. }: Scene) {
@@ -91,7 +90,10 @@ pub(crate) fn stock_programs_survive_loss(Scene { host, kernel, .. }: Scene) {
     let mut server = serve(host, "--fault drop:data@2% --seed 3 --fault delay=3s:req");
     // perftest ends its QP as soon as the peer's farewell has come. If that message's ACK is lost, no
     // adapter could repeat it, and the peer complains after its results.
-    meet(kernel, host, "rping ib_write_bw ib_read_bw", "grep -q 'Failed to close connection'");
+    let has_only_failed_to_close = "awk '/^ *65536 / { done = 1 } /rror|ailed|ouldn/ && !done { exit 1 } \
+                                    /Failed to close connection/ { excused = 1 } END { exit !excused }'";
+    meet(kernel, host, "ib_write_bw ib_read_bw", has_only_failed_to_close);
+    meet_with_stock_programs(kernel, host, "rping");
     server.until("fault drop:data@");
 }
 
@@ -112,6 +114,30 @@ pub(crate) fn our_verbs_answers_are_soft_roces(Scene { kernel, other, .. }: Scen
     assert_as_linux(&theirs.collect::<Vec<_>>().join("\n"), &ours, 75);
     let ping = "rping -s -C 2 & until cepctl status | grep -q listening; do :; done; rping -c -a 127.0.0.1 -C 2 -V && wait $!";
     kernel.run(&format!("cepctl run --soft -- sh -c '{ping}'"));
+}
+
+pub(crate) fn a_port_that_goes_down_and_returns_gives_soft_roces_events(
+    Scene { kernel, .. }: Scene,
+) {
+    let watch = |device, down, up| {
+        format!(
+            "cd $(mktemp -d); ibv_asyncwatch -d {device} >events & until grep -q FD events; do sleep 0.1; done; \
+             state() {{ until grep -q $1 events; do sleep 0.1; done; sleep 1; cat /sys/class/infiniband/{device}/ports/1/*state; }}; \
+             {down}; state PORT_ERR; {up}; state PORT_ACTIVE; kill $!; grep event_type events"
+        )
+    };
+    kernel.run(
+        "for m in $(cat /modules/links); do [ -d /sys/module/$m ] || insmod /modules/$m.ko; done",
+    );
+    kernel.run("ip link add flap0 up type veth peer name flap1 && ip link set flap1 up && sleep 3 && rdma link add rxe9 type rxe netdev flap0");
+    let theirs = kernel.run(&watch("rxe9", "ip link set flap1 down", "ip link set flap1 up"));
+    kernel.run("rdma link delete rxe9 && ip link delete flap0");
+    let script = watch("rxe0", "cepctl inject port-down:now", "cepctl inject --clear");
+    assert_as_linux(
+        &theirs,
+        &kernel.run(&format!("cepctl run --soft -- sh -c '{script}' 2>/dev/null")),
+        5,
+    );
 }
 
 /// What the two ends print under a fault of ours.

@@ -2,53 +2,22 @@
 //!
 //! The measurements of a round are made in turn, and each figure is the median of the rounds.
 
-use std::collections::BTreeMap;
+mod device;
+mod figures;
+
 use std::time::Instant;
 
 use rdma_cep_tests::cycles::Cycles;
 use rdma_cep_tests::lab::{self, Host, Lab, Link, Loss, eventually};
 use rdma_cep_tests::storm::storm;
 
+use self::figures::{Figures, cmtime_rate};
+
 /// A shared host's speed swings from second to second, and its rounds are short, so it has more.
 const HOST_ROUNDS: usize = 15;
 const GUEST_ROUNDS: usize = 5;
 const MILLION: usize = 1_000_000;
 const CYCLES_IN_MEMORY: usize = 400_000;
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
-#[derive(Default)]
-struct Figures(BTreeMap<String, Vec<f64>>);
-
-impl Figures {
-    fn add(&mut self, name: impl Into<String>, value: f64) {
-        self.0.entry(name.into()).or_default().push(value);
-    }
-
-    /// Runs a load of `examples/loads.rs`, and adds its figures under `names`.
-    fn load(&mut self, host: &Host, command: &str, names: &[&str]) {
-        let output = host.run(command);
-        for (name, figure) in names.iter().zip(output.split_whitespace()) {
-            self.add(*name, figure.parse().expect(&output));
-        }
-    }
-
-    /// The median of the rounds' own ratios, which a slow spell of the machine hardly moves.
-    fn ratio(&self, ours: &str, theirs: &str) -> f64 {
-        median(self.0[ours].iter().zip(&self.0[theirs]).map(|(a, b)| a / b).collect())
-    }
-
-    /// The best median of the figures whose names begin with `prefix`, and the rest of its name.
-    fn best(&self, prefix: &str) -> (f64, &str) {
-        let medians = (self.0.iter()).filter_map(|(name, values)| {
-            Some((median(values.clone()), name.strip_prefix(prefix)?))
-        });
-        medians.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_else(|| panic!("no figure {prefix}"))
-    }
-}
 
 /// The number before the last `cycles/s` that a C program printed.
 fn printed_rate(output: &str) -> f64 {
@@ -81,13 +50,6 @@ fn cmtime(guest: &Host, run: &str, port: u16) -> f64 {
     // The emulator translates each program's code as it first runs.
     client(10.0);
     cmtime_rate(&client(200.0))
-}
-
-/// Of a run with 200 connections.
-fn cmtime_rate(report: &str) -> f64 {
-    let total_ms =
-        |line: &str| line.split_once(':')?.1.split_whitespace().next()?.parse::<f64>().ok();
-    200.0 * 1000.0 / report.lines().filter_map(total_ms).sum::<f64>()
 }
 
 fn rate(cycles: &mut Cycles) -> f64 {
@@ -240,40 +202,6 @@ fn under_loss(figures: &mut Figures, host: &Host, client: &Host, server: &Host) 
     kernels.into_iter().for_each(|seconds| figures.add("lossy_kernel", seconds));
 }
 
-/// Both ends of perftest and of the ping-pong on `machine`, each script behind `run`.
-fn moving_data(figures: &mut Figures, name: &str, machine: &Host, run: &str, megabytes: u32) {
-    let ip = machine.ipv4;
-    let both = |program: &str| {
-        machine.run(&format!(
-            "{run} sh -c 'gid=$(ibv_devinfo -v | sed -n \"s/.*GID\\[ *\\([0-9]*\\).*ffff:{ip},.*/\\1/p\" | head -n 1); \
-             {program} >/dev/null & until ss -ltn | grep -q :18515; do sleep 0.1; done; {program} {ip} && wait $!'"
-        ))
-    };
-    let word = |output: &str, mark: &str, index: usize| {
-        let line = output.lines().find(|line| line.contains(mark));
-        line.and_then(|line| line.split_whitespace().nth(index)?.parse().ok()).expect(output)
-    };
-    let writes = format!("ib_write_bw -x $gid -F -s 65536 -n {}", megabytes * 16);
-    figures.add(format!("{name} bandwidth"), word(&both(&writes), " 65536 ", 3));
-    figures.add(
-        format!("{name} latency"),
-        word(&both("ibv_rc_pingpong -g $gid -e -n 2000"), "usec/iter", 6),
-    );
-}
-
-fn on_the_software_device(figures: &mut Figures, host: &Host, guest: &Host) {
-    const SOFT: &str = "cepctl run --soft --";
-    for _ in 0..GUEST_ROUNDS {
-        moving_data(figures, "rxe", guest, "", 60);
-        moving_data(figures, "soft_guest", guest, SOFT, 60);
-        moving_data(figures, "soft_host", host, SOFT, 1000);
-        let report = host.run(&format!(
-            "{SOFT} sh -c 'cmtime >/dev/null & until cepctl status | grep -q listening; do :; done; cmtime -s 127.0.0.1 -c 200; kill $!'"
-        ));
-        figures.add("soft_cmtime", cmtime_rate(&report));
-    }
-}
-
 fn main() {
     let Some(cache) = lab::cache() else {
         return eprintln!("skipped: run tests/compare, which sets the lab up");
@@ -281,12 +209,15 @@ fn main() {
     lab::isolate();
     let (lab, mut figures) = (Lab::boot(&cache), Figures::default());
     let guest = lab.guests.last().unwrap();
+    if std::env::args().any(|argument| argument == "device") {
+        device::compare(&lab.host, guest);
+        return lab.discard_evidence();
+    }
     on_the_host(&mut figures, &lab.host);
     as_a_user(&mut figures, &lab.host);
     in_the_guest(&mut figures, guest);
     with_queue_pairs(&mut figures, guest);
     under_loss(&mut figures, &lab.host, &lab.guests[0], guest);
-    on_the_software_device(&mut figures, &lab.host, guest);
 
     println!(
         "\n| What | Cycles a second | Compared with | Cycles a second | Ratio |\n|---|--:|---|--:|--:|"
@@ -359,18 +290,6 @@ fn main() {
     }
     let failed = ["loopback failed", "lossy failed"].iter().flat_map(|name| &figures.0[*name]);
     println!("Cycles of ours that failed, in all rounds: {}", failed.sum::<f64>());
-    println!(
-        "\n| Device | `ib_write_bw` at 64 KiB, MB/s | `ibv_rc_pingpong -e`, µs |\n|---|--:|--:|"
-    );
-    for (what, name) in [
-        ("Soft-RoCE in the guest", "rxe"),
-        ("Ours in the guest", "soft_guest"),
-        ("Ours on the host", "soft_host"),
-    ] {
-        let [bandwidth, latency] =
-            ["bandwidth", "latency"].map(|kind| figures.best(&format!("{name} {kind}")).0);
-        println!("| {what} | {bandwidth:.0} | {latency:.0} |");
-    }
-    println!("`cmtime`'s connections a second on the host: {:.0}", figures.best("soft_cmtime").0);
+    device::compare(&lab.host, guest);
     lab.discard_evidence();
 }
