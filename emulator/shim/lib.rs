@@ -16,7 +16,6 @@
 //! | `descriptors`, `paths`, `listings` | Replaced: functions that take a descriptor, a path or a folder |
 //! | `netlink`, `interfaces` | Replaced: RDMA netlink, and the list of interfaces |
 //! | `unmapping`, `allocator` | Replaced: functions that can take registered memory away |
-//! | `crashes` | Noting a crash for a sweep |
 #![allow(unsafe_code, reason = "it replaces functions of the C library")]
 
 #[allow(
@@ -31,7 +30,6 @@ mod allocator;
 mod channel;
 mod cm;
 mod contexts;
-mod crashes;
 mod descriptors;
 mod doorbell;
 mod interfaces;
@@ -52,7 +50,6 @@ mod verbs;
 replacing::at_load! {
     settings::get();
     sys::after_fork(in_child);
-    crashes::watch_if_asked();
 }
 
 /// The child of a `fork` has other IDs, other memory and only one thread.

@@ -129,15 +129,11 @@ impl Message {
 }
 
 unsafe extern "C" {
-    pub(crate) safe fn raise(signal: c_int) -> c_int;
-    pub(crate) safe fn atexit(function: extern "C" fn()) -> c_int;
-    pub(crate) safe fn _Exit(status: c_int) -> !;
     pub(crate) safe fn sched_yield() -> c_int;
     #[link_name = "getpagesize"]
     safe fn page_size_of_c() -> c_int;
     safe fn pthread_atfork(before: usize, in_parent: usize, in_child: extern "C" fn()) -> c_int;
     safe fn pthread_sigmask(how: c_int, new: Option<&SignalSet>, old: &mut SignalSet) -> c_int;
-    safe fn sigismember(set: &SignalSet, signal: c_int) -> c_int;
     safe fn geteuid() -> u32;
     safe fn kill(pid: u32, signal: c_int) -> c_int;
     safe fn socketpair(domain: c_int, kind: c_int, protocol: c_int, fds: &mut [c_int; 2]) -> c_int;
@@ -502,10 +498,4 @@ pub(crate) unsafe fn unmap(words: &[Word]) {
     unsafe {
         hidden!(munmap(*const c_void, usize) -> c_int)(words.as_ptr().cast(), size_of_val(words))
     };
-}
-
-/// Whether this thread has `signal` blocked.
-pub(crate) fn is_blocked(signal: c_int) -> bool {
-    let mut set = SignalSet([0; 16]);
-    pthread_sigmask(0, None, &mut set) == 0 && sigismember(&set, signal) == 1
 }

@@ -57,6 +57,11 @@ impl Faults {
         !self.rules.is_empty() || self.counts.is_some()
     }
 
+    /// Whether every step is counted, as for a sweep.
+    pub(crate) fn are_swept(&self) -> bool {
+        self.counts.is_some()
+    }
+
     /// Counts one more of `subject`, and gives the rules that fire. `sites` are where it happens: the
     /// two ends of a packet or a connection, as far as they are ours.
     pub fn fire(&mut self, subject: Subject, sites: [Option<Site>; 2]) -> Vec<Rule> {

@@ -29,6 +29,19 @@ pub enum LogEntry {
     Explanation(String),
     /// `--strict` has found a mistake of a program.
     Finding(Finding),
+    /// Something that only a sweep needs to know.
+    Note(Note),
+}
+
+/// What the log has only while steps are counted for a sweep.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Note {
+    /// The process of this ID has opened a device.
+    Opened(i32),
+    /// A program has closed a device, or has ended.
+    Closed,
+    /// Work of a QP has failed, and was not merely flushed.
+    WorkFailed,
 }
 
 fn event_of(milestone: Milestone) -> (&'static str, Option<RejectReason>) {
@@ -61,7 +74,7 @@ pub(crate) fn identity(Entry { key, owner, id }: &Entry) -> Value {
 impl LogEntry {
     /// Whether a server's log shows it. The events that a program takes are only for a sweep.
     pub fn is_shown(&self) -> bool {
-        !matches!(self, Self::Id(Milestone::Taken(..), _))
+        !matches!(self, Self::Id(Milestone::Taken(..), _) | Self::Note(_))
     }
 
     /// The line as `--json` prints it.
@@ -80,6 +93,7 @@ impl LogEntry {
                 row([json!({ "event": "explanation", "message": message })])
             }
             Self::Finding(finding) => row([finding.to_json()]),
+            Self::Note(_) => Row::new(),
         }
     }
 }
@@ -110,6 +124,7 @@ impl fmt::Display for LogEntry {
             Self::Warning(message) => write!(f, "warning: {message}"),
             Self::Explanation(message) => f.write_str(message),
             Self::Finding(finding) => finding.fmt(f),
+            Self::Note(note) => write!(f, "{note:?}"),
         }
     }
 }

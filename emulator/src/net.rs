@@ -99,6 +99,8 @@ pub(crate) struct Net {
     pub(crate) down: BTreeSet<Site>,
     pub(crate) recording: Recording,
     pub(crate) triggered: Vec<Triggered>,
+    /// Whether a fault has struck a packet of a QP that is not RC, which nobody repeats.
+    pub(crate) has_struck_unreliable: bool,
     mads: VecDeque<(Hop, Datagram)>,
     data: Packets,
     /// Its memory is kept for the next batch.
@@ -333,6 +335,8 @@ impl Sending<'_> {
         let sites = [route.remote_gid, route.local_gid]
             .map(|gid| Some(self.net.stations.get(&gid)?.port.site));
         let rules = self.faults.fire(Subject::Data, sites);
+        // The opcodes of RC are those whose top three bits are clear.
+        self.net.has_struck_unreliable |= !rules.is_empty() && packet.bth().opcode().get() >= 0x20;
         let qpn = packet.bth().dest_qpn();
         let of_devices = rules
             .iter()

@@ -1,257 +1,222 @@
 //! Running a command once cleanly, and then under each fault that its run could have met.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `plan` | Which faults are tried, and which of them the transport hides |
+//! | `run`, `record` | What a run has come to, and what the server's log tells of it |
+//! | `ptrace`, `stack`, `tracer` | Seeing a process crash, and where |
+//! | `descendants` | Ending all that a run has started |
+//! | `judge` | Deciding how a run has ended |
 
 mod descendants;
+mod judge;
 mod plan;
+mod ptrace;
+mod record;
+mod run;
+mod stack;
+mod tracer;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
-use std::fmt;
-use std::fs::{self, File};
-use std::io::{Read, Seek, SeekFrom};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
 use std::process::{ExitStatus, Stdio};
 use std::time::{Duration, Instant};
+use std::{env, io};
 
-use anyhow::{bail, ensure};
-use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use signal_hook::low_level::signal_name;
+use anyhow::ensure;
+use rustix::process::{Resource, Rlimit, WaitOptions, getrlimit, setrlimit};
 
-use self::descendants::Descendants;
-use crate::abi::protocol::CRASH_VARIABLE;
-use crate::faults::{Rule, Subject};
+use self::descendants::{Descendants, is_running};
+pub use self::judge::Ignored;
+use self::judge::{Evidence, name_of};
+pub use self::plan::Steps;
+use self::record::Record;
+pub use self::run::{Crash, Ending, Process, Run};
+use self::tracer::{Change, Tracer};
+use crate::faults::Rule;
 use crate::launch::Signals;
 use crate::launch::private::Private;
-use crate::log::LogEntry;
-use crate::node::Ports;
-use crate::ucma::Milestone;
-use crate::ucma::abi::response::EventKind;
+use crate::node::{Cluster, Ports};
+use crate::strict::Kind;
 use crate::world::Settings;
 
-/// How many of a process's events are kept.
-const LAST_EVENTS: usize = 6;
 /// How much of the end of a run's output is kept.
-const LAST_OUTPUT: usize = 2000;
+const LAST_OUTPUT: u64 = 2000;
 
-/// How a run ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
-    /// The command ended, with any status.
-    Survived(ExitStatus),
-    /// The command passed its time.
-    Hung,
-    /// A served process died of this signal.
-    Crashed(i32),
-}
+/// A sanitizer's report must end in a signal to count as a crash. The search for leaks must be off,
+/// since it needs `ptrace` for itself. AddressSanitizer reads the first variable too, after its own.
+const SANITIZER_OPTIONS: [(&str, &str); 2] =
+    [("LSAN_OPTIONS", "abort_on_error=1:detect_leaks=0"), ("UBSAN_OPTIONS", "abort_on_error=1")];
 
-/// A served process of a run.
-#[derive(Debug, Clone, Default)]
-pub struct Process {
-    /// Its ID.
-    pub pid: i32,
-    /// Its name.
-    pub name: String,
-    /// Whether the first event that it took was a request.
-    is_server: bool,
-    /// The events that it last took, oldest first, as librdmacm names them.
-    pub events: VecDeque<String>,
-}
-
-impl fmt::Display for Process {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (pid {})", self.name.escape_debug(), self.pid)
-    }
-}
-
-/// One run of the command.
+/// What all runs of a sweep have in common.
 #[derive(Debug, Clone)]
-pub struct Run {
-    /// How it ended.
-    pub ending: Ending,
-    /// The processes that crashed, or those that were left when it hung.
-    pub suspects: Vec<Process>,
-    /// Whether its fault fired.
-    pub has_fired: bool,
-    /// The end of what it printed.
-    pub output: String,
-    /// How long it took.
-    pub time: Duration,
-}
-
-impl Run {
-    /// Runs that have the same signature have failed alike. An event's status is no part of it.
-    pub fn signature(&self) -> impl PartialEq {
-        let mut last: Vec<_> = self
-            .suspects
-            .iter()
-            .map(|process| {
-                let event = process.events.back().and_then(|event| event.split(' ').next());
-                (&*process.name, process.is_server, event)
-            })
-            .collect();
-        last.sort();
-        (self.ending, last)
-    }
+pub struct Options {
+    /// The program and its arguments.
+    pub command: Vec<OsString>,
+    /// The hosts and their devices, if there is more than the one device.
+    pub cluster: Option<Cluster>,
+    /// How many seconds one second of the protocol's takes.
+    pub time_scale: f64,
+    /// Whether each run is strict.
+    pub is_strict: bool,
+    /// The mistakes that a strict run lets pass.
+    pub allowed: Vec<Kind>,
+    /// The processes that are neither traced nor blamed.
+    pub ignored: Ignored,
 }
 
 /// A command, and what its runs share.
 pub struct Sweep {
-    command: Vec<OsString>,
-    time_scale: f64,
+    options: Options,
     signals: Signals,
     descendants: Descendants,
+    tracer: Tracer,
     /// Each run's server raises this limit, which the next run's command must not inherit.
     open_files: Rlimit,
 }
 
 impl Sweep {
     /// From now on, this process takes care of all its descendants.
-    pub fn new(command: Vec<OsString>, time_scale: f64) -> anyhow::Result<Self> {
+    pub fn new(options: Options) -> anyhow::Result<Self> {
         Ok(Self {
-            command,
-            time_scale,
+            options,
             signals: Signals::catch()?,
             descendants: Descendants::adopt()?,
+            tracer: Tracer::default(),
             open_files: getrlimit(Resource::Nofile),
         })
     }
 
-    /// Makes the clean run. Gives its time, at most `budget` faults to try, and how many there could be.
-    pub fn plan(
-        &mut self,
-        timeout: Duration,
-        budget: usize,
-    ) -> anyhow::Result<(Duration, Vec<Rule>, u64)> {
-        let (Run { ending, suspects, output, time, .. }, counts) = self.run_with(None, timeout)?;
-        match ending {
-            Ending::Survived(status) if status.success() => {}
-            Ending::Survived(status) => {
-                bail!("the command fails with no fault, with {status}: mend that first\n{output}")
-            }
-            Ending::Hung => bail!(
-                "the command does not end in {timeout:?} with no fault: make it end, or raise --timeout\n{output}"
-            ),
-            // A shell or a parent process may have hidden this from the output.
-            Ending::Crashed(signal) => {
-                let who = suspects.iter().map(Process::to_string);
-                bail!(
-                    "the command crashes with no fault, with {} in {}: mend that first\n{output}",
-                    signal_name(signal).unwrap_or("a signal"),
-                    who.reduce(|all, one| format!("{all}, {one}"))
-                        .unwrap_or("its own process".into())
-                )
-            }
+    /// Runs the command under one fault or none, and gives the steps that it has reached too.
+    pub fn run(&mut self, rule: Option<Rule>, timeout: Duration) -> anyhow::Result<(Run, Steps)> {
+        let (output, began) = (tempfile::tempfile()?, Instant::now());
+        let mut private = self.start(rule, &output)?;
+        let (mut record, mut refusals) = (Record::default(), BTreeMap::new());
+        let served = self.serve(&mut private, began + timeout, &mut record, &mut refusals);
+        let left: BTreeSet<_> =
+            record.processes.keys().copied().filter(|pid| is_running(*pid)).collect();
+        // The device outlives the processes, so that none of them meets its end and crashes of that.
+        self.tracer.close();
+        self.descendants.end(&mut self.tracer);
+
+        let (world, Options { command, allowed, ignored, .. }) = (private.world(), &self.options);
+        let has_hidden_fault = rule.is_some_and(plan::can_be_hidden)
+            && record.has_hidden_fault()
+            && !world.has_struck_unreliable_packet();
+        let Record { processes, mut findings, .. } = record;
+        findings.retain(|it| !allowed.contains(&it.kind) && !ignored.has(&it.process));
+        let name = name_of(&command[0].to_string_lossy());
+        let evidence = Evidence {
+            command: Process { pid: private.pid(), name, ..Process::default() },
+            status: served?,
+            processes,
+            left,
+            deaths: self.tracer.take_deaths(),
+            has_hidden_fault,
+        };
+        let (ending, suspects) = evidence.judge(ignored);
+        let mut warnings: Vec<_> = refusals.into_iter().map(untraced).collect();
+        if rule.is_none() {
+            warnings.extend(needless_names(ignored, &evidence));
         }
-        let is_used =
-            counts.keys().any(|subject| !matches!(subject, Subject::Listening | Subject::Call(_)));
-        ensure!(
-            is_used,
-            "the command made no connection and sent nothing, so nothing can fail: let it start both ends, with no `cepctl run` of its own"
-        );
-        let (rules, all) = plan::plan(&counts, budget);
-        Ok((time, rules, all))
+        let run = Run {
+            ending,
+            status: evidence.status,
+            suspects,
+            findings,
+            warnings,
+            has_fired: world.faults().unfired().is_empty(),
+            output: end_of(&output)?,
+            time: began.elapsed(),
+        };
+        Ok((run, Steps(world.faults().counts())))
     }
 
-    /// Runs the command under one fault.
-    pub fn run(&mut self, rule: Rule, timeout: Duration) -> anyhow::Result<Run> {
-        Ok(self.run_with(Some(rule), timeout)?.0)
-    }
-
-    fn run_with(
-        &mut self,
-        rule: Option<Rule>,
-        timeout: Duration,
-    ) -> anyhow::Result<(Run, BTreeMap<Subject, u64>)> {
-        let (folder, began) = (tempfile::tempdir()?, Instant::now());
-        let [crash_log, output] = ["crashes", "output"].map(|name| folder.path().join(name));
-        let (_, file) = (File::create(&crash_log)?, File::create(&output)?);
-        let streams = (file.try_clone()?, file);
+    fn start(&self, rule: Option<Rule>, output: &File) -> anyhow::Result<Private> {
         let settings = Settings {
             rules: rule.into_iter().collect(),
             counts_steps: true,
-            time_scale: self.time_scale,
-            ..Settings::of(Ports::Private(None))
+            time_scale: self.options.time_scale,
+            is_strict: self.options.is_strict,
+            ..Settings::of(Ports::Private(self.options.cluster))
         };
+        let (stdout, stderr) = (output.try_clone()?, output.try_clone()?);
         setrlimit(Resource::Nofile, self.open_files)?;
-        let mut private = Private::start(&self.command, settings, &self.signals, |command| {
-            command
-                .env(CRASH_VARIABLE, &crash_log)
-                .process_group(0)
-                .stdin(Stdio::null())
-                .stdout(streams.0)
-                .stderr(streams.1);
-        })?;
-        let mut processes = BTreeMap::new();
-        let served = private
-            .serve_until(began + timeout, &self.signals, |entry| note(&mut processes, &entry));
-        let is_alive = |pid: &i32| fs::read_link(format!("/proc/{pid}/exe")).is_ok();
-        let left = processes.values().filter(|process| is_alive(&process.pid)).cloned().collect();
-        // The device outlives the processes, so that none of them meets its end and crashes of that.
-        self.descendants.end();
-        let (status, faults) = (served?, private.world().faults());
-
-        let crashes: Vec<[i32; 2]> = (fs::read(&crash_log)?.as_chunks().0.iter())
-            .map(|record: &[u8; 8]| zerocopy::transmute!(*record))
-            .collect();
-        let own = status
-            .and_then(|it| it.signal())
-            .filter(|it| [SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT].contains(it));
-        let (ending, suspects) = match (crashes.first(), own, status) {
-            (Some(&[_, signal]), ..) => {
-                // Several threads of one process may have crashed.
-                let pids: BTreeSet<_> = crashes.iter().map(|&[pid, _]| pid).collect();
-                let unknown = |pid| Process { pid, ..Process::default() };
-                let crashed =
-                    pids.into_iter().map(|pid| processes.remove(&pid).unwrap_or(unknown(pid)));
-                (Ending::Crashed(signal), crashed.collect())
+        Private::start(&self.options.command, settings, &self.signals, |command| {
+            command.process_group(0).stdin(Stdio::null()).stdout(stdout).stderr(stderr);
+            for (variable, ours) in SANITIZER_OPTIONS {
+                let theirs = env::var_os(variable).unwrap_or_default();
+                command.env(variable, [theirs, ours.into()].join(":".as_ref()));
             }
-            (_, Some(signal), _) => (Ending::Crashed(signal), processes.into_values().collect()),
-            (.., Some(status)) => (Ending::Survived(status), Vec::new()),
-            _ => (Ending::Hung, left),
-        };
-        let mut output = File::open(output)?;
-        let (mut end, len) = (Vec::new(), output.metadata()?.len());
-        output
-            .seek(SeekFrom::Start(len.saturating_sub(LAST_OUTPUT as u64)))
-            .and_then(|_| output.read_to_end(&mut end))?;
-        let output = String::from_utf8_lossy(&end).into();
-        let run = Run {
-            ending,
-            suspects,
-            has_fired: faults.unfired().is_empty(),
-            output,
-            time: began.elapsed(),
-        };
-        Ok((run, faults.counts()))
+        })
+    }
+
+    /// Serves the command until it ends or `end` comes, and traces each process that opens a device.
+    /// `refusals` gets the names of those that cannot be traced. Any signal to us is an error.
+    fn serve(
+        &mut self,
+        private: &mut Private,
+        end: Instant,
+        record: &mut Record,
+        refusals: &mut BTreeMap<String, io::Error>,
+    ) -> anyhow::Result<Option<ExitStatus>> {
+        let mut status = None;
+        while status.is_none() && Instant::now() < end {
+            let (log, has_signals) = private.serve_once(end)?;
+            // A process is traced before its first call is served, and so before any fault can reach it.
+            for pid in record.note(log) {
+                let name = &record.processes[&pid].name;
+                if !self.options.ignored.has(name)
+                    && let Err(error) = tracer::attach(pid)
+                {
+                    refusals.insert(name.clone(), error);
+                }
+            }
+            if !has_signals {
+                continue;
+            }
+            let is_harmless = |signal| [libc::SIGWINCH, libc::SIGURG].contains(signal);
+            ensure!(self.signals.take().iter().all(is_harmless), "interrupted");
+            while Instant::now() < end
+                && let Some(change) = self.tracer.next(WaitOptions::NOHANG)
+            {
+                if let Change::Ended(pid, ended) = change
+                    && pid == private.pid()
+                {
+                    status = Some(ended);
+                }
+            }
+        }
+        // A strict device names some mistakes only when their process has gone.
+        record.note(private.serve_once(Instant::now())?.0);
+        Ok(status)
     }
 }
 
-fn note(processes: &mut BTreeMap<i32, Process>, entry: &LogEntry) {
-    let LogEntry::Id(milestone, entry) = entry else { return };
-    let pid = entry.owner.pid;
-    let name = || {
-        String::from_utf8_lossy(
-            fs::read(format!("/proc/{pid}/comm")).unwrap_or_default().trim_ascii(),
-        )
-        .into()
-    };
-    let process =
-        processes.entry(pid).or_insert_with(|| Process { pid, name: name(), ..Process::default() });
-    let events = &mut process.events;
-    match *milestone {
-        Milestone::Taken(kind, status) => {
-            process.is_server |= events.is_empty() && kind == EventKind::Request;
-            events.drain(..(events.len() + 1).saturating_sub(LAST_EVENTS));
-            events.push_back(match status {
-                0 => kind.name().into(),
-                _ => format!("{} ({status})", kind.name()),
-            });
-        }
-        // librdmacm confirms a response itself, and gives the program this event in its place.
-        Milestone::Event(kind @ EventKind::Established, _) => {
-            let response = events.iter_mut().rfind(|it| *it == EventKind::Response.name());
-            response.into_iter().for_each(|it| *it = kind.name().into());
-        }
-        _ => {}
-    }
+fn untraced((name, error): (String, io::Error)) -> String {
+    format!(
+        "cannot trace {}: {error}. Its crashes are seen only if the command dies of them: \
+         allow ptrace, and run it under no debugger",
+        name.escape_debug()
+    )
+}
+
+/// A name that is misspelt would silently leave nothing out.
+fn needless_names(ignored: &Ignored, evidence: &Evidence) -> impl Iterator<Item = String> {
+    let names: BTreeSet<_> = evidence.processes.values().map(|it| it.name.clone()).collect();
+    ignored.0.iter().filter_map(move |name| {
+        (!names.contains(&name_of(name))).then(|| {
+            format!("--ignore {name} names none of the clean run's processes, which are {names:?}")
+        })
+    })
+}
+
+fn end_of(output: &File) -> io::Result<String> {
+    let len = output.metadata()?.len();
+    let mut end = vec![0; len.min(LAST_OUTPUT) as usize];
+    let count = output.read_at(&mut end, len.saturating_sub(LAST_OUTPUT))?;
+    Ok(String::from_utf8_lossy(&end[..count]).into())
 }

@@ -52,7 +52,7 @@ impl CodeMap {
 pub struct Symbols(HashMap<PathBuf, Option<Loader>>);
 
 /// The address that the linker has given to a place in its file.
-fn linked_address(frame: &Frame) -> Option<u64> {
+pub(crate) fn linked_address(frame: &Frame) -> Option<u64> {
     let file = ElfStream::<AnyEndian, _>::open_stream(fs::File::open(&frame.file).ok()?).ok()?;
     let mut loaded = file.segments().iter().filter(|segment| segment.p_type == PT_LOAD);
     let segment = loaded.find(|it| {

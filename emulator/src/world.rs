@@ -226,6 +226,11 @@ impl World {
         self.verbs.has_moved_data()
     }
 
+    /// Whether a fault has struck a packet of a QP that is not RC.
+    pub(crate) fn has_struck_unreliable_packet(&self) -> bool {
+        self.shared.net.has_struck_unreliable
+    }
+
     /// Why the recording has ended early, if it has.
     pub fn recording_failure(&self) -> Option<&io::Error> {
         self.shared.net.recording.failure.as_ref()

@@ -59,7 +59,7 @@ pub(crate) enum Command {
     Inject(InjectArgs),
     /// List the server's listeners, connections and QPs
     Status(StatusArgs),
-    /// Run a command under each fault in turn, and report where it crashes or hangs
+    /// Run a command under each fault in turn, and report where it crashes, hangs or fails
     Faults(SweepArgs),
     /// Measure connect and disconnect cycles
     Bench(BenchArgs),

@@ -26,8 +26,6 @@ pub const ADDRESSES_FILE: &str = "addresses";
 pub const STAND_IN: &std::ffi::CStr = c"/dev/null";
 /// The mode of the pipes that carry a context's events, by which the shim tells them from a program's own.
 pub const EVENTS_MODE: u32 = 0o1600;
-/// The variable that names a file, to which each served process adds its ID and the signal if it crashes.
-pub const CRASH_VARIABLE: &str = "CEPCTL_CRASH_LOG";
 /// The server's socket, unless the variable names another.
 pub const DEFAULT_SOCKET: &str = "/run/rdma-cep/cm.sock";
 

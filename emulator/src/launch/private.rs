@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::secret_folder::SecretFolder;
@@ -69,42 +69,30 @@ impl Private {
             if let Some(status) = self.child.try_wait()? {
                 break status;
             }
-            self.serve_until_signal(None, &mut log)?;
+            self.serve_until_signal(&mut log)?;
         };
         self.server.wind_down(CLOSING_TIME)?;
         self.server.world.take_log().into_iter().for_each(log);
         Ok(status)
     }
 
-    /// Serves the command until it ends or `end` comes. Any signal to us is an error.
-    pub(crate) fn serve_until(
-        &mut self,
-        end: Instant,
-        signals: &Signals,
-        mut log: impl FnMut(LogEntry),
-    ) -> anyhow::Result<Option<ExitStatus>> {
-        loop {
-            if signals.take().iter().any(|number| ![libc::SIGWINCH, libc::SIGURG].contains(number))
-            {
-                bail!("interrupted");
-            }
-            let status = self.child.try_wait()?;
-            if status.is_some() || end <= Instant::now() {
-                return Ok(status);
-            }
-            self.serve_until_signal(Some(end), &mut log)?;
-        }
+    /// The ID of the command's own process.
+    pub(crate) fn pid(&self) -> i32 {
+        self.child.id() as i32
     }
 
-    fn serve_until_signal(
-        &mut self,
-        end: Option<Instant>,
-        log: &mut impl FnMut(LogEntry),
-    ) -> io::Result<()> {
+    /// Takes one turn of the server, which waits until `end` at most. Gives its log, and whether a
+    /// signal has come. The caller waits for the command itself.
+    pub(crate) fn serve_once(&mut self, end: Instant) -> io::Result<(Vec<LogEntry>, bool)> {
+        let goes_on = self.server.turn(Some(end))?;
+        Ok((self.server.world.take_log(), !goes_on))
+    }
+
+    fn serve_until_signal(&mut self, log: &mut impl FnMut(LogEntry)) -> io::Result<()> {
         loop {
-            let goes_on = self.server.turn(end)?;
+            let goes_on = self.server.turn(None)?;
             self.server.world.take_log().into_iter().for_each(&mut *log);
-            if !goes_on || end.is_some_and(|end| end <= Instant::now()) {
+            if !goes_on {
                 return Ok(());
             }
         }

@@ -13,6 +13,7 @@ use super::{Server, control, netlink};
 use crate::abi::codes::verbs_code::{CREATE_COMP_CHANNEL, GET_CONTEXT};
 use crate::abi::protocol::{ChannelKey, Deed, File, Hello, Name, Request, Role, Welcome, take};
 use crate::faults::Site;
+use crate::log::Note;
 use crate::memory::process::ProcessMemory;
 use crate::memory::{EventQueue, Memory};
 use crate::refusal::{Result, refusal};
@@ -84,6 +85,7 @@ impl Server {
         let (channel, mut area) = (Channel { key, site: Site { host, device }, owner }, 0);
         if matches!(role, Role::Cm | Role::Verbs) {
             area = self.replies.admit(channel, self.world.shared.is_strict)?;
+            self.world.note(Note::Opened(owner.pid));
         }
         let purpose = match role {
             Role::Cm => {

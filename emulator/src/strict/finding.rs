@@ -57,6 +57,8 @@ pub struct Finding {
     pub kind: Kind,
     /// What has happened, where in the program, and the remedy.
     pub text: String,
+    /// Where in the program it was made, if that is known. The text says this too.
+    pub place: Option<String>,
     /// The process that has made it.
     pub pid: i32,
     /// That process's name.

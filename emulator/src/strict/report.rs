@@ -22,15 +22,13 @@ impl Report {
         if self.given.len() >= MAX_FINDINGS || !self.given.insert((kind, caller.place())) {
             return;
         }
-        let place = self
-            .callers
-            .describe(caller)
-            .map(|place| format!(" {deed} in {place}."))
-            .unwrap_or_default();
-        let text = format!("{what}{place} {}", kind.remedy());
+        let place = self.callers.describe(caller);
+        let made = place.as_ref().map(|place| format!(" {deed} in {place}.")).unwrap_or_default();
+        let text = format!("{what}{made} {}", kind.remedy());
         self.findings.push(Finding {
             kind,
             text,
+            place,
             pid: caller.pid,
             process: caller.process.to_string(),
         });

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::{fs, io};
 
-use rustix::process::{
-    Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid,
-};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper};
+
+use super::tracer::{Change, Tracer};
 
 /// While this lives, every orphan among our descendants becomes our child.
 pub(super) struct Descendants {
@@ -26,6 +26,12 @@ fn children() -> BTreeSet<i32> {
     all.filter(|&pid| parent_of(pid) == Some(getpid().as_raw_pid())).collect()
 }
 
+/// Whether any thread of this process has yet to end.
+pub(super) fn is_running(pid: i32) -> bool {
+    let mut threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads.any(|thread| fs::read(thread.path().join("cmdline")).is_ok_and(|it| !it.is_empty()))
+}
+
 impl Descendants {
     pub(super) fn adopt() -> io::Result<Self> {
         set_child_subreaper(Some(getpid()))?;
@@ -33,18 +39,24 @@ impl Descendants {
     }
 
     /// A child's ID stays its own until we have waited for it, so no stranger can be hit.
-    pub(super) fn end(&self) {
+    pub(super) fn end(&self, tracer: &mut Tracer) {
+        let kill = |pid: &i32| {
+            Pid::from_raw(*pid).is_some_and(|pid| kill_process(pid, Signal::KILL).is_ok())
+        };
         loop {
-            let ours = children()
-                .into_iter()
-                .filter(|pid| !self.inherited.contains(pid))
-                .filter_map(Pid::from_raw);
-            let killed: Vec<_> =
-                ours.filter(|&pid| kill_process(pid, Signal::KILL).is_ok()).collect();
+            let mut killed: BTreeSet<_> =
+                children().difference(&self.inherited).copied().filter(kill).collect();
             if killed.is_empty() {
                 return;
             }
-            killed.into_iter().for_each(|pid| _ = waitpid(Some(pid), WaitOptions::empty()));
+            // A traced thread stops once more before it ends, so the tracer does the waiting.
+            while !killed.is_empty() {
+                match tracer.next(WaitOptions::empty()) {
+                    Some(Change::Ended(pid, _)) => _ = killed.remove(&pid),
+                    Some(Change::Stopped) => {}
+                    None => return,
+                }
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Which faults a sweep tries.
+//! Which faults a sweep tries, and which of them the transport hides.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,23 +7,60 @@ use rdma_cep::mad::{Kind, RejectReason};
 
 use crate::faults::{Action, Rule, Subject, When};
 
-const ACTIONS: [Action; 9] = [
+const ACTIONS: [Action; 11] = [
     Action::Fail,
     Action::Reject(RejectReason::CONSUMER),
     Action::Reject(RejectReason::INVALID_SERVICE_ID),
     Action::Disconnect,
     Action::RemoveDevice,
     Action::ChangeAddress,
+    Action::PortDown(None),
+    // At the usual scale, the CM outlasts this, and a QP with the usual retries does not.
+    Action::PortDown(Some(Duration::from_millis(100))),
     Action::Drop,
     Action::Duplicate,
     // At the usual scale, this is longer than a CM's first timeout.
     Action::Delay(Duration::from_millis(100)),
 ];
 
+/// How often a run has reached each step that a fault could act on.
+#[derive(Debug, Clone)]
+pub struct Steps(pub(super) BTreeMap<Subject, u64>);
+
+impl Steps {
+    /// Whether the run has made a call that an adapter can refuse.
+    pub fn has_calls(&self) -> bool {
+        self.0.keys().any(|subject| matches!(subject, Subject::Call(_)))
+    }
+
+    /// Whether the run has sent anything, or has looked for a peer.
+    pub fn has_packets(&self) -> bool {
+        self.0.keys().any(|subject| !matches!(subject, Subject::Listening | Subject::Call(_)))
+    }
+
+    /// At most `budget` faults to try, and how many there could be.
+    pub fn plan(&self, budget: usize) -> (Vec<Rule>, u64) {
+        plan(&self.0, budget)
+    }
+}
+
+/// Whether a reliable transport makes up for this fault by itself, if it is allowed to retry.
+///
+/// A lost REJ is not made up for, and neither is any message of SIDR: the server is asked twice.
+pub(super) fn can_be_hidden(rule: Rule) -> bool {
+    let is_repeated = match rule.subject {
+        Subject::Message(kind) => ![Kind::Rej, Kind::SidrReq, Kind::SidrRep].contains(&kind),
+        subject => matches!(subject, Subject::Data | Subject::Rnr),
+    };
+    let is_passing =
+        matches!(rule.action, Action::Drop | Action::Duplicate | Action::Delay(_) | Action::Fail);
+    is_repeated && is_passing && rule.when != When::Always
+}
+
 /// Each fault at each step that a clean run has reached, by its `counts`, and how many those are.
 /// Where that is more than `budget`, every fault keeps as many steps as any other, spread over the run.
 /// If even one step of each is too much, the faults are thinned out evenly.
-pub(super) fn plan(counts: &BTreeMap<Subject, u64>, budget: usize) -> (Vec<Rule>, u64) {
+fn plan(counts: &BTreeMap<Subject, u64>, budget: usize) -> (Vec<Rule>, u64) {
     let mut faults = Vec::new();
     // QPs that were connected by other means have no ID to disconnect, or to tell of an address.
     let has_ids =
@@ -93,6 +130,17 @@ mod tests {
         let (rules, _) =
             plan(&[(Subject::Data, 1), (Subject::Message(Kind::SidrReq), 1)].into(), 99);
         assert!(rules.iter().any(|rule| rule.to_string() == "change-address:data@1"));
+    }
+
+    #[test]
+    fn the_transport_hides_one_loss_but_not_the_loss_of_all() {
+        let is_hidden = |rule: &str| can_be_hidden(rule.parse().unwrap());
+        for rule in ["drop:data@3", "duplicate:rep@1", "delay=1ms:rtu@1", "fail:rnr@2"] {
+            assert!(is_hidden(rule), "{rule}");
+        }
+        for rule in ["drop:data", "drop:rej@1", "fail:access@1", "port-down=1ms:data@1"] {
+            assert!(!is_hidden(rule), "{rule}");
+        }
     }
 
     #[test]

@@ -6,6 +6,7 @@ use super::World;
 use crate::abi::protocol::{ChannelKey, Deed, Origin, Queue};
 use crate::allowance::Owner;
 use crate::faults::{Call, Site, Subject};
+use crate::log::Note;
 use crate::net::Sending;
 use crate::node::Shared;
 use crate::refusal::{Refusal, Result};
@@ -101,6 +102,7 @@ impl World {
 
     /// Destroys all that a channel has.
     pub(crate) fn close(&mut self, channel: Channel) {
+        self.note(Note::Closed);
         if let Some(strict) = &mut self.strict {
             strict.note_leaving(self.shared.clock.now(), channel.owner.pid);
         }

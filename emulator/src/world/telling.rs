@@ -5,7 +5,7 @@ use std::io;
 
 use super::World;
 use crate::allowance::Owner;
-use crate::log::LogEntry;
+use crate::log::{LogEntry, Note};
 use crate::refusal::Refusal;
 use crate::verbs::Happening;
 
@@ -44,6 +44,13 @@ impl World {
         }
     }
 
+    /// Logs something for a sweep, if this is one.
+    pub(crate) fn note(&mut self, note: Note) {
+        if self.shared.faults.are_swept() {
+            self.shared.log.push(LogEntry::Note(note));
+        }
+    }
+
     fn add_explanation(&mut self, words: impl FnOnce() -> String) {
         if let Some(words) = self.told.explains.then(words) {
             match self.told.count(&words) {
@@ -69,7 +76,10 @@ impl World {
     pub(super) fn take_happenings(&mut self) {
         for happening in self.verbs.take_happenings() {
             match &happening {
-                Happening::Failed { qpn, status, cause } => self.add_explanation(|| format!("QP {qpn}: {status:?}: {cause}")),
+                Happening::Failed { qpn, status, cause } => {
+                    self.note(Note::WorkFailed);
+                    self.add_explanation(|| format!("QP {qpn}: {status:?}: {cause}"));
+                }
                 Happening::CqOverrun { qpn, capacity, .. } => {
                     self.add_explanation(|| format!("QP {qpn} fails, since a completion does not fit its CQ of {capacity} entries"));
                 }

@@ -184,6 +184,17 @@ pub(crate) struct SweepArgs {
     /// Multiply the protocol's times
     #[arg(long, value_name = "F", default_value_t = 0.01, value_parser = parse_scale)]
     pub(crate) time_scale: f64,
+    #[command(flatten)]
+    pub(crate) cluster: ClusterArgs,
+    /// Leave out the processes of this name, such as a client that aborts on any error; give it any number of times
+    #[arg(long, value_name = "NAME")]
+    pub(crate) ignore: Vec<String>,
+    /// Make each run strict, and report each mistake as a finding of its own
+    #[arg(long)]
+    pub(crate) strict: bool,
+    /// Let one kind of mistake pass, such as leak; give it any number of times
+    #[arg(long, value_name = "FINDING", requires = "strict")]
+    pub(crate) allow: Vec<Kind>,
     /// Print one JSON object for each faulted run
     #[arg(long)]
     pub(crate) json: bool,
