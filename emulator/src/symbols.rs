@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use addr2line::Loader;
 use elf::ElfStream;
-use elf::abi::PT_LOAD;
+use elf::abi::{PT_LOAD, STT_FUNC};
 use elf::endian::AnyEndian;
 
 /// A place in an executable or a library, which stays meaningful after its process has ended.
@@ -61,6 +61,18 @@ pub(crate) fn linked_address(frame: &Frame) -> Option<u64> {
     Some(segment.p_vaddr.wrapping_add(frame.offset - segment.p_offset))
 }
 
+/// The symbol that covers a linked address. In a stripped file, the nearest one is often another function's.
+fn symbol_at(path: &Path, address: u64) -> Option<String> {
+    let mut file = ElfStream::<AnyEndian, _>::open_stream(fs::File::open(path).ok()?).ok()?;
+    let is_stripped = file.symbol_table().ok()?.is_none();
+    let (symbols, names) =
+        if is_stripped { file.dynamic_symbol_table() } else { file.symbol_table() }.ok()??;
+    let symbol = symbols
+        .iter()
+        .find(|it| it.st_symtype() == STT_FUNC && address.wrapping_sub(it.st_value) < it.st_size)?;
+    names.get(symbol.st_name as usize).ok().map(String::from)
+}
+
 impl Symbols {
     /// Words for a frame, with one more entry for each function that was inlined there, innermost first.
     pub fn describe(&mut self, frame: &Frame) -> Vec<String> {
@@ -86,8 +98,8 @@ impl Symbols {
             }
         }
         if words.is_empty() {
-            let name =
-                loader.find_symbol(address).map(|name| addr2line::demangle_auto(name.into(), None));
+            let name = symbol_at(&frame.file, address)
+                .map(|name| addr2line::demangle_auto(name.into(), None));
             words.push(
                 name.map_or(format!("{file}+{address:#x}"), |name| format!("{name} in {file}")),
             );
