@@ -9,6 +9,7 @@ use addr2line::Loader;
 use elf::ElfStream;
 use elf::abi::{PT_LOAD, STT_FUNC};
 use elf::endian::AnyEndian;
+use elf::segment::ProgramHeader;
 
 /// A place in an executable or a library, which stays meaningful after its process has ended.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -52,13 +53,16 @@ impl CodeMap {
 pub struct Symbols(HashMap<PathBuf, Option<Loader>>);
 
 /// The address that the linker has given to a place in its file.
-pub(crate) fn linked_address(frame: &Frame) -> Option<u64> {
+fn linked_address(frame: &Frame) -> Option<u64> {
     let file = ElfStream::<AnyEndian, _>::open_stream(fs::File::open(&frame.file).ok()?).ok()?;
-    let mut loaded = file.segments().iter().filter(|segment| segment.p_type == PT_LOAD);
-    let segment = loaded.find(|it| {
-        (it.p_offset..it.p_offset.saturating_add(it.p_filesz)).contains(&frame.offset)
-    })?;
-    Some(segment.p_vaddr.wrapping_add(frame.offset - segment.p_offset))
+    linked_address_in(file.segments(), frame.offset)
+}
+
+/// The same, for an offset in a file that has these segments.
+pub(crate) fn linked_address_in(segments: &[ProgramHeader], offset: u64) -> Option<u64> {
+    let mut loaded = segments.iter().filter(|segment| segment.p_type == PT_LOAD);
+    let segment = loaded.find(|it| offset.wrapping_sub(it.p_offset) < it.p_filesz)?;
+    Some(segment.p_vaddr.wrapping_add(offset.wrapping_sub(segment.p_offset)))
 }
 
 /// The symbol that covers a linked address. In a stripped file, the nearest one is often another function's.

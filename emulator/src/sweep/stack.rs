@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::io::{Cursor, Read, Seek};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -15,12 +16,14 @@ use addr2line::gimli::{
 };
 use elf::ElfStream;
 use elf::endian::AnyEndian;
+use elf::segment::ProgramHeader;
 
-use crate::symbols::{CodeMap, Frame, linked_address};
+use crate::symbols::{CodeMap, Frame, linked_address_in};
 
 /// The most frames of one walk, and the most operations of one expression in a table.
 const MAX_FRAMES: usize = 128;
 const MAX_OPERATIONS: u32 = 1000;
+const MAX_VDSO_LEN: usize = 1 << 16;
 
 const IS_X86: bool = cfg!(target_arch = "x86_64");
 const IS_ARM: bool = cfg!(target_arch = "aarch64");
@@ -74,13 +77,16 @@ pub(super) fn walk(thread: i32, innermost: Registers) -> Vec<Call> {
     let mut next = Some(innermost);
     while let Some(registers) = next.filter(|_| calls.len() < MAX_FRAMES) {
         // A return address is that of the instruction after the call.
-        let frame =
-            code.locate(registers.instruction.wrapping_sub((!registers.is_interrupted).into()));
+        let address = registers.instruction.wrapping_sub((!registers.is_interrupted).into());
+        let frame = code.locate(address);
         next = match &frame {
-            Some(frame) => (tables.entry(frame.file.clone()))
-                .or_insert_with(|| Tables::read(&frame.file))
-                .as_ref()
-                .and_then(|tables| tables.caller(linked_address(frame)?, &registers, &memory)),
+            Some(frame) => {
+                let start = address.wrapping_sub(frame.offset);
+                (tables.entry(frame.file.clone()))
+                    .or_insert_with(|| Tables::of(&frame.file, start, &memory))
+                    .as_ref()
+                    .and_then(|tables| tables.caller(frame.offset, &registers, &memory))
+            }
             None => caller_of_nothing(&registers, &memory),
         };
         let interrupted_at = registers.is_interrupted.then(|| registers.stack_pointer());
@@ -114,11 +120,23 @@ struct Tables {
     entries: Vec<u8>,
     index: Vec<u8>,
     bases: BaseAddresses,
+    segments: Vec<ProgramHeader>,
 }
 
 impl Tables {
-    fn read(path: &Path) -> Option<Self> {
-        let mut file = ElfStream::<AnyEndian, _>::open_stream(File::open(path).ok()?).ok()?;
+    /// `start` is where the file would begin in `memory`.
+    fn of(path: &Path, start: u64, memory: &Memory) -> Option<Self> {
+        if path != Path::new("[vdso]") {
+            return Self::read(File::open(path).ok()?);
+        }
+        // The kernel's own library, which has `clock_gettime`, is in no file.
+        let mut image = vec![0; MAX_VDSO_LEN];
+        memory.0.as_ref()?.read_at(&mut image, start).ok()?;
+        Self::read(Cursor::new(image))
+    }
+
+    fn read(image: impl Read + Seek) -> Option<Self> {
+        let mut file = ElfStream::<AnyEndian, _>::open_stream(image).ok()?;
         let mut section = |name| {
             let header = *file.section_header_by_name(name).ok()??;
             Some((header.sh_addr, file.section_data(&header).ok()?.0.to_vec()))
@@ -126,11 +144,12 @@ impl Tables {
         let (entries_at, entries) = section(".eh_frame")?;
         let (index_at, index) = section(".eh_frame_hdr")?;
         let bases = BaseAddresses::default().set_eh_frame(entries_at).set_eh_frame_hdr(index_at);
-        Some(Self { entries, index, bases })
+        Some(Self { entries, index, bases, segments: file.segments().clone() })
     }
 
-    /// The registers of the frame around `callee`, whose instruction the linker has put at `address`.
-    fn caller(&self, address: u64, callee: &Registers, memory: &Memory) -> Option<Registers> {
+    /// The registers of the frame around `callee`, whose instruction is at `offset` in the file.
+    fn caller(&self, offset: u64, callee: &Registers, memory: &Memory) -> Option<Registers> {
+        let address = linked_address_in(&self.segments, offset)?;
         let entries = EhFrame::new(&self.entries, NativeEndian);
         let index = EhFrameHdr::new(&self.index, NativeEndian).parse(&self.bases, 8).ok()?;
         let entry = (index.table()?)

@@ -11,7 +11,7 @@ use anyhow::{bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use rdma_cep::transport::OutputFile;
 use rdma_cep_diagnose::output::text::count;
-use rdma_cep_emulator::sweep::{Ending, Ignored, Options, Run, Steps, Sweep};
+use rdma_cep_emulator::sweep::{Ignored, Options, Run, Steps, Sweep};
 
 use self::findings::Trial;
 use crate::cli::SweepArgs;
@@ -87,7 +87,7 @@ fn warn_once(run: &Run, warned: &mut BTreeSet<String>) {
 
 /// A fault proves nothing about a command that goes wrong without it.
 fn check_clean_run(run: &Run, steps: &Steps, timeout: Duration) -> anyhow::Result<()> {
-    let Run { ending, status, suspects, findings, output, .. } = run;
+    let Run { status, suspects, findings, output, .. } = run;
     // A shell or a parent process may have hidden a crash from the output.
     if let Some((crash, process)) = run.first_crash().zip(suspects.first()) {
         bail!(
@@ -102,7 +102,7 @@ fn check_clean_run(run: &Run, steps: &Steps, timeout: Duration) -> anyhow::Resul
             "the command makes a mistake with no fault: mend that first, or let it pass with --allow{lines}"
         );
     }
-    match status.filter(|_| *ending != Ending::Hung) {
+    match status {
         None => bail!(
             "the command does not end in {timeout:?} with no fault: make it end, or raise --timeout\n{output}"
         ),
