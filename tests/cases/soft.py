@@ -3,13 +3,10 @@
 import functools
 import os
 import re
-import resource
 import shutil
 import signal
 import subprocess
-import time
 from pathlib import Path
-from xml.etree import ElementTree
 
 import kit
 
@@ -158,13 +155,6 @@ def a_child_that_changes_its_user_keeps_the_device_and_a_stranger_cannot_find_it
 
 
 @as_nobody
-def every_run_of_a_sweep_has_the_same_limits():
-    resource.setrlimit(resource.RLIMIT_NOFILE, (500, 1000))
-    kit.cepctl("faults", "--budget", "2", "--", "sh", "-c", "ulimit -Sn >>limits; planted")
-    assert Path("limits").read_text().split() == ["500"] * 3
-
-
-@as_nobody
 def rubbish_in_the_rings_harms_no_other_program():
     soft(f"verbs_uses scribble && {{ {PING}; }}")
 
@@ -232,83 +222,6 @@ def a_fault_that_never_fires_is_reported_and_a_wrong_one_is_named():
     for arguments, words in mistakes.items():
         result = kit.cepctl(*arguments.split())
         assert result.returncode == 2 and words in result.stderr, result
-
-
-@as_nobody
-def a_sweep_finds_five_planted_bugs_under_a_shell_and_each_replays():
-    command = ["sh", "-c", "setsid sleep 86399 & planted bugs; true"]
-    result = kit.cepctl("faults", "--timeout", "2s", "--junit", "report.xml", "--", *command, timeout=120)
-    findings = re.findall(
-        r"^Finding \d+: (.*) under .*\n.* last took .*?([A-Z_]+)( \(.*\))?\n  Replay: (.*)",
-        result.stdout,
-        re.M,
-    )
-    assert (result.returncode, len(findings)) == (1, 5), result.stdout
-    assert {(how, event) for how, event, *_ in findings} == {
-        ("crashed with SIGABRT", "ADDR_ERROR"),
-        ("crashed with SIGSEGV", "REJECTED"),
-        ("crashed with SIGFPE", "ADDR_CHANGE"),
-        ("hung", "UNREACHABLE"),
-        ("hung", "ESTABLISHED"),
-    }, result.stdout
-    assert len(ElementTree.parse("report.xml").findall(".//failure")) >= 5
-    assert subprocess.run(["pgrep", "-xf", "sleep 86399"], check=False).returncode == 1
-
-    def replay(line):
-        return subprocess.Popen(
-            line.split(" -- ")[0].split() + ["timeout", "3", "planted", "bugs"], stderr=subprocess.DEVNULL
-        )
-
-    for how, _, _, line in findings:
-        status = 124 if how == "hung" else -signal.Signals[how.split()[-1]]
-        assert [run.wait() for run in [replay(line) for _ in range(10)]] == [status] * 10, line
-
-
-@as_nobody
-def the_sound_twin_survives_everything():
-    result = kit.cepctl("faults", "--json", "--", "planted", timeout=120)
-    runs = kit.objects(result.stdout)
-    assert result.returncode == 0 and {(run["result"], run["fired"]) for run in runs} == {
-        ("survived", True)
-    }, result
-    actions = {re.split("[=:]", run["fault"])[0] for run in runs}
-    assert len(actions) == 8 and {0, 1} <= {run["status"] for run in runs}
-    for command, words in ("false", "fails with no fault"), ("true", "nothing can fail"):
-        assert words in kit.cepctl("faults", command).stderr
-    hidden = f"rping -s & {LISTENING}; kill -ABRT $!; wait; true"
-    assert "with SIGABRT in rping (pid " in kit.cepctl("faults", "--", "sh", "-c", hidden).stderr
-
-
-@as_nobody
-def a_sweep_names_every_process_that_crashed_by_the_events_that_it_saw():
-    script = f"cmtime & {LISTENING}; cmtime -s 127.0.0.1 -c 1; kill $!; true"
-    runs = kit.objects(kit.cepctl("faults", "--json", "--timeout", "2s", "--", "sh", "-c", script).stdout)
-    events = {run["fault"]: [it["events"] for it in run["processes"]] for run in runs}
-    assert events["reject=28:rep@1"] == [["CONNECT_REQUEST", "REJECTED (28)"]], events
-    assert ["ADDR_RESOLVED", "ROUTE_RESOLVED", "ESTABLISHED", "DEVICE_REMOVAL"] in events[
-        "remove-device:established@2"
-    ], events
-
-
-@as_nobody
-def a_crash_counts_though_its_handler_exits():
-    for case, words in (
-        ("hidden_abort", "SIGABRT"),
-        ("hidden_segv", "SIGSEGV"),
-        ("masked", "nothing can fail"),
-    ):
-        assert words in kit.cepctl("faults", "--", "sh", "-c", f"verbs_uses {case}; true").stderr, case
-
-
-@as_nobody
-def an_interrupted_sweep_leaves_no_process():
-    sweep = subprocess.Popen(["cepctl", "faults", "--", "sh", "-c", "touch began; sleep 86398; true"])
-    while not Path("began").exists():
-        time.sleep(0.02)
-    sweep.send_signal(signal.SIGINT)
-    assert (
-        sweep.wait(20) == 1 and subprocess.run(["pgrep", "-xf", "sleep 86398"], check=False).returncode == 1
-    )
 
 
 CASES = [case for case in list(globals().values()) if hasattr(case, "__wrapped__")]

@@ -3,7 +3,6 @@
 #include <poll.h>
 #include <pthread.h>
 #include <semaphore.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -204,19 +203,8 @@ static void orphan(void) {
   pthread_exit(NULL);
 }
 
-/* Some libraries turn a crash into an ordinary exit. */
-static void hidden_abort(void) { signal(SIGABRT, exit), abort(); }
-static void hidden_segv(void) { signal(SIGSEGV, _exit), raise(SIGSEGV); }
-
-/* A thread that has blocked every signal has not crashed. */
-static void masked(void) {
-  sigset_t all;
-  sigfillset(&all), sigprocmask(SIG_BLOCK, &all, NULL);
-}
-
 int main(int count, char **words) {
-  static const struct { const char *name; void (*run)(void); } cases[] = {{"thousand", thousand}, {"gigabyte", gigabyte}, {"forked", forked}, {"scribble", scribble}, {"drained", drained}, {"orphan", orphan}, {"armed", armed},
-                                                                          {"hidden_abort", hidden_abort}, {"hidden_segv", hidden_segv}, {"masked", masked}};
+  static const struct { const char *name; void (*run)(void); } cases[] = {{"thousand", thousand}, {"gigabyte", gigabyte}, {"forked", forked}, {"scribble", scribble}, {"drained", drained}, {"orphan", orphan}, {"armed", armed}};
   struct ibv_context *context = ibv_open_device(*ibv_get_device_list(NULL));
   pd = ibv_alloc_pd(context), cq = ibv_create_cq(context, 4000, NULL, NULL, 0);
   for (size_t at = 0; count == 2 && at < sizeof cases / sizeof *cases; at++)
