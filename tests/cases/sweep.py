@@ -167,6 +167,18 @@ def an_ignored_process_is_left_out_and_the_others_are_not():
 
 
 @case("swept")
+def a_hang_of_ignored_processes_alone_is_none():
+    shutil.copy("swept", "client")
+    options = "--ignore", "client", "--budget", "1", "--timeout", "2s"
+    (alone,) = sweep("client hangs", *options).values()
+    assert (alone["result"], alone["status"]) == ("survived", None), alone
+    (both,) = sweep("swept hangs & client hangs; wait", *options).values()
+    assert both["result"] == "hung" and {it["process"] for it in both["processes"]} == {"swept", "client"}, (
+        both
+    )
+
+
+@case("swept")
 def where_ptrace_is_taken_or_forbidden_the_sweep_says_so():
     assert "may need ptrace for itself: leave that out with --ignore" in faults("swept debugger").stderr
     assert results(sweep("swept debugger", "--ignore", "swept", "--budget", "2")) == {"survived"}

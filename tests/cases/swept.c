@@ -120,6 +120,8 @@ static void child_and_parent(void) {
   wait(NULL), abort();
 }
 
+static void hangs(void) { exit_unless_a_send_fails(), pause(); }
+
 static void blocks_abort(void) {
   sigset_t set;
   sigemptyset(&set), sigaddset(&set, SIGABRT), sigprocmask(SIG_BLOCK, &set, NULL);
@@ -221,7 +223,7 @@ int main(int count, char **words) {
       CASE(null_pointer), CASE(null_function), CASE(aborts), CASE(stack_overflow), CASE(another_user), CASE(use_after_free),
       CASE(failed_call), CASE(reporter), CASE(early_thread), CASE(child_and_parent), CASE(blocks_abort), CASE(runtime),
       CASE(signals), CASE(debugger), CASE(sound), CASE(shared_buffer), CASE(no_retry), CASE(unreliable), CASE(late_receive),
-      CASE(fallback), CASE(null_clock), CASE(listens),
+      CASE(fallback), CASE(null_clock), CASE(hangs), CASE(listens),
   };
   if (count > 2 && !strcmp(words[1], "sandbox")) sandbox(words + 2);
   for (size_t at = 0; count == 2 && at < sizeof cases / sizeof *cases; at++)

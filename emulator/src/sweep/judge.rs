@@ -49,12 +49,13 @@ impl Evidence {
         if crashed.is_empty() {
             crashed.extend(self.own_crash(ignored));
         }
-        let (excused, left): (Vec<_>, Vec<_>) = (self.processes.values().cloned())
-            .filter(|process| self.left.contains(&process.pid))
-            .partition(|process| ignored.has(&process.name));
+        let left: Vec<_> =
+            self.left.iter().filter_map(|pid| self.processes.get(pid)).cloned().collect();
+        // An ignored process is listed in a hang, since it may be the one that the others wait for.
+        let is_excused = !left.is_empty() && left.iter().all(|it| ignored.has(&it.name));
         match self.status {
             _ if !crashed.is_empty() => (Ending::Crashed, crashed),
-            None if excused.is_empty() || !left.is_empty() => (Ending::Hung, left),
+            None if !is_excused => (Ending::Hung, left),
             Some(status) if !status.success() && self.has_hidden_fault => {
                 (Ending::Failed, Vec::new())
             }
