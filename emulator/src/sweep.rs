@@ -205,13 +205,14 @@ fn untraced((name, error): (String, io::Error)) -> String {
 }
 
 /// A name that is misspelt would silently leave nothing out.
-fn needless_names(ignored: &Ignored, evidence: &Evidence) -> impl Iterator<Item = String> {
+fn needless_names(ignored: &Ignored, evidence: &Evidence) -> Vec<String> {
     let names: BTreeSet<_> = evidence.processes.values().map(|it| it.name.clone()).collect();
-    ignored.0.iter().filter_map(move |name| {
-        (!names.contains(&name_of(name))).then(|| {
+    let needless = ignored.0.iter().filter(|name| !names.contains(&name_of(name)));
+    needless
+        .map(|name| {
             format!("--ignore {name} names none of the clean run's processes, which are {names:?}")
         })
-    })
+        .collect()
 }
 
 fn end_of(output: &File) -> io::Result<String> {

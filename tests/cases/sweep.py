@@ -172,10 +172,9 @@ def a_hang_of_ignored_processes_alone_is_none():
     options = "--ignore", "client", "--budget", "1", "--timeout", "2s"
     (alone,) = sweep("client hangs", *options).values()
     assert (alone["result"], alone["status"]) == ("survived", None), alone
-    (both,) = sweep("swept hangs & client hangs; wait", *options).values()
-    assert both["result"] == "hung" and {it["process"] for it in both["processes"]} == {"swept", "client"}, (
-        both
-    )
+    (both,) = sweep("swept awaits_client", *options).values()
+    names = {it["process"] for it in both["processes"]}
+    assert (both["result"], names) == ("hung", {"swept", "client"}), both
 
 
 @case("swept")

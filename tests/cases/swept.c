@@ -121,6 +121,7 @@ static void child_and_parent(void) {
 }
 
 static void hangs(void) { exit_unless_a_send_fails(), pause(); }
+static void awaits_client(void) { set_up(), exit(system("client hangs") != 0); }
 
 static void blocks_abort(void) {
   sigset_t set;
@@ -223,7 +224,7 @@ int main(int count, char **words) {
       CASE(null_pointer), CASE(null_function), CASE(aborts), CASE(stack_overflow), CASE(another_user), CASE(use_after_free),
       CASE(failed_call), CASE(reporter), CASE(early_thread), CASE(child_and_parent), CASE(blocks_abort), CASE(runtime),
       CASE(signals), CASE(debugger), CASE(sound), CASE(shared_buffer), CASE(no_retry), CASE(unreliable), CASE(late_receive),
-      CASE(fallback), CASE(null_clock), CASE(hangs), CASE(listens),
+      CASE(fallback), CASE(null_clock), CASE(hangs), CASE(awaits_client), CASE(listens),
   };
   if (count > 2 && !strcmp(words[1], "sandbox")) sandbox(words + 2);
   for (size_t at = 0; count == 2 && at < sizeof cases / sizeof *cases; at++)
