@@ -81,10 +81,6 @@ struct UnixAddress(u16, [u8; 108]);
 #[repr(C)]
 struct PollFd(c_int, i16, i16);
 
-/// `sigset_t`.
-#[repr(C)]
-struct SignalSet([u64; 16]);
-
 /// `iovec`.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -133,7 +129,6 @@ unsafe extern "C" {
     #[link_name = "getpagesize"]
     safe fn page_size_of_c() -> c_int;
     safe fn pthread_atfork(before: usize, in_parent: usize, in_child: extern "C" fn()) -> c_int;
-    safe fn pthread_sigmask(how: c_int, new: Option<&SignalSet>, old: &mut SignalSet) -> c_int;
     safe fn geteuid() -> u32;
     safe fn kill(pid: u32, signal: c_int) -> c_int;
     safe fn socketpair(domain: c_int, kind: c_int, protocol: c_int, fds: &mut [c_int; 2]) -> c_int;
