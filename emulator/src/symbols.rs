@@ -7,8 +7,9 @@ use std::rc::Rc;
 
 use addr2line::Loader;
 use elf::ElfStream;
-use elf::abi::PT_LOAD;
+use elf::abi::{PT_LOAD, STT_FUNC};
 use elf::endian::AnyEndian;
+use elf::segment::ProgramHeader;
 
 /// A place in an executable or a library, which stays meaningful after its process has ended.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -54,11 +55,26 @@ pub struct Symbols(HashMap<PathBuf, Option<Loader>>);
 /// The address that the linker has given to a place in its file.
 fn linked_address(frame: &Frame) -> Option<u64> {
     let file = ElfStream::<AnyEndian, _>::open_stream(fs::File::open(&frame.file).ok()?).ok()?;
-    let mut loaded = file.segments().iter().filter(|segment| segment.p_type == PT_LOAD);
-    let segment = loaded.find(|it| {
-        (it.p_offset..it.p_offset.saturating_add(it.p_filesz)).contains(&frame.offset)
-    })?;
-    Some(segment.p_vaddr.wrapping_add(frame.offset - segment.p_offset))
+    linked_address_in(file.segments(), frame.offset)
+}
+
+/// The same, for an offset in a file that has these segments.
+pub(crate) fn linked_address_in(segments: &[ProgramHeader], offset: u64) -> Option<u64> {
+    let mut loaded = segments.iter().filter(|segment| segment.p_type == PT_LOAD);
+    let segment = loaded.find(|it| offset.wrapping_sub(it.p_offset) < it.p_filesz)?;
+    Some(segment.p_vaddr.wrapping_add(offset.wrapping_sub(segment.p_offset)))
+}
+
+/// The symbol that covers a linked address. In a stripped file, the nearest one is often another function's.
+fn symbol_at(path: &Path, address: u64) -> Option<String> {
+    let mut file = ElfStream::<AnyEndian, _>::open_stream(fs::File::open(path).ok()?).ok()?;
+    let is_stripped = file.symbol_table().ok()?.is_none();
+    let (symbols, names) =
+        if is_stripped { file.dynamic_symbol_table() } else { file.symbol_table() }.ok()??;
+    let symbol = symbols
+        .iter()
+        .find(|it| it.st_symtype() == STT_FUNC && address.wrapping_sub(it.st_value) < it.st_size)?;
+    names.get(symbol.st_name as usize).ok().map(String::from)
 }
 
 impl Symbols {
@@ -86,8 +102,8 @@ impl Symbols {
             }
         }
         if words.is_empty() {
-            let name =
-                loader.find_symbol(address).map(|name| addr2line::demangle_auto(name.into(), None));
+            let name = symbol_at(&frame.file, address)
+                .map(|name| addr2line::demangle_auto(name.into(), None));
             words.push(
                 name.map_or(format!("{file}+{address:#x}"), |name| format!("{name} in {file}")),
             );
