@@ -99,8 +99,8 @@ unsafe fn next_entry(
     read: impl Fn(Stream) -> *mut c_char,
 ) -> *mut c_char {
     let Some([_, ours]) = joined(stream) else { return read(stream) };
-    // SAFETY: the caller promises it.
     let is_of_rdma = |entry: &*mut c_char| {
+    // SAFETY: the caller promises it.
         unsafe { CStr::from_ptr(entry.add(name_offset)) }.to_bytes().starts_with(b"infiniband")
     };
     let entries =

@@ -79,8 +79,8 @@ pub(crate) fn bring_in(start: u64, len: u64, usage: Use) -> Result<(), Errno> {
     let end = start.checked_add(len).and_then(|end| usize::try_from(end).ok()).ok_or(EFAULT)?;
     let first = if len == 0 { end } else { start as usize & !(sys::page_size() - 1) };
     let advice = if usage == Use::Write { MADV_POPULATE_WRITE } else { MADV_POPULATE_READ };
-    // SAFETY: this advice changes no byte.
     let populate = |first, len| {
+    // SAFETY: this advice changes no byte.
         sys::keeping_errno(|| unsafe {
             sys::raw_call(call::MADVISE, [first, len, advice, 0, 0, 0])
         })
@@ -110,10 +110,10 @@ pub(crate) fn check(address: u64, len: usize, usage: Use) -> Result<(), Errno> {
 /// The program leaves the bytes alone for as long as they are used.
 pub(crate) unsafe fn bytes_at<'a>(address: u64, len: usize) -> Result<&'a [u8], Errno> {
     check(address, len, Use::Read)?;
-    // SAFETY: the bytes can be read, and the caller promises the rest.
     Ok(if len == 0 {
         &[]
     } else {
+    // SAFETY: the bytes can be read, and the caller promises the rest.
         unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address as usize), len) }
     })
 }

@@ -57,7 +57,7 @@ pub(crate) struct Station {
 }
 
 enum Delayed {
-    Mad(Hop, Datagram),
+    Mad(Hop, Box<Datagram>),
     Data(Envelope, Vec<u8>),
 }
 

@@ -161,9 +161,13 @@ impl Server {
                 Err(refusal!(INVAL, "that is a call of the other device"))
             }
             Request::Resignal => Ok(Vec::new()),
-            Request::Fetch(file) => return Some(self.send_file(key, file, attached.first())),
+            Request::Fetch(file) => {
+self.send_file(key, file, attached.first());
+return Some(());
+}
             Request::Tell(deed @ Deed::SetsOff { .. }) => {
-                return Some(self.world.tell(channel, deed));
+self.world.tell(channel, deed);
+return Some(());
             }
             Request::Tell(deed) => {
                 self.world.tell(channel, deed);

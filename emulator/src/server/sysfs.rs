@@ -23,8 +23,10 @@ pub(super) const PROVIDER_ABI: u32 = 2;
 /// The major and the minor number of [`STAND_IN`], as which the shim describes each device's node.
 pub(super) const NODE_NUMBERS: [u32; 2] = [1, 3];
 
+type CounterOf = fn(Kind) -> Counter;
+
 /// The folders of the CM's counters.
-const CM_COUNTERS: [(&str, fn(Kind) -> Counter); 4] = [
+const CM_COUNTERS: [(&str, CounterOf); 4] = [
     ("cm_tx_msgs", Counter::Tx),
     ("cm_tx_retries", Counter::Retry),
     ("cm_rx_msgs", Counter::Rx),

@@ -88,7 +88,7 @@ impl<H: Host> Cm<'_, H> {
             Address::Ib(address) if !peer.is_any() => self.search_by_gid(bound, address),
             Address::Ib(_) => Err(no_device()),
         };
-        if !peer.is_any() || matches!(found, Ok(Search::Found(_))) {
+        if !peer.is_any() || matches!(found, Ok(Search::Found(_) | Search::Waiting)) {
             return found;
         }
         // The peer is this host, by no interface of an adapter.
