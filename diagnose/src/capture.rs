@@ -16,12 +16,9 @@ use self::dissect::Dissector;
 pub(crate) use self::dissect::MAD_AT;
 use self::file::Records;
 pub(crate) use self::item::{Address, Carrier, Content, Data, Icrc, Link, Seen, Undelivered};
-pub use self::item::{CaptureError, Item};
+pub use self::item::{CaptureError, Item, Sink};
 use self::reader::Reader;
 pub use self::summary::Summary;
-
-/// Takes each frame that concerns RDMA.
-pub type Sink<'a> = dyn FnMut(Item<'_>) -> io::Result<()> + 'a;
 
 /// Streams a capture or a hex dump to `sink`. The content says which it is, never the name.
 /// RoCEv2 is looked for on `udp_port`.

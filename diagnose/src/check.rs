@@ -5,124 +5,38 @@
 //!
 //! | File | Job |
 //! |---|---|
+//! | `settings`, `case`, `verdict` | What a check takes and gives |
 //! | `cases`, `client_cases` | The cases for a listener, and for a client |
 //! | `probe`, `attempt` | The steps that cases are made of |
 //! | `mailbox` | What passes between a waiting case and the check's owner |
 
 mod attempt;
+mod case;
 mod cases;
 mod client_cases;
 mod mailbox;
 mod probe;
+mod settings;
+mod verdict;
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::fmt;
-use std::net::SocketAddr;
-use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use rdma_cep::mad::roce::{FrameError, Packet};
-use rdma_cep::mad::{IpCmHeader, Kind, MAD_LEN, Qpn, Route, TooLong};
+use rdma_cep::mad::{IpCmHeader, Kind, MAD_LEN, Route, TooLong};
 
+pub use self::attempt::random_qpn;
+pub use self::case::Case;
+use self::case::Task;
 use self::mailbox::Mailbox;
 pub use self::mailbox::{Transmit, Unreadable};
-use self::probe::{Halt, Probe};
-
-type Task<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
-
-/// A QPN for a connection that has no QP. A fixed one would be taken for stale after a crash.
-pub fn random_qpn() -> Qpn {
-    qpn_from(&mut fastrand::Rng::new())
-}
-
-fn qpn_from(random: &mut fastrand::Rng) -> Qpn {
-    Qpn::masked(random.u32(0x100..0x80_0000))
-}
-
-/// One test of another CM.
-#[derive(Debug)]
-pub struct Case {
-    /// What `--case` takes.
-    pub name: &'static str,
-    /// What is expected, in words.
-    pub rule: &'static str,
-    run: fn(&mut Probe) -> Task<'_, Result<(), Halt>>,
-}
-
-/// How a case went wrong.
-#[derive(Debug, Clone)]
-pub struct Failure {
-    /// What the case had sent.
-    pub sent: String,
-    /// What Linux would have done.
-    pub expected: String,
-    /// What came instead.
-    pub got: String,
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "sent {}; expected {}; got {}", self.sent, self.expected, self.got)
-    }
-}
-
-/// How a case ended.
-#[derive(Debug, Clone)]
-pub enum Verdict {
-    /// The peer did as Linux does.
-    Pass,
-    /// It did not.
-    Fail(Failure),
-    /// The case could prove nothing, for this reason.
-    Skip(&'static str),
-}
-
-impl Verdict {
-    /// `pass`, `fail` or `skip`.
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Pass => "pass",
-            Self::Fail(_) => "fail",
-            Self::Skip(_) => "skip",
-        }
-    }
-}
-
-/// What to check.
-#[derive(Debug, Clone)]
-pub struct Settings {
-    /// The listener's address, which is ours if there is no `route`.
-    pub address: SocketAddr,
-    /// The way to the listener under test. With none we listen, and so test a client.
-    pub route: Option<Route>,
-    /// The cases to run. With none, all are run.
-    pub cases: Vec<String>,
-    /// How long each answer may take.
-    pub timeout: Duration,
-    /// The peer's timers take this many times as long as the protocol says.
-    pub time_scale: f64,
-    /// The private data of our REQs or REPs.
-    pub pdata: Vec<u8>,
-    /// With the same seed and answers, the same packets are sent.
-    pub seed: u64,
-}
-
-/// Why [`Settings`] make no sense.
-#[derive(Debug, thiserror::Error)]
-pub enum SettingsError {
-    /// A name is no case's. The second field lists those that there are.
-    #[error("there is no case {0:?}: choose from {1}")]
-    UnknownCase(String, String),
-    /// The time scale is out of range.
-    #[error("the time scale must be from 0.000000001 to 1000000")]
-    TimeScale,
-    /// The private data does not fit.
-    #[error(transparent)]
-    TooLong(#[from] TooLong),
-}
+use self::probe::Probe;
+pub use self::settings::{Settings, SettingsError};
+pub use self::verdict::{Failure, Verdict};
 
 /// The cases for a listener or for a client, in the order in which they run.
 pub fn cases(of_client: bool) -> &'static [Case] {
@@ -181,7 +95,9 @@ impl Check {
             probe.forget_requests();
         }
         let task = async move {
-            let verdict = probe.run(case).await;
+            probe.begin_case();
+            let result = (case.run)(&mut probe).await;
+            let verdict = probe.end_case(result).await;
             (probe, verdict)
         };
         self.running = Some((case, Box::pin(task)));

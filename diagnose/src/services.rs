@@ -1,51 +1,16 @@
 //! The services that run over the CM: telling which one a connection is for, and reading its
 //! private data. The module `table` describes them.
 
+mod description;
 mod table;
 
 use std::net::IpAddr;
 
 use rdma_cep::mad::{Kind, Mad, Message, RejectReason};
 
+pub(crate) use self::description::Service;
+use self::description::{Field, Form};
 use self::table::SERVICES;
-
-struct Field {
-    name: &'static str,
-    offset: usize,
-    size: usize,
-    form: Form,
-}
-
-#[derive(Clone, Copy)]
-enum Form {
-    /// In the service's byte order.
-    Number,
-    /// A small number in the byte order of whoever sent it.
-    HostNumber,
-    /// One less than a count of KiB, and shown in bytes.
-    Kib,
-    /// Shown in hex, with its highest byte first. A 64-bit ID is one too, since many readers of JSON would round it.
-    Id,
-    Address,
-    /// A Lustre network ID, as in `192.0.2.3@o2ib1`.
-    Nid,
-}
-
-pub(crate) struct Service {
-    /// What scripts match on.
-    pub(crate) name: &'static str,
-    pub(crate) title: &'static str,
-    ports: &'static [u16],
-    is_little_endian: bool,
-    /// Whether a message has its mark, such as a magic number, which is better than a port.
-    marks: fn(&Mad, &[u8]) -> bool,
-    request: &'static [Field],
-    reply: &'static [Field],
-    /// Its field `reason` has one of `reasons`.
-    refusal: &'static [Field],
-    /// The number, its meaning, and the fields of the request that it is about.
-    reasons: &'static [(u64, &'static str, &'static [&'static str])],
-}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Recognised {

@@ -1,45 +1,25 @@
 //! A manager that has a transport and a clock of its own. It has no thread.
 
-use core::cell::{Cell, RefCell};
 use core::ffi::c_int;
-use core::fmt::Write;
 use core::net::SocketAddr;
 use core::ptr;
 use core::time::Duration;
 use std::boxed::Box;
-use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Instant;
 
 use rdma_cep::CLOSE_LIMIT;
-use rdma_cep::transport::{Transport, UdpOptions, Via};
+use rdma_cep::transport::{UdpOptions, Via};
 
-use crate::error::{Error, RCEP_ERR_IO, Result, invalid};
-use crate::handle::{Inner, enter, guarded, rcep_manager};
-use crate::pointers::{self, NULL, Text};
+use crate::error::{Error, Result, invalid};
+use crate::handle::{Driver, Inner, enter, guarded, rcep_manager};
+use crate::pointers::{self, NULL};
 use crate::types::{rcep_address, rcep_config};
 
 /// RoCEv2 from a plain UDP socket.
 pub const RCEP_VIA_UDP: c_int = 1;
 /// QP 1 of an RDMA port, with ib_cm unloaded.
 pub const RCEP_VIA_UMAD: c_int = 2;
-
-pub(crate) type Driver = rdma_cep::Driver<Box<dyn Transport>>;
-
-std::thread_local! {
-    /// A C string. It has no destructor, so it can still be used while the process exits.
-    pub(crate) static LAST_IO_ERROR: RefCell<[u8; 1024]> = const { RefCell::new([0; 1024]) };
-    /// The last failure that was the system's, or had no manager to keep it.
-    pub(crate) static LAST_ERROR: Cell<Error> = const { Cell::new(Error::Code(RCEP_ERR_IO)) };
-}
-
-impl From<io::Error> for Error {
-    fn from(error: io::Error) -> Self {
-        let _ = LAST_IO_ERROR.with_borrow_mut(|text| write!(Text::over(text), "{error}"));
-        LAST_ERROR.set(Self::Code(RCEP_ERR_IO));
-        Self::Code(RCEP_ERR_IO)
-    }
-}
 
 impl rcep_manager {
     fn driver(&mut self) -> Result<&mut Driver> {

@@ -1,5 +1,7 @@
 //! Error codes and their texts.
 
+#[cfg(feature = "linux")]
+use core::cell::{Cell, RefCell};
 use core::ffi::{CStr, c_char, c_int};
 
 use rdma_cep::CallError;
@@ -45,7 +47,7 @@ impl Error {
     /// Gives the code of a failure to make a manager. On Linux, the thread keeps the failure.
     pub(crate) fn without_manager(self) -> c_int {
         #[cfg(feature = "linux")]
-        crate::endpoint::LAST_ERROR.set(self);
+        LAST_ERROR.set(self);
         self.code()
     }
 
@@ -59,6 +61,25 @@ impl Error {
             Self::Call(CallError::ServiceInUse(_)) => RCEP_ERR_IN_USE,
             Self::Call(_) | Self::Range(_) => RCEP_ERR_INVALID,
         }
+    }
+}
+
+#[cfg(feature = "linux")]
+std::thread_local! {
+    /// A C string. It has no destructor, so it can still be used while the process exits.
+    pub(crate) static LAST_IO_ERROR: RefCell<[u8; 1024]> = const { RefCell::new([0; 1024]) };
+    /// The last failure that was the system's, or had no manager to keep it.
+    pub(crate) static LAST_ERROR: Cell<Error> = const { Cell::new(Error::Code(RCEP_ERR_IO)) };
+}
+
+#[cfg(feature = "linux")]
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        use core::fmt::Write;
+        let _ =
+            LAST_IO_ERROR.with_borrow_mut(|text| write!(crate::text::Text::over(text), "{error}"));
+        LAST_ERROR.set(Self::Code(RCEP_ERR_IO));
+        Self::Code(RCEP_ERR_IO)
     }
 }
 

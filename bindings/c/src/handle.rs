@@ -34,11 +34,14 @@ const SLACK: usize = 256;
 /// What destroying a listener needs for a moment, for each connection.
 const SLACK_PER_CONNECTION: usize = 32;
 
+#[cfg(feature = "linux")]
+pub(crate) type Driver = rdma_cep::Driver<std::boxed::Box<dyn rdma_cep::transport::Transport>>;
+
 #[allow(clippy::large_enum_variant, reason = "without Linux there is only one")]
 pub(crate) enum Inner {
     Bare(Manager),
     #[cfg(feature = "linux")]
-    Endpoint(crate::endpoint::Driver),
+    Endpoint(Driver),
 }
 
 /// A connection manager: a bare one, or on Linux an endpoint.

@@ -21,6 +21,7 @@ mod lookups;
 mod packets;
 mod pointers;
 mod queries;
+mod text;
 mod types;
 mod udp;
 

@@ -7,7 +7,8 @@ use rdma_cep::mad::{FlowLabel, QpType};
 
 use crate::error::{self, Error, RCEP_ERR_IO};
 use crate::handle::{enter, rcep_manager};
-use crate::pointers::{Growable, NULL, Output, Text};
+use crate::pointers::{Growable, NULL, Output};
+use crate::text::Text;
 use crate::types::{RCEP_QP_RC, RCEP_QP_UC, RCEP_QP_XRC, rcep_address, rcep_cid, rcep_route};
 
 /// The longest private data that `rcep_get_pdata` gives.
@@ -215,12 +216,10 @@ pub unsafe extern "C" fn rcep_last_error(
         )
     };
     #[cfg(feature = "linux")]
-    let error = error.or_else(|| Some(crate::endpoint::LAST_ERROR.get()));
+    let error = error.or_else(|| Some(error::LAST_ERROR.get()));
     let _ = match error.unwrap_or(Error::Code(RCEP_ERR_IO)) {
         #[cfg(feature = "linux")]
-        Error::Code(RCEP_ERR_IO) => {
-            crate::endpoint::LAST_IO_ERROR.with_borrow(|why| output.write_bytes(why))
-        }
+        Error::Code(RCEP_ERR_IO) => error::LAST_IO_ERROR.with_borrow(|why| output.write_bytes(why)),
         Error::Code(code) => output.write_bytes(error::text(code).to_bytes()),
         Error::Call(error) => write!(output, "{error}"),
         Error::Range(error) => write!(output, "{error}"),

@@ -184,3 +184,6 @@ pub enum CaptureError {
     #[error(transparent)]
     Sink(io::Error),
 }
+
+/// Takes each frame that concerns RDMA.
+pub type Sink<'a> = dyn FnMut(Item<'_>) -> io::Result<()> + 'a;

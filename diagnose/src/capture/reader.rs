@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use foldhash::fast::FixedState;
 
-use super::Sink;
 use super::dissect::{self, Dissector, Found};
-use super::item::{CaptureError, Content, Item};
+use super::item::{CaptureError, Content, Item, Sink};
 use super::summary::Summary;
 
 /// The sizes of a frame that holds one MAD, under any of the link layers.

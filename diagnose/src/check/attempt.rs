@@ -2,6 +2,15 @@
 
 use rdma_cep::mad::{CommId, Dreq, Mad, Qpn, Rej, RejSubject, RejectReason, Req, Rtu};
 
+/// A QPN for a connection that has no QP. A fixed one would be taken for stale after a crash.
+pub fn random_qpn() -> Qpn {
+    qpn_from(&mut fastrand::Rng::new())
+}
+
+pub(super) fn qpn_from(random: &mut fastrand::Rng) -> Qpn {
+    Qpn::masked(random.u32(0x100..0x80_0000))
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Attempt {
     pub(super) req: Mad,

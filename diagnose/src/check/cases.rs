@@ -6,18 +6,10 @@ use rdma_cep::mad::{
     CommId, Kind, Mad, Mra, MraSubject, Qpn, Rej, RejSubject, RejectReason, ServiceId, TimeExponent,
 };
 
-use super::Case;
 use super::attempt::Attempt;
+use super::case::{Case, cases};
 use super::probe::{Halt, Probe, describe};
 use crate::output::text;
-
-macro_rules! cases {
-    ($($name:ident: $rule:literal,)*) => {
-        /// The cases, in the order in which to run them.
-        pub(super) const CASES: &[Case] = &[$(Case { name: stringify!($name), rule: $rule, run: |probe| Box::pin($name(probe)) },)*];
-    };
-}
-pub(super) use cases;
 
 cases! {
     handshake: "a REQ gets a REP",

@@ -6,9 +6,9 @@ use rdma_cep::mad::{
     CommId, Dreq, Kind, Mad, Mra, MraSubject, Rej, RejSubject, RejectReason, Rep, Req, TimeExponent,
 };
 
-use super::cases::cases;
+use super::attempt::qpn_from;
+use super::case::{Case, cases};
 use super::probe::{Halt, Probe, describe};
-use super::{Case, qpn_from};
 use crate::explain::lint;
 
 cases! {

@@ -12,9 +12,10 @@ use rdma_cep::mad::{
 };
 use rdma_cep::{Config, ConnectParams, Manager, Target};
 
-use super::attempt::Attempt;
+use super::attempt::{Attempt, qpn_from};
 use super::mailbox::{self, MAX_INBOX, Mailbox, Transmit, Unreadable};
-use super::{Case, Failure, Settings, Verdict, qpn_from};
+use super::settings::Settings;
+use super::verdict::{Failure, Verdict};
 use crate::output::text;
 
 /// How many timeouts a client has to begin, since a person may have to start it.
@@ -85,10 +86,12 @@ impl Probe {
         }
     }
 
-    /// Runs a case, then closes whatever it left open.
-    pub(super) async fn run(&mut self, case: &Case) -> Verdict {
+    pub(super) fn begin_case(&mut self) {
         (self.misheaded, self.mailbox.borrow_mut().unreadable) = (None, None);
-        let result = (case.run)(self).await;
+    }
+
+    /// Closes whatever the case has left open.
+    pub(super) async fn end_case(&mut self, result: Result<(), Halt>) -> Verdict {
         if let Some(goodbye) = self.goodbye.take() {
             self.send("", goodbye.as_bytes());
         }

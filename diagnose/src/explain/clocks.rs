@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::Read;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use rdma_cep::mad::Req;
 
@@ -21,6 +22,11 @@ const MAX_PACKETS: usize = 4096;
 const MAX_SIGHTINGS: usize = 8;
 /// Repeats can double a request and its answer, but hardly a third kind of packet at the same distance.
 const CONVINCING_KINDS: usize = 3;
+
+/// A negative time becomes zero.
+pub(super) fn duration(time: Nanos) -> Duration {
+    Duration::from_nanos(time.clamp(0, u64::MAX.into()) as u64)
+}
 
 struct Packet {
     way: Way,

@@ -3,9 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::io::{self, Cursor, Read};
-use std::time::Duration;
 
-use super::clocks::{Nanos, Sample};
+use super::clocks::{Nanos, Sample, duration};
 use super::stories::Stories;
 use super::twins::Twins;
 use crate::capture::{Capture, CaptureError, Summary};
@@ -94,10 +93,6 @@ pub fn read<'a>(
     let mut results: Vec<_> = files.into_iter().filter_map(done).collect();
     results.iter_mut().flatten().for_each(|summary| summary.has_companion = stories.messages > 0);
     (stories, results)
-}
-
-pub(super) fn duration(time: Nanos) -> Duration {
-    Duration::from_nanos(time.clamp(0, u64::MAX.into()) as u64)
 }
 
 /// How far each file's clock is ahead of the first that has the same packets, if one has.

@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use rdma_cep::mad::{CommId, Guid, Kind, Mad, Message, Psn, Qpn, RejectReason};
 
-use super::clocks::{Nanos, Way};
+use super::clocks::{Nanos, Way, duration};
 use super::copies::{Copies, identity};
 use super::finding::Finding;
-use super::merge::duration;
 use super::paths::PathQueries;
 use super::story::{REQ_QPN_END, Story, offered_qpn};
 use super::traffic::{self, Moment};

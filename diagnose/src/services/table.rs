@@ -3,7 +3,7 @@
 
 use rdma_cep::mad::{Kind, Mad};
 
-use super::{Field, Form, Service};
+use super::description::{Field, Form, Service};
 
 const PLAIN: Service = Service {
     name: "",

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Story;
-use crate::explain::merge::duration;
+use crate::explain::clocks::duration;
 use crate::explain::twins::Twins;
 
 impl Story {

@@ -4,7 +4,7 @@ use rdma_cep::mad::roce::Aeth;
 use rdma_cep::mad::{Psn, RetryCount};
 
 use super::progress::{Progress, Stall};
-use super::{Agreed, Side};
+use super::requests::{Agreed, Requests};
 use crate::explain::finding::Finding;
 use crate::output::text;
 
@@ -18,7 +18,7 @@ fn ahead(psn: Psn, from: Psn) -> u32 {
 /// A finding's name, and what follows the words "The active side".
 type Fact = Option<(&'static str, String)>;
 
-impl Side {
+impl Requests {
     pub(super) fn findings(
         &self,
         side: &str,
