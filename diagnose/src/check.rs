@@ -26,14 +26,15 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use rdma_cep::mad::roce::{FrameError, Packet};
+use rdma_cep::mad::linux::{self, Arrival, Objection};
+use rdma_cep::mad::roce::Packet;
 use rdma_cep::mad::{IpCmHeader, Kind, MAD_LEN, Route, TooLong};
 
 pub use self::attempt::random_qpn;
 pub use self::case::Case;
 use self::case::Task;
 use self::mailbox::Mailbox;
-pub use self::mailbox::{Transmit, Unreadable};
+pub use self::mailbox::Transmit;
 use self::probe::Probe;
 pub use self::settings::{Settings, SettingsError};
 pub use self::verdict::{Failure, Verdict};
@@ -58,6 +59,11 @@ pub struct Check {
 }
 
 impl Check {
+    /// Why the cases after a failed handshake are skipped.
+    pub const NO_HANDSHAKE: &str = "it needs a handshake";
+    /// Why the cases after the design's death are skipped.
+    pub const DESIGN_DIED: &str = "the design has stopped answering";
+
     /// It sends nothing yet.
     pub fn new(settings: Settings) -> Result<Self, SettingsError> {
         let (all, wanted) = (cases(settings.route.is_none()), &settings.cases);
@@ -91,11 +97,8 @@ impl Check {
             return;
         };
         self.upcoming.pop_front();
-        if was_reset {
-            probe.forget_requests();
-        }
         let task = async move {
-            probe.begin_case();
+            probe.begin_case(was_reset);
             let result = (case.run)(&mut probe).await;
             let verdict = probe.end_case(result).await;
             (probe, verdict)
@@ -110,18 +113,26 @@ impl Check {
         self.handle_timeout(now);
     }
 
-    /// Takes an IP packet.
+    /// Takes an IP packet, if Linux would.
     pub fn handle_packet(&mut self, now: Duration, packet: &[u8]) {
-        match Packet::receive(packet) {
-            Ok(packet) => self.handle_mad(now, &packet.route(), packet.frame().mad()),
-            Err(FrameError::Icrc { .. }) => self.note_unreadable(Unreadable::BadIcrc),
-            Err(_) => self.note_unreadable(Unreadable::NoMad),
+        match linux::receive(packet) {
+            Ok((route, Arrival::Message(mad))) => self.handle_mad(now, &route, mad.as_bytes()),
+            Ok((_, Arrival::Data(data))) => {
+                self.note_dropped(format_args!("it is for QP {}, not QP 1", data.bth().dest_qpn()))
+            }
+            Err(objection) => {
+                self.note_dropped(objection);
+                // A case can still tell whom a MAD with a wrong header answers.
+                if let (Objection::Mad(_), Ok(packet)) = (objection, Packet::receive(packet)) {
+                    self.handle_mad(now, &packet.route(), packet.frame().mad());
+                }
+            }
         }
     }
 
-    /// Notes a packet that was dropped, which may explain a missing answer.
-    pub fn note_unreadable(&mut self, why: Unreadable) {
-        self.mailbox.borrow_mut().unreadable = Some(why);
+    /// Notes why a packet or a frame was dropped on its way here, which may explain a missing answer.
+    pub fn note_dropped(&mut self, why: impl fmt::Display) {
+        self.mailbox.borrow_mut().dropped = Some(why.to_string());
     }
 
     /// Lets the running case go on.
@@ -134,11 +145,13 @@ impl Check {
             return;
         };
         // Every other case begins with a handshake, and would only fail in the same way.
-        let is_hopeless = case.name.ends_with("handshake") && matches!(verdict, Verdict::Fail(_));
+        let hopeless = match verdict {
+            Verdict::Fail(_) if case.name.ends_with("handshake") => Some(Self::NO_HANDSHAKE),
+            _ => probe.is_design_dead().then_some(Self::DESIGN_DIED),
+        };
         self.verdicts.push_back((case, verdict));
-        if is_hopeless {
-            let skip = |case| (case, Verdict::Skip("it needs a handshake"));
-            self.verdicts.extend(self.upcoming.drain(..).map(skip));
+        if let Some(why) = hopeless {
+            self.verdicts.extend(self.upcoming.drain(..).map(|case| (case, Verdict::Skip(why))));
         }
         (self.probe, self.running) = (Some(probe), None);
     }

@@ -2,10 +2,10 @@
 
 pub(crate) mod from_json;
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use rdma_cep::mad::roce::{Flow, PORT};
 use rdma_cep::transport::Recorder;
@@ -46,7 +46,7 @@ fn for_each_message(
     mut write: impl FnMut(&Object) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let input = BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(input));
-    let mut input = Counted { input, newlines: 0 };
+    let mut input = Counted { input, newlines: 0, is_in_array: false };
     for number in 1u64.. {
         let which = || format!("object {number}");
         let Some(object) = next_object(&mut input).with_context(which)? else {
@@ -66,6 +66,23 @@ fn for_each_message(
 struct Counted<R> {
     input: R,
     newlines: usize,
+    is_in_array: bool,
+}
+
+impl<R: BufRead> Counted<R> {
+    /// Passes over what lies between objects: space, and the brackets and commas of an array of them.
+    fn skip_to_object(&mut self) -> anyhow::Result<()> {
+        loop {
+            match (self.input.fill_buf()?.first(), self.is_in_array) {
+                (Some(b'\n'), _) => self.newlines += 1,
+                (Some(b' ' | b'\t' | b'\r'), _) | (Some(b','), true) => {}
+                (Some(b'['), false) | (Some(b']'), true) => self.is_in_array ^= true,
+                (None, true) => bail!("the input ends inside an array: it lacks its `]`"),
+                _ => return Ok(()),
+            }
+            self.input.consume(1);
+        }
+    }
 }
 
 impl<R: Read> Read for Counted<R> {
@@ -77,7 +94,8 @@ impl<R: Read> Read for Counted<R> {
 }
 
 /// It may span lines, as `jq` prints it.
-fn next_object(input: &mut Counted<impl Read>) -> anyhow::Result<Option<Object>> {
+fn next_object(input: &mut Counted<impl BufRead>) -> anyhow::Result<Option<Object>> {
+    input.skip_to_object()?;
     let lines_before = input.newlines;
     let mut objects = serde_json::Deserializer::from_reader(input.take(MAX_OBJECT)).into_iter();
     objects.next().transpose().map_err(|error| {

@@ -19,13 +19,14 @@ mod network;
 mod paths;
 mod report;
 mod selection;
+mod side;
 mod stories;
 mod story;
 mod traffic;
 mod twins;
 mod unannounced;
 
-pub use self::finding::{FINDINGS, Finding, OUTCOMES};
+pub use self::finding::{Fault, Finding, Outcome, UnknownName};
 pub use self::merge::{Options, read};
 pub use self::report::{NoSuchConnection, Report};
 pub use self::selection::Filter;

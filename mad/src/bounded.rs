@@ -86,6 +86,25 @@ bounded! {
     RnrTimer(u8, 5, "RNR timer", "{}");
 }
 
+impl Qpn {
+    /// The rule behind [`is_connectable`](Self::is_connectable), for an error message.
+    pub const CONNECTABLE: &str =
+        "the QPNs 0 and 1 are for management, and 0xffffff for multicast: use 2 to 0xfffffe";
+
+    /// Whether a connection's QP can have this number.
+    #[inline]
+    pub const fn is_connectable(self) -> bool {
+        self.0 > 1 && self.0 < Self::MAX.0
+    }
+
+    /// The next number that a connection's QP can have. The first follows the last.
+    #[inline]
+    #[must_use]
+    pub const fn next_connectable(self) -> Self {
+        if Self(self.0 + 1).is_connectable() { Self(self.0 + 1) } else { Self(2) }
+    }
+}
+
 impl FlowLabel {
     /// The label that Linux gives a connection between two rdma_cm ports, so that those between two
     /// hosts spread over equal-cost paths.

@@ -2,13 +2,13 @@
 
 /// Declares a struct whose bytes are its wire form. Its default is all zeros.
 macro_rules! layout {
-    ($(#[$meta:meta])* $vis:vis struct $name:ident { $($field:ident: $type:ty,)* }) => {
+    ($(#[$meta:meta])* $vis:vis struct $name:ident { $($shown:vis $field:ident: $type:ty,)* }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, PartialEq, Eq, Hash)]
         #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::KnownLayout)]
         #[derive(zerocopy::Immutable, zerocopy::Unaligned)]
         #[repr(C)]
-        $vis struct $name { $($field: $type,)* }
+        $vis struct $name { $($shown $field: $type,)* }
 
         impl Default for $name {
             #[inline]

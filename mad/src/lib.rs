@@ -29,6 +29,7 @@ mod field;
 mod id;
 mod ip_cm;
 mod kind;
+pub mod linux;
 mod mad;
 mod message;
 mod path;

@@ -20,6 +20,7 @@ mod flow;
 mod frame;
 mod icrc;
 mod ip;
+pub(crate) mod network;
 #[cfg(any(test, all(feature = "small", not(feature = "std"))))]
 mod small_crc;
 
@@ -32,7 +33,8 @@ pub use crate::code::Opcode;
 pub use data::{Aeth, Bth, DataPacket, Reth};
 pub use flow::Flow;
 pub use frame::{FRAME_LEN, Frame, FrameError};
-pub use ip::{Packet, PacketBuf, receive_data, seal_icrc, verify_icrc};
+pub use icrc::Hidden;
+pub use ip::{Packet, PacketBuf, receive_data, seal, seal_icrc, verify_icrc};
 
 /// The UDP destination port of RoCEv2, in both directions.
 pub const PORT: u16 = 4791;

@@ -131,16 +131,26 @@ fn narrow_numbers_refuse_what_does_not_fit() {
 }
 
 #[test]
-fn every_single_bit_error_is_caught_without_knowing_the_ip_id() {
+fn every_single_bit_error_is_caught_unless_it_gives_a_right_frame_of_another_ip_header() {
     let mad = Mad::new(3, Rtu::default().set_pdata(&[0x5a; 224]).unwrap());
     for flow in flows() {
         let good = *flow.frame(mad.as_bytes(), 0x1234).as_bytes();
+        let mut missed = Vec::new();
         // Byte 4 holds the congestion bits, which the network may set.
         for bit in (0..good.len() * 8).filter(|bit| bit / 8 != 4) {
             let mut bad = good;
             bad[bit / 8] ^= 1 << (bit % 8);
-            assert!(Frame::parse(&bad).and_then(|frame| flow.verify(frame)).is_err(), "bit {bit}");
+            if let Ok(frame) =
+                Frame::parse(&bad).and_then(|frame| flow.verify(frame).map(|()| frame))
+            {
+                let (hidden, mut packet) = (flow.hidden_fields(frame).unwrap(), Vec::new());
+                flow.rebuild_packet(&bad, hidden, &mut packet);
+                assert!(hidden.may_fragment && Packet::receive(&packet).is_ok(), "bit {bit}");
+                missed.push(bit);
+            }
         }
+        let is_ipv4 = flow.packet(mad.as_bytes(), 0).as_bytes()[0] >> 4 == 4;
+        assert_eq!(missed, if is_ipv4 { vec![173 * 8 + 3] } else { vec![] });
     }
 }
 

@@ -1,5 +1,6 @@
 //! `cepctl check`.
 
+mod drops;
 mod link;
 
 use std::io::{self, Write};
@@ -15,6 +16,7 @@ use rdma_cep_diagnose::check::{Case, Check, Failure, Settings, Verdict};
 use rdma_cep_diagnose::output::json::Object;
 use rdma_cep_diagnose::output::text;
 
+use self::drops::Drops;
 use self::link::Link;
 use crate::cli::{CheckArgs, Misuse};
 use crate::live::link::{Side, open_udp, udp_options};
@@ -93,7 +95,12 @@ fn open(args: &CheckArgs) -> anyhow::Result<(Check, Link)> {
     let (file, writer) = args.pcap.as_deref().map(OutputFile::create).transpose()?.unzip();
     let recorder = writer.map(Recorder::new).transpose()?;
     file.map(OutputFile::keep).transpose()?;
-    Ok((check, Link { udp, listener: args.address, recorder, began: Instant::now() }))
+    // The first call starts the packets.
+    udp.take_packets();
+    Ok((
+        check,
+        Link { udp, drops: Drops::new(), listener: args.address, recorder, began: Instant::now() },
+    ))
 }
 
 /// Its output goes with our errors, so that the results stay readable.
@@ -127,11 +134,16 @@ fn sum_up(args: &CheckArgs, verdicts: &[(&Case, Verdict)]) -> anyhow::Result<()>
         .map_or("--pcap would keep the packets".into(), |path| format!("see {}", path.display()));
     let lacks_handshake =
         matches!(verdicts, [(first, Verdict::Fail(_)), _, ..] if first.name.ends_with("handshake"));
+    let has_died = verdicts.iter().any(|it| matches!(it.1, Verdict::Skip(Check::DESIGN_DIED)));
     let advice = match (lacks_handshake, args.listen) {
         (true, true) => ", and the rest need a handshake",
         (true, false) => {
             ", and the rest need a handshake: try `cepctl connect`, or `--pdata` for a service"
         }
+        _ if has_died && args.reset.is_none() => {
+            ", and then the design stopped answering: --reset can restart it"
+        }
+        _ if has_died => ", and then the design stopped answering, also after --reset",
         _ if failed > passed && args.reset.is_none() => "; a design that has few QPs needs --reset",
         _ => "",
     };

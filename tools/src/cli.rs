@@ -16,7 +16,7 @@ use rdma_cep_diagnose::check::random_qpn;
 
 use crate::live::program::Program;
 
-pub(crate) use self::offer::{PdataArgs, QpArgs, parse_hex, parse_number};
+pub(crate) use self::offer::{Mra, PdataArgs, QpArgs, fitting, parse_hex, parse_qpn};
 pub(crate) use self::reading::{DecodeArgs, EncodeArgs, ExplainArgs, FilterArgs};
 pub(crate) use self::serve::{InjectArgs, OnArgs, RunArgs, ServeArgs, StatusArgs, SweepArgs};
 
@@ -168,6 +168,8 @@ pub(crate) struct OfferArgs {
     pub(crate) keepalive: Option<Duration>,
     #[command(flatten)]
     pub(crate) repeats: RepeatArgs,
+    #[command(flatten)]
+    pub(crate) timers: offer::TimerArgs,
     /// Run this with JSON on its input before each REP or RTU, and after each connection's end
     #[arg(long, value_name = "PROGRAM", value_parser = Program::find)]
     pub(crate) exec: Option<Program>,
@@ -181,18 +183,16 @@ pub(crate) struct OfferArgs {
 impl OfferArgs {
     /// The private data, if it fits a `kind` of message, which has room for `limit` bytes in a MAD.
     pub(crate) fn pdata(&self, kind: Kind, limit: usize) -> Result<Vec<u8>, Misuse> {
-        self.pdata
-            .bytes(kind, if self.link.via == Via::Socket { SocketCm::MAX_PDATA } else { limit })
+        self.pdata.bytes(kind, self.pdata_room(limit))
+    }
+
+    pub(crate) fn pdata_room(&self, in_a_mad: usize) -> usize {
+        if self.link.via == Via::Socket { SocketCm::MAX_PDATA } else { in_a_mad }
     }
 
     pub(crate) fn qpn(&self) -> Qpn {
         self.qpn.unwrap_or_else(random_qpn)
     }
-}
-
-/// The QPN after `qpn`. 0 and 1 belong to the management QPs.
-pub(crate) fn next_qpn(qpn: Qpn) -> Qpn {
-    Qpn::new(qpn.get() + 1).unwrap_or(Qpn::masked(2))
 }
 
 #[derive(Debug, Args)]
@@ -247,6 +247,8 @@ pub(crate) struct ConnectArgs {
     pub(crate) retry_count: RetryCount,
     #[command(flatten)]
     pub(crate) offer: OfferArgs,
+    #[command(flatten)]
+    pub(crate) timers: offer::RequestTimerArgs,
 }
 
 #[derive(Debug, Args)]
@@ -351,8 +353,4 @@ fn parse_pkey(text: &str) -> Result<PKey, &'static str> {
     let pkey = u16::from_str_radix(text.strip_prefix("0x").unwrap_or(text), 16).map(PKey::new);
     let names_a_partition = |pkey: &PKey| !pkey.same_partition(PKey::new(0));
     pkey.ok().filter(names_a_partition).ok_or("write a P_Key in hex, as in 0x8123")
-}
-
-fn parse_qpn(text: &str) -> Result<Qpn, String> {
-    offer::fitting(text, Qpn::new)
 }

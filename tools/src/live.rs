@@ -11,5 +11,6 @@ mod memory;
 pub(crate) mod metrics;
 pub(crate) mod ports;
 pub(crate) mod program;
+mod qpns;
 pub(crate) mod report;
 pub(crate) mod runtime;

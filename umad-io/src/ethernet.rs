@@ -1,7 +1,9 @@
 //! RoCEv2 in whole Ethernet frames, for an address that the host does not have.
 
+mod batch;
 mod card;
 mod discovery;
+mod groups;
 mod interface;
 mod station;
 
@@ -21,8 +23,8 @@ use crate::{Deliver, Stats, Transport};
 
 /// The most frames that one `receive` takes.
 const BATCH: usize = 256;
-/// Room for a jumbo frame.
-const MAX_FRAME: usize = 1 << 14;
+/// Room for the longest IP packet, which a batch may be, and its frame.
+const MAX_FRAME: usize = (1 << 16) + 64;
 
 /// The transport that speaks for a [`Card`], such as an FPGA or a switch, whose CM runs on a host.
 ///
@@ -59,7 +61,7 @@ impl Ethernet {
     /// Attaches to `interface` if it is a TAP that no other program holds. On any other interface it
     /// opens a packet socket, which takes `CAP_NET_RAW`.
     pub fn open(interface: &str, card: Card) -> io::Result<Self> {
-        Ok(Self {
+        let mut ethernet = Self {
             interface: Interface::open(interface, card.mac)?,
             card,
             station: Neighbours(Arc::new(Mutex::new(Station::new(card)))),
@@ -67,7 +69,10 @@ impl Ethernet {
             stats: Stats::default(),
             packets: None,
             buffer: vec![0; MAX_FRAME],
-        })
+        };
+        ethernet.station.lock().join_groups();
+        ethernet.flush();
+        Ok(ethernet)
     }
 
     /// A way to learn a peer's MAC, which a card's QP needs.
@@ -116,19 +121,30 @@ impl Transport for Ethernet {
         {
             taken += 1;
             let Ok(Some(bytes)) = self.station.lock().handle_frame(now, frame) else { continue };
-            match Packet::receive(bytes) {
-                Ok(packet) => {
-                    let mut route = packet.route();
-                    route.max_mtu = max_mtu;
-                    deliver(&route, packet.frame().mad());
+            let mut take = |bytes: &[u8]| {
+                match Packet::receive(bytes) {
+                    Ok(packet) => {
+                        let mut route = packet.route();
+                        route.max_mtu = max_mtu;
+                        deliver(&route, packet.frame().mad());
+                    }
+                    Err(FrameError::Icrc { .. }) => self.stats.bad_icrc += 1,
+                    // These are the card's own.
+                    Err(FrameError::NotUdp | FrameError::Port(_)) => return,
+                    Err(FrameError::Opcode(_) | FrameError::DestinationQp(_)) => return,
+                    Err(_) => self.stats.malformed += 1,
                 }
-                Err(FrameError::Icrc { .. }) => self.stats.bad_icrc += 1,
-                // These are the card's own.
-                Err(FrameError::NotUdp | FrameError::Port(_)) => continue,
-                Err(FrameError::Opcode(_) | FrameError::DestinationQp(_)) => continue,
-                Err(_) => self.stats.malformed += 1,
+                if let Some(log) = &mut self.packets {
+                    log.push(bytes.into());
+                }
+            };
+            match batch::split(bytes) {
+                Some(packets) => {
+                    taken += packets.len() - 1;
+                    packets.iter().for_each(|packet| take(packet));
+                }
+                None => take(bytes),
             }
-            self.packets.iter_mut().for_each(|log| log.push(bytes.into()));
         }
         self.flush();
         Ok(taken)

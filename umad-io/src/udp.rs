@@ -1,6 +1,7 @@
 //! RoCEv2 from an ordinary UDP socket.
 
 mod data;
+mod guid;
 mod icmp;
 mod options;
 mod packet_log;
@@ -15,7 +16,7 @@ use std::sync::{Arc, Mutex};
 use std::{io, mem};
 
 use rdma_mad::roce::DataPacket;
-use rdma_mad::{Datagram, Route, Unreachable};
+use rdma_mad::{Datagram, Guid, Route, Unreachable};
 
 pub use self::data::DataSender;
 pub use self::options::UdpOptions;
@@ -40,6 +41,7 @@ impl UdpOptions {
             stats: Stats::default(),
             undelivered: Undelivered::default(),
             hears_icmp: false,
+            guid: self.lasting_guid.then(|| guid::of_socket(local)),
         })
     }
 }
@@ -58,6 +60,7 @@ pub struct Udp {
     stats: Stats,
     undelivered: Undelivered,
     hears_icmp: bool,
+    guid: Option<Guid>,
 }
 
 impl Udp {
@@ -130,6 +133,10 @@ impl Transport for Udp {
         let family = self.local.is_ipv6() || ip.is_ipv4();
         let is_local = || UdpSocket::bind(source::scoped(ip, 0, self.scope_id)).is_ok();
         ip == self.local.ip() || (self.local.ip().is_unspecified() && family && is_local())
+    }
+
+    fn ca_guid(&self) -> Option<Guid> {
+        self.guid
     }
 
     fn take_packets(&mut self) -> Option<Vec<Vec<u8>>> {

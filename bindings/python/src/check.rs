@@ -48,6 +48,10 @@ impl Check {
         self.0.handle_packet(Duration::from_nanos(now), packet);
     }
 
+    fn note_dropped(&mut self, why: &str) {
+        self.0.note_dropped(why);
+    }
+
     fn handle_timeout(&mut self, now: u64) {
         self.0.handle_timeout(Duration::from_nanos(now));
     }

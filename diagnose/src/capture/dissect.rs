@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use etherparse::{IpNumber, LaxNetSlice, LaxSlicedPacket, TransportSlice};
+use etherparse::{IpNumber, LaxNetSlice, LaxSlicedPacket, TransportSlice, UdpSlice};
 use rdma_cep::mad::roce::{FRAME_LEN, Frame, FrameError, Packet};
 use rdma_cep::mad::sa::SaMad;
 use rdma_cep::mad::{Lid, MAD_LEN, Mad, Psn, Qpn};
@@ -38,12 +38,13 @@ pub(super) struct Found<'a> {
     /// The source and the destination.
     pub(super) ends: [Address; 2],
     pub(super) link: Link,
+    pub(super) ip_packet: &'a [u8],
     pub(super) content: Content<'a>,
 }
 
 impl<'a> Found<'a> {
     pub(super) fn new(ends: [Address; 2], content: Content<'a>) -> Self {
-        Self { ends, link: Link::default(), content }
+        Self { ends, link: Link::default(), ip_packet: &[], content }
     }
 }
 
@@ -89,7 +90,7 @@ impl Dissector {
         match ether_type {
             BRIDGED_ETHERNET => {
                 let mac = |at: usize| bytes.get(at..)?.first_chunk().copied().map(Mac);
-                *link = Link { macs: Some([mac(6)?, mac(0)?]), tag: None };
+                *link = Link { macs: Some([mac(6)?, mac(0)?]), ..Link::default() };
                 Layer::typed(bytes, 12, 14)
             }
             // VLAN tags.
@@ -98,10 +99,9 @@ impl Dissector {
                 Layer::typed(bytes, 2, 4)
             }
             // A tunnel's own frame says nothing of the packet inside it.
-            IPV4 | 0x86dd => self.ip(bytes).inspect(|inner| {
-                if let Layer::Typed(..) = inner {
-                    *link = Link::default();
-                }
+            IPV4 | 0x86dd => self.ip(bytes).inspect(|inner| match inner {
+                Layer::Typed(..) => *link = Link::default(),
+                Layer::Found(_) => link.ether_type = link.macs.and(Some(ether_type)),
             }),
             0x8915 => global(bytes, Carrier::RoceV1, None).map(Layer::Found),
             _ => None,
@@ -125,8 +125,16 @@ impl Dissector {
             _ => return None,
         };
         let (ends, inner) = (ips.map(Address::Ip), sliced.ip_payload()?);
-        let udp = match &sliced.transport {
-            Some(TransportSlice::Udp(udp)) if udp.destination_port() == self.udp_port => udp,
+        // A first fragment may hold a whole message, which its recipient never gets.
+        let is_first_fragment = inner.fragmented
+            && inner.ip_number == IpNumber::UDP
+            && ips[0].is_ipv4()
+            && be16(bytes, 6)? & 0x1fff == 0;
+        let fragment = is_first_fragment.then(|| UdpSlice::from_slice_lax(inner.payload).ok());
+        let udp = match &sliced.transport.clone().or(fragment.flatten().map(TransportSlice::Udp)) {
+            Some(TransportSlice::Udp(udp)) if udp.destination_port() == self.udp_port => {
+                udp.clone()
+            }
             Some(TransportSlice::Udp(udp)) if VXLAN_PORTS.contains(&udp.destination_port()) => {
                 return udp.payload().get(8..).map(Layer::ethernet);
             }
@@ -154,6 +162,7 @@ impl Dissector {
                 Err(_) => Icrc::Unchecked,
             },
         )?;
+        found.ip_packet = bytes;
         if let Content::Data(data) = &mut found.content {
             (data.ip_packet, data.traffic_class) = (bytes, Some(traffic_class));
         }
@@ -285,6 +294,8 @@ pub(super) fn transport(
                 ip_packet: &[],
             })
         }
+        // InfiniBand and RoCEv2 each have an opcode of their own for it.
+        _ if matches!(opcode, 0x80 | 0x81) => Content::Congestion(qpn),
         _ if opcode >> 5 == 3 && qpn.get() > 1 => Content::Datagram,
         Ok(frame) if !for_the_cm => {
             let mad = SaMad::parse(frame.mad()).filter(|mad| mad.path_record().is_some())?;

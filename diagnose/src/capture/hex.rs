@@ -42,7 +42,9 @@ pub(super) fn read(input: impl Read, reader: &mut Reader<'_, '_>) -> Result<(), 
         let begins_frame = len > last_len || len > 2 * MAD_LEN;
         if len == 0 || batch.len() > 2 * BATCH || (batch.len() > BATCH && begins_frame) {
             // A dump that was pasted from a web page or an email has no-break spaces.
-            let text = std::mem::take(&mut batch)
+            // One from a terminal may have colour codes.
+            let text = anstream::adapter::strip_str(&std::mem::take(&mut batch))
+                .to_string()
                 .replace("\r\n", "\n")
                 .replace('\r', "\n")
                 .replace('\u{a0}', " ");
@@ -177,7 +179,7 @@ fn interpret<'a>(bytes: &'a [u8], dissector: &Dissector) -> Option<Found<'a>> {
     // Much could pass for data, unless it has an IP and a UDP header to vouch for it.
     let is_doubtful = |found: &Found<'_>| match found.content {
         Content::Data(data) => data.traffic_class.is_none(),
-        Content::Datagram => !is_other_traffic(bytes),
+        Content::Datagram | Content::Congestion(_) => !is_other_traffic(bytes),
         _ => false,
     };
     readings.into_iter().find(|found| !is_doubtful(found))

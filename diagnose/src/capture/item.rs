@@ -89,6 +89,8 @@ pub(crate) enum Content<'a> {
     /// The start of a MAD, whose packet was cut short on its way into the capture.
     Cut(Carrier, &'a [u8]),
     Data(Data<'a>),
+    /// A congestion notification (CNP) for this QP.
+    Congestion(Qpn),
     /// A packet of a datagram QP.
     Datagram,
     Icmp(Undelivered<'a>),
@@ -121,6 +123,8 @@ pub(crate) struct Undelivered<'a> {
 pub(crate) struct Link {
     /// The source and the destination.
     pub(crate) macs: Option<[Mac; 2]>,
+    /// The EtherType before the IP packet.
+    pub(crate) ether_type: Option<u16>,
     /// The innermost VLAN tag.
     pub(crate) tag: Option<u16>,
 }
@@ -146,7 +150,8 @@ pub(crate) struct Data<'a> {
     pub(crate) len: usize,
     /// On RoCEv2.
     pub(crate) traffic_class: Option<u8>,
-    pub(super) ip_packet: &'a [u8],
+    /// As for an [`Item`].
+    pub(crate) ip_packet: &'a [u8],
 }
 
 impl Data<'_> {
@@ -168,6 +173,8 @@ pub struct Item<'a> {
     pub(crate) link: Link,
     pub(crate) source: Address,
     pub(crate) destination: Address,
+    /// From the IP header on, on RoCEv2. Otherwise it is empty.
+    pub(crate) ip_packet: &'a [u8],
     pub(crate) content: Content<'a>,
 }
 

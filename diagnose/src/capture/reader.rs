@@ -68,11 +68,12 @@ impl Reader<'_, '_> {
         match found.content {
             Content::Data(_) => self.summary.data_packets += 1,
             Content::Datagram => self.summary.datagrams += 1,
+            Content::Congestion(_) => self.summary.congestion_notifications += 1,
             Content::Icmp(_) => {}
             Content::Iwarp => self.summary.has_iwarp = true,
             _ => self.summary.messages += 1,
         }
-        let Found { ends: [source, destination], link, content } = found;
+        let Found { ends: [source, destination], link, ip_packet, content } = found;
         (self.sink)(Item {
             number: self.summary.frames,
             time,
@@ -80,6 +81,7 @@ impl Reader<'_, '_> {
             link,
             source,
             destination,
+            ip_packet,
             content,
         })
         .map_err(CaptureError::Sink)

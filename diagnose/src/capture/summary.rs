@@ -11,6 +11,7 @@ pub struct Summary {
     pub(crate) messages: u64,
     pub(crate) data_packets: u64,
     pub(crate) datagrams: u64,
+    pub(crate) congestion_notifications: u64,
     /// Whether another file that is read with it has CM messages.
     pub(crate) has_companion: bool,
     pub(crate) has_iwarp: bool,
@@ -66,6 +67,10 @@ impl Summary {
             _ if self.has_iwarp => {
                 "it has iWARP, which connects over TCP and has no such CM".into()
             }
+            0 if self.congestion_notifications > 0 => format!(
+                "it has {} (CNP), so it began after the connect",
+                text::count(self.congestion_notifications, "congestion notification")
+            ),
             0 if self.datagrams > 0 => format!(
                 "it has {} of UD QPs, which need no connection",
                 text::count(self.datagrams, "RDMA datagram")

@@ -8,7 +8,7 @@ use rdma_cep::mad::{
 
 use super::attempt::Attempt;
 use super::case::{Case, cases};
-use super::probe::{Halt, Probe, describe};
+use super::probe::{Halt, Probe, SLOW, describe};
 use crate::output::text;
 
 cases! {
@@ -35,8 +35,6 @@ cases! {
 
 /// The interval exponent of the cases that watch repeats: 537 ms, or 512 as Linux rounds it.
 const BRISK: u8 = 17;
-/// So long that no repeat disturbs a case, and so few that a lost goodbye costs the listener little.
-const SLOW: u8 = 21;
 const INTERVAL: Duration = TimeExponent::masked(BRISK).duration();
 /// Enough for two repeats, or for an answer that should not come.
 const QUIET: Duration = Duration::from_millis(1200);
@@ -188,7 +186,8 @@ async fn retry_count(probe: &mut Probe) -> Result<(), Halt> {
     match repeats {
         2 => Ok(()),
         3 => probe.fail("2 repeats of the REP", "a third"),
-        fewer => probe.fail("2 repeats of the REP", text::count(fewer, "repeat")),
+        fewer => probe
+            .fail("2 repeats of the REP", probe.instead_of_silence(text::count(fewer, "repeat"))),
     }
 }
 

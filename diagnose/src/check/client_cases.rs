@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use rdma_cep::mad::{
-    CommId, Dreq, Kind, Mad, Mra, MraSubject, Rej, RejSubject, RejectReason, Rep, Req, TimeExponent,
+    CommId, Dreq, Kind, Mad, Mra, MraSubject, Rej, RejSubject, RejectReason, Rep, Req,
+    TimeExponent, linux,
 };
 
 use super::attempt::qpn_from;
 use super::case::{Case, cases};
-use super::probe::{Halt, Probe, describe};
-use crate::explain::lint;
+use super::probe::{Halt, Probe, describe, objected};
 
 cases! {
     client_handshake: "a REP gets an RTU that names both comm IDs",
@@ -80,7 +80,7 @@ impl Client {
             }
             other => probe.fail(
                 "an RTU with both comm IDs",
-                other.as_ref().map_or("nothing".into(), describe),
+                other.as_ref().map_or_else(|| probe.instead_of_silence("nothing".into()), describe),
             ),
         }
     }
@@ -132,7 +132,7 @@ impl Client {
             }
             other => probe.fail(
                 "a DREP with the DREQ's comm IDs swapped",
-                other.as_ref().map_or("nothing".into(), describe),
+                other.as_ref().map_or_else(|| probe.instead_of_silence("nothing".into()), describe),
             ),
         }
     }
@@ -145,9 +145,11 @@ async fn client_handshake(probe: &mut Probe) -> Result<(), Halt> {
 async fn client_request(probe: &mut Probe) -> Result<(), Halt> {
     let client = Client::take(probe).await?;
     client.accept(probe).await?;
-    let faults =
-        lint::between(probe.route.remote_gid.ip(), probe.route.local_gid.ip(), &client.req, None);
-    faults.first().map_or(Ok(()), |fault| probe.fail("a REQ that Linux would take", &fault.words))
+    let (source, destination) = (probe.route.remote_gid.ip(), probe.route.local_gid.ip());
+    match linux::against_request(source, destination, &client.req).next() {
+        Some(objection) => probe.fail("a REQ that Linux would take", objected("one", objection)),
+        None => Ok(()),
+    }
 }
 
 async fn client_lost_req(probe: &mut Probe) -> Result<(), Halt> {
@@ -158,7 +160,7 @@ async fn client_lost_req(probe: &mut Probe) -> Result<(), Halt> {
     match again {
         Some(again) if again.message() == client.req.message() => Ok(()),
         Some(_) => probe.fail("the same REQ again", "one that differs"),
-        None => probe.fail("the same REQ again", "nothing"),
+        None => probe.fail("the same REQ again", probe.instead_of_silence("nothing".into())),
     }
 }
 

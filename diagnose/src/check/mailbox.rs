@@ -34,15 +34,6 @@ impl Transmit {
     }
 }
 
-/// Why a packet gave no MAD.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Unreadable {
-    /// Its ICRC is wrong.
-    BadIcrc,
-    /// It is not a MAD for QP 1.
-    NoMad,
-}
-
 #[derive(Default)]
 pub(super) struct Mailbox {
     pub(super) now: Duration,
@@ -50,7 +41,8 @@ pub(super) struct Mailbox {
     pub(super) deadline: Duration,
     pub(super) incoming: VecDeque<(Route, [u8; MAD_LEN])>,
     pub(super) outgoing: VecDeque<Transmit>,
-    pub(super) unreadable: Option<Unreadable>,
+    /// Why the latest packet that gave no MAD was dropped.
+    pub(super) dropped: Option<String>,
 }
 
 impl Mailbox {

@@ -6,14 +6,15 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
+use rdma_cep::mad::linux::{self, Objection};
 use rdma_cep::mad::{
-    CmRetries, CommId, Datagram, Drep, Field, Guid, Kind, MAD_LEN, Mad, Message, Qpn, Rep, Route,
-    TimeExponent,
+    CmRetries, CommId, Datagram, Drep, Field, Guid, Kind, MAD_LEN, Mad, Message, Qpn, Rep, Req,
+    Route, TimeExponent,
 };
 use rdma_cep::{Config, ConnectParams, Manager, Target};
 
 use super::attempt::{Attempt, qpn_from};
-use super::mailbox::{self, MAX_INBOX, Mailbox, Transmit, Unreadable};
+use super::mailbox::{self, MAX_INBOX, Mailbox, Transmit};
 use super::settings::Settings;
 use super::verdict::{Failure, Verdict};
 use crate::output::text;
@@ -22,6 +23,9 @@ use crate::output::text;
 const CLIENT_TIMEOUTS: u32 = 12;
 /// The bytes of a MAD that give its versions, its class and its method.
 const CLASS_BYTES: std::ops::Range<usize> = 0..4;
+
+/// So long that no repeat disturbs a case, and so few that a lost goodbye costs the listener little.
+pub(super) const SLOW: u8 = 21;
 
 /// Why a case stopped.
 pub(super) enum Halt {
@@ -55,6 +59,12 @@ pub(super) struct Probe {
     open: Vec<(Attempt, bool)>,
     /// What the running case has sent, in words.
     sent: Vec<String>,
+    /// Whether the design has sent a MAD during the running case.
+    has_heard: bool,
+    /// How many cases in a row have found the design dead.
+    deaths: u8,
+    /// Whether the design was reset before the running case.
+    was_reset: bool,
 }
 
 fn guid_from(random: &mut fastrand::Rng) -> Guid {
@@ -83,15 +93,41 @@ impl Probe {
             misheaded: None,
             open: Vec::new(),
             sent: Vec::new(),
+            has_heard: false,
+            deaths: 0,
+            was_reset: false,
         }
     }
 
-    pub(super) fn begin_case(&mut self) {
-        (self.misheaded, self.mailbox.borrow_mut().unreadable) = (None, None);
+    pub(super) fn begin_case(&mut self, was_reset: bool) {
+        (self.misheaded, self.mailbox.borrow_mut().dropped) = (None, None);
+        (self.has_heard, self.was_reset) = (false, was_reset);
+        if was_reset {
+            self.forget_requests();
+        }
+    }
+
+    /// Whether further cases would only meet silence. A reset may revive a design that one case
+    /// has killed, so then it takes two such cases.
+    pub(super) fn is_design_dead(&self) -> bool {
+        self.deaths > u8::from(self.was_reset)
+    }
+
+    /// Whether the design has sent anything during the case, or else answers a plain request now.
+    async fn is_design_alive(&mut self) -> bool {
+        if !self.has_heard && !self.is_listening {
+            let mut attempt = self.attempt(SLOW, 2);
+            if self.knock(&mut attempt).await.is_ok() {
+                self.confirm(&attempt);
+            }
+        }
+        self.has_heard || self.mailbox.borrow().dropped.is_some()
     }
 
     /// Closes whatever the case has left open.
     pub(super) async fn end_case(&mut self, result: Result<(), Halt>) -> Verdict {
+        let is_dead = matches!(result, Err(Halt::Failed(_))) && !self.is_design_alive().await;
+        self.deaths = if is_dead { self.deaths + 1 } else { 0 };
         if let Some(goodbye) = self.goodbye.take() {
             self.send("", goodbye.as_bytes());
         }
@@ -114,7 +150,7 @@ impl Probe {
     }
 
     /// A client that is reset has forgotten its requests, and may make the same ones again.
-    pub(super) fn forget_requests(&mut self) {
+    fn forget_requests(&mut self) {
         self.taken.clear();
         self.inbox.clear();
         self.mailbox.borrow_mut().incoming.clear();
@@ -203,9 +239,10 @@ impl Probe {
         let Some(request) = request else {
             return self.fail(
                 "a new REQ, from a client that connects again and again",
-                format!("nothing in {}", text::time(limit)),
+                self.instead_of_silence(format!("nothing in {}", text::time(limit))),
             );
         };
+        self.has_heard = true;
         self.taken.push_front(request);
         // Its repeats so far are not the case's doing.
         self.inbox.retain(|mad| mad.message() != request.message());
@@ -235,6 +272,7 @@ impl Probe {
         if route.remote_gid != self.route.remote_gid {
             return;
         }
+        self.has_heard = true;
         let Ok(mad) = Mad::parse(&bytes) else {
             let given = bytes[CLASS_BYTES].to_vec();
             bytes[CLASS_BYTES].copy_from_slice(&Field::blank(Kind::Req)[CLASS_BYTES]);
@@ -285,21 +323,19 @@ impl Probe {
     }
 
     fn instead_of_answer(&self, attempt: &Attempt) -> String {
-        let stray = self.inbox.back().filter(|mad| mad.kind() != Kind::Mra);
-        match (self.misheaded_answer(attempt), self.mailbox.borrow().unreadable, stray) {
-            (Some(words), ..) => words,
-            (_, Some(Unreadable::BadIcrc), _) => "a packet with a wrong ICRC".into(),
-            (_, Some(Unreadable::NoMad), _) => "a packet that is not a MAD for QP 1".into(),
-            (.., Some(it)) => {
-                format!(
-                    "{} for comm ID {}, not {}",
-                    describe(it),
-                    it.remote_comm_id(),
-                    attempt.id()
-                )
-            }
-            _ => format!("nothing in {}", text::time(self.timeout)),
-        }
+        let stray = self.inbox.back().filter(|mad| mad.kind() != Kind::Mra).map(|it| {
+            format!("{} for comm ID {}, not {}", describe(it), it.remote_comm_id(), attempt.id())
+        });
+        let silence = stray.unwrap_or_else(|| format!("nothing in {}", text::time(self.timeout)));
+        self.misheaded_answer(attempt).unwrap_or_else(|| self.instead_of_silence(silence))
+    }
+
+    /// The packet that was dropped during the case, in words, or if none was, `silence`.
+    pub(super) fn instead_of_silence(&self, silence: String) -> String {
+        let dropped = &self.mailbox.borrow().dropped;
+        dropped
+            .as_ref()
+            .map_or(silence, |why| format!("a packet that Linux's CM would not get: {why}"))
     }
 
     pub(super) async fn expect_silence(
@@ -353,13 +389,22 @@ impl Probe {
         let rep = self.expect(attempt, "a REP with a comm ID other than 0", is_rep).await?;
         (attempt.peer_id, attempt.peer_qpn) =
             (rep.local_comm_id(), rep.get().map(Rep::local_qpn).unwrap_or_default());
-        Ok(rep)
+        let both = attempt.req.get::<Req>().zip(rep.get::<Rep>());
+        match both.and_then(|(req, rep)| linux::against_reply(req.initiator_depth(), rep)) {
+            Some(objection) => self.fail("a REP that Linux would take", objected("one", objection)),
+            None => Ok(rep),
+        }
     }
 
     pub(super) fn confirm(&mut self, attempt: &Attempt) {
         self.track(attempt, true);
         self.send("the RTU", attempt.rtu().as_bytes());
     }
+}
+
+/// `what` is a message that Linux has an `objection` to.
+pub(super) fn objected(what: &str, objection: Objection) -> String {
+    format!("{what} that it would {}: {objection}", objection.fate())
 }
 
 pub(super) fn describe(mad: &Mad) -> String {

@@ -1,106 +1,83 @@
-//! What Linux would hold against a RoCEv2 request.
+//! What Linux would hold against a connection's messages, in words.
 
 use std::net::IpAddr;
 
-use rdma_cep::mad::roce::Frame;
-use rdma_cep::mad::{Gid, IpCmError, Lid, Mad, PKey, QKey, Req};
+use rdma_cep::mad::linux::{self, Checksums, Fate, Objection};
+use rdma_cep::mad::roce::FrameError;
+use rdma_cep::mad::{Lid, Mad, QKey, Req};
 
-use super::finding::Finding;
-use crate::capture::{Address, Carrier, Item, Seen};
+use super::finding::{Fault, Finding};
+use crate::capture::{Address, Carrier, Item, Link, Seen};
+
+/// `what` is the packet or the message, as in "this request".
+pub(super) fn finding(what: &str, objection: Objection) -> Finding {
+    let (fault, deed) = match objection.fate() {
+        Fate::Dropped => (Fault::LinuxWouldDrop, format!("drop {what} in silence")),
+        Fate::Refused(reason) => {
+            (Fault::LinuxWouldRefuse, format!("refuse {what} with REJ {}", reason.get()))
+        }
+        Fate::Misdirected => (Fault::ReplyGoesElsewhere, "send its reply to the local GID".into()),
+    };
+    Finding { fault, words: format!("Linux would {deed}: {objection}.") }
+}
+
+/// The faults of a request from `source` to `destination`, in the order in which Linux checks.
+pub fn between(source: IpAddr, destination: IpAddr, request: &Mad) -> Vec<Finding> {
+    if has_lids(request) {
+        return Vec::new();
+    }
+    against(source, destination, request)
+}
+
+fn against(source: IpAddr, destination: IpAddr, request: &Mad) -> Vec<Finding> {
+    let objections = linux::against_request(source, destination, request);
+    objections.map(|objection| finding("this request", objection)).collect()
+}
+
+fn has_lids(request: &Mad) -> bool {
+    let is_unicast = |lid: Lid| (1..0xc000).contains(&lid.get());
+    let path = request.get().map(Req::primary_path);
+    path.is_some_and(|path| is_unicast(path.local_lid()) && is_unicast(path.remote_lid()))
+}
+
+/// Whether a request is on RoCEv2. A recording of InfiniBand as IP packets only seems to be: it has
+/// `fe80::LID` or GIDs for addresses.
+pub(super) fn is_roce_v2(item: &Item<'_>, seen: &Seen<'_>) -> bool {
+    let is_ipv6 = matches!(item.source, Address::Ip(IpAddr::V6(_)));
+    seen.carrier == Carrier::RoceV2 && !(has_lids(seen.mad) && (is_ipv6 || seen.frame.is_none()))
+}
 
 pub(super) fn request(item: &Item<'_>, seen: &Seen<'_>) -> Vec<Finding> {
-    match (seen.carrier, seen.mad.requested_service(), item.source, item.destination) {
-        (Carrier::RoceV2, Some(_), Address::Ip(source), Address::Ip(destination)) => {
-            between(source, destination, seen.mad, seen.frame)
+    match (item.source, item.destination) {
+        (Address::Ip(source), Address::Ip(destination)) if is_roce_v2(item, seen) => {
+            against(source, destination, seen.mad)
         }
         _ => Vec::new(),
     }
 }
 
-/// The faults of a request from `source` to `destination`, in the order in which Linux checks.
-pub fn between(
-    source: IpAddr,
-    destination: IpAddr,
-    mad: &Mad,
-    frame: Option<&Frame>,
-) -> Vec<Finding> {
-    let (qkey, pkey) = frame.map_or((QKey::MANAGEMENT, PKey::DEFAULT), |it| (it.qkey(), it.pkey()));
-    // A recording of InfiniBand as IP packets has `fe80::LID` or GIDs for addresses.
-    let is_unicast = |lid: Lid| (1..0xc000).contains(&lid.get());
-    let lids = mad
-        .get()
-        .map(|req: &Req| [req.primary_path().local_lid(), req.primary_path().remote_lid()]);
-    if lids.is_some_and(|lids| lids.into_iter().all(is_unicast))
-        && (source.is_ipv6() || frame.is_none())
-    {
-        return Vec::new();
-    }
-    let mut faults = Vec::new();
-    let mut fault = |holds: bool, reason: Option<u16>, why: &dyn Fn() -> String| {
-        let (name, fate) = match reason {
-            Some(reason) => {
-                ("linux_would_refuse", format!("refuse this request with REJ {reason}"))
-            }
-            None => ("linux_would_drop", "drop this request in silence".into()),
-        };
-        faults.extend(
-            holds.then(|| Finding { name, words: format!("Linux would {fate}: {}.", why()) }),
-        );
-    };
-    let foreign = |pkey: PKey| !pkey.same_partition(PKey::DEFAULT);
-
-    fault(qkey != QKey::MANAGEMENT, None, &|| {
-        format!("its Q_Key is {}, not {}", qkey, QKey::MANAGEMENT)
-    });
-    fault(foreign(pkey), None, &|| format!("the packet's P_Key is {}, not 0xffff", pkey));
-    if let Some(req) = mad.get::<Req>() {
-        let (local, remote) = (req.primary_path().local_gid(), req.primary_path().remote_gid());
-        fault(foreign(req.pkey()), Some(12), &|| {
-            format!("its P_Key is {}, not 0xffff", req.pkey())
-        });
-        fault(remote != Gid::from(destination), Some(12), &|| {
-            format!("its remote GID is {remote}, not {}", Gid::from(destination))
-        });
-        let mixed = local.ip().is_ipv4() != remote.ip().is_ipv4();
-        fault(mixed, Some(12), &|| {
-            format!("its GIDs {local} and {remote} are of different IP versions")
-        });
-        fault(req.alternate_path().is_some(), Some(18), &|| {
-            "RoCE has no alternate paths, so its local LID must be 0".into()
-        });
-        fault(req.qp_type().is_none(), Some(28), &|| {
-            "its transport type is not RC, UC or XRC".into()
-        });
-    }
-    match mad.ip_pdata() {
-        Err(IpCmError::NotIpRequest) => {}
-        Err(error) => fault(true, Some(28), &|| error.to_string()),
-        Ok((header, _)) => {
-            let (from, to) = (header.source().ip(), header.destination());
-            // A packet that is itself on loopback was not meant for Linux.
-            let unusable = |ip: IpAddr| {
-                ip.is_unspecified()
-                    || ip.is_multicast()
-                    || ip == IpAddr::from([255; 4])
-                    || (ip.is_loopback() && ip != source)
-            };
-            fault(unusable(from), Some(28), &|| {
-                format!("its IP CM header names the source {from}, which no peer can have")
-            });
-            fault(to != destination, Some(28), &|| {
-                format!("its IP CM header asks for {to}, and the packet goes to {destination}")
-            });
+/// What Linux would hold against the headers of an IP packet, if the capture has those. A checksum
+/// comes last, since the capture may be what is wrong about it.
+pub(super) fn headers(link: Link, packet: &[u8]) -> Option<Objection> {
+    let check = || {
+        if let Some(ether_type) = link.ether_type {
+            linux::check_ether_type(ether_type, packet)?;
         }
-    }
-    if let Some(local) = mad
-        .get::<Req>()
-        .map(|req| req.primary_path().local_gid())
-        .filter(|gid| *gid != Gid::from(source))
-    {
-        let words = format!(
-            "Linux would send its reply to the local GID {local}, not to the packet's source {source}."
-        );
-        faults.push(Finding { name: "reply_goes_elsewhere", words });
-    }
-    faults
+        linux::check_headers(packet, Checksums::Skip)?;
+        linux::check_headers(packet, Checksums::Test).map(drop)
+    };
+    // The user may have named another port for RoCEv2.
+    let is_real = |it: &Objection| !matches!(it, Objection::Frame(FrameError::Port(_)));
+    if packet.is_empty() { None } else { check().err().filter(is_real) }
+}
+
+/// The same for a whole CM message, but for its ICRC.
+pub(super) fn packet(item: &Item<'_>, seen: &Seen<'_>) -> Option<Objection> {
+    let qkey = seen.frame.filter(|_| seen.carrier == Carrier::RoceV2)?.qkey();
+    let wrong_qkey = (qkey != QKey::MANAGEMENT).then_some(FrameError::QKey(qkey).into());
+    wrong_qkey.or_else(|| headers(item.link, item.ip_packet))
+}
+
+pub(super) fn is_checksum(objection: &Objection) -> bool {
+    matches!(objection, Objection::IpChecksum { .. } | Objection::UdpChecksum { .. })
 }

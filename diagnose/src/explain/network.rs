@@ -1,12 +1,13 @@
 //! What the frames round a connection's messages show: MAC addresses, VLANs, the version of RoCE and ICMP.
 
-use super::finding::Finding;
+use super::finding::{Fault, Finding};
+use super::side::Side;
 use crate::capture::{Address, Carrier, Item, Link};
 
 /// What is known of the frames of one connection.
 #[derive(Default)]
 pub(super) struct Network {
-    /// The first message of the passive side, and of the active one.
+    /// The first message of each side.
     first: [Option<(Link, Carrier)>; 2],
     /// The VLAN priority that the REQ asks for, or has.
     priority: Option<u8>,
@@ -16,35 +17,33 @@ pub(super) struct Network {
     pub(super) icmp: Option<Box<Finding>>,
 }
 
-const SIDES: [&str; 2] = ["passive", "active"];
-
 impl Network {
     /// `service_level` is that of a REQ.
     pub(super) fn note_message(
         &mut self,
         item: &Item<'_>,
         carrier: Carrier,
-        from_active: bool,
+        from: Side,
         service_level: Option<u8>,
     ) {
-        self.first[usize::from(from_active)].get_or_insert((item.link, carrier));
+        self.first[from].get_or_insert((item.link, carrier));
         if let Some(level) = service_level.filter(|_| self.priority.is_none()) {
             self.priority = if level == 0 { item.link.priority() } else { Some(level & 7) };
         }
-        self.note_frame(item, from_active);
+        self.note_frame(item, from);
     }
 
-    pub(super) fn note_frame(&mut self, item: &Item<'_>, from_active: bool) {
+    pub(super) fn note_frame(&mut self, item: &Item<'_>, from: Side) {
         if let Some((own, _)) =
             item.link.priority().zip(self.priority).filter(|(own, wanted)| own != wanted)
         {
-            self.wrong_priority[usize::from(from_active)].get_or_insert((item.number, own));
+            self.wrong_priority[from].get_or_insert((item.number, own));
         }
     }
 
     /// Why the request may have had no answer. `ends` begins with its sender.
     pub(super) fn causes_of_silence(&self, ends: [Address; 2]) -> Vec<Finding> {
-        let Some((link, carrier)) = self.first[1] else { return Vec::new() };
+        let Some((link, carrier)) = self.first[Side::Active] else { return Vec::new() };
         // Loopback has zeros for both.
         let mac = link.macs.filter(|[from, _]| from.is_unicast() && ends[0] != ends[1]).and_then(|[from, to]| {
             let whose = if from == to { "its own sender's" } else { (!to.is_unicast()).then_some("no single host's")? };
@@ -55,12 +54,12 @@ impl Network {
         let version = (carrier == Carrier::RoceV1).then(|| {
             "The request is RoCE v1, which passes no router, and which a peer that has only v2 ignores: give the sender a GID of v2.".into()
         });
-        findings([("wrong_mac", mac), ("roce_version", version)])
+        findings([(Fault::WrongMac, mac), (Fault::RoceVersion, version)])
     }
 
     /// Why the answer may not have reached the active side.
     pub(super) fn causes_of_lost_answer(&self) -> Vec<Finding> {
-        let [Some((answer, its_carrier)), Some((request, carrier))] = self.first else {
+        let [Some((request, carrier)), Some((answer, its_carrier))] = self.first else {
             return Vec::new();
         };
         let mac = request.macs.zip(answer.macs).filter(|([from, _], [_, to])| from != to).map(|([from, _], [_, to])| {
@@ -75,24 +74,27 @@ impl Network {
             .then(|| {
                 format!("The request is {}, and its answer {}.", carrier.name(), its_carrier.name())
             });
-        findings([("wrong_mac", mac), ("vlan_mismatch", vlan), ("roce_version", version)])
+        findings([
+            (Fault::WrongMac, mac),
+            (Fault::VlanMismatch, vlan),
+            (Fault::RoceVersion, version),
+        ])
     }
 
     /// What is wrong even if the connection works.
     pub(super) fn faults(&self) -> Vec<Finding> {
-        let priority = |side: usize| {
+        let priority = |side: Side| {
             let ((frame, own), wanted) = self.wrong_priority[side].zip(self.priority)?;
             Some(format!(
-                "The {} side's frame {frame} has VLAN priority {own}, and the REQ has {wanted}: on a lossless fabric it takes another queue. Check that side's map from service levels to priorities.",
-                SIDES[side]
+                "The {side} side's frame {frame} has VLAN priority {own}, and the REQ has {wanted}: on a lossless fabric it takes another queue. Check that side's map from service levels to priorities."
             ))
         };
-        let mut faults = findings([1, 0].map(|side| ("vlan_priority", priority(side))));
+        let mut faults = findings(Side::BOTH.map(|side| (Fault::VlanPriority, priority(side))));
         faults.extend(self.icmp.as_deref().cloned());
         faults
     }
 }
 
-fn findings<const N: usize>(all: [(&'static str, Option<String>); N]) -> Vec<Finding> {
-    all.into_iter().filter_map(|(name, words)| Some(Finding { name, words: words? })).collect()
+fn findings<const N: usize>(all: [(Fault, Option<String>); N]) -> Vec<Finding> {
+    all.into_iter().filter_map(|(fault, words)| Some(Finding { fault, words: words? })).collect()
 }

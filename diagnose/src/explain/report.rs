@@ -98,7 +98,7 @@ impl<'a> Tally<'a> {
         for story in matching {
             let diagnosis = story.diagnose();
             tally.connections += 1;
-            *tally.outcomes.entry(diagnosis.outcome).or_default() += 1;
+            *tally.outcomes.entry(diagnosis.outcome.name()).or_default() += 1;
             for name in diagnosis.names() {
                 tally.findings.entry(name).or_insert((0, story.number)).0 += 1;
             }
@@ -153,6 +153,12 @@ impl<'a> Tally<'a> {
             let messages = text::count(count, "message");
             lines.push(format!("A mirror or a tap has cut {messages} short, which were whole on the wire: turn its truncation off to see all."));
         }
+        if let count @ 1.. = self.stories.congestion_notifications {
+            let notifications = text::count(count, "congestion notification");
+            lines.push(format!(
+                "The capture has {notifications} (CNP), which ask senders to slow down."
+            ));
+        }
         if let count @ 1.. = self.stories.sound_pairs {
             lines.push(format!(
                 "{} of QPs had no handshake in the capture, and no fault.",
@@ -189,7 +195,7 @@ impl<'a> Tally<'a> {
             let ([_, passive], diagnosis) = (cause.first.names(), cause.first.diagnose());
             json!({
                 "connections": cause.connections, "first": cause.first.number, "passive": passive,
-                "outcome": diagnosis.outcome, "findings": diagnosis.names(),
+                "outcome": diagnosis.outcome.name(), "findings": diagnosis.names(),
             })
         };
         let failed_paths = self.stories.paths.failures();
@@ -208,6 +214,7 @@ impl<'a> Tally<'a> {
             .value("clock_offset", self.stories.clock_offset.map(|it| it.as_secs_f64()))
             .value("cut", self.stories.cut_count)
             .value("sound_qp_pairs", self.stories.sound_pairs)
+            .value("congestion_notifications", self.stories.congestion_notifications)
             .value("causes", self.causes.iter().map(cause).collect::<Vec<_>>())
             .value("broken", broken)
             .value("failed_paths", failed_paths.collect::<Vec<_>>());

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
+use super::finding::{Fault, Outcome};
 use super::story::Story;
 use crate::capture::Address;
 
@@ -16,9 +17,9 @@ pub struct Filter {
     /// Only those of this service.
     pub service: Option<String>,
     /// Only those with this outcome.
-    pub outcome: Option<String>,
+    pub outcome: Option<Outcome>,
     /// Only those with this finding.
-    pub finding: Option<String>,
+    pub finding: Option<Fault>,
     /// Show only the one with this number. The summary still counts the others.
     pub connection: Option<usize>,
     /// Show at most this many, troubled ones first.
@@ -27,14 +28,16 @@ pub struct Filter {
 
 impl Filter {
     pub(super) fn matches(&self, story: &Story) -> bool {
-        let is =
-            |wanted: &Option<String>, has: &dyn Fn(&str) -> bool| wanted.as_deref().is_none_or(has);
+        let has = |fault| story.diagnose().findings.iter().any(|it| it.fault == fault);
         let is_host = |ip: IpAddr| story.hosts().any(|host| host == Address::Ip(ip.to_canonical()));
         self.host.is_none_or(is_host)
             && self.port.is_none_or(|port| story.ports().contains(&Some(port)))
-            && is(&self.service, &|name| story.service.is_some_and(|it| it.service.name == name))
-            && is(&self.outcome, &|outcome| story.diagnose().outcome == outcome)
-            && is(&self.finding, &|name| story.diagnose().names().contains(name))
+            && self
+                .service
+                .as_ref()
+                .is_none_or(|name| story.service.is_some_and(|it| it.service.name == name))
+            && self.outcome.is_none_or(|outcome| story.diagnose().outcome == outcome)
+            && self.finding.is_none_or(has)
     }
 }
 

@@ -7,8 +7,9 @@ use rdma_cep::mad::{CommId, Guid, Kind, Mad, Message, Psn, Qpn, RejectReason};
 
 use super::clocks::{Nanos, Way, duration};
 use super::copies::{Copies, identity};
-use super::finding::Finding;
+use super::finding::{Fault, Finding};
 use super::paths::PathQueries;
+use super::side::Side;
 use super::story::{REQ_QPN_END, Story, offered_qpn};
 use super::traffic::{self, Moment};
 use super::twins::Twins;
@@ -29,12 +30,12 @@ pub struct Stories {
     all: Vec<Story>,
     /// Each side's name for a connection.
     by_id: HashMap<(Address, CommId), usize>,
-    /// The connection that last offered a QP, by where its data goes and by its adapter. The flag
-    /// says that the data is from the active side.
-    by_data: HashMap<(Address, Qpn), (usize, bool)>,
+    /// The connection that last offered a QP, by where its data goes and by its adapter. The side
+    /// is the one that sends that data.
+    by_data: HashMap<(Address, Qpn), (usize, Side)>,
     by_qp: HashMap<(Guid, Qpn), (usize, Address)>,
     /// The connection whose first packet between two addresses should have a PSN.
-    by_psn: HashMap<([Address; 2], Psn), (usize, bool)>,
+    by_psn: HashMap<([Address; 2], Psn), (usize, Side)>,
     /// The newest connection from one address to another, and whether any has had an answer.
     by_way: HashMap<Way, (usize, bool)>,
     unannounced: Unannounced,
@@ -56,6 +57,7 @@ pub struct Stories {
     story_bytes: usize,
     pub(super) paths: PathQueries,
     pub(super) messages: u64,
+    pub(super) congestion_notifications: u64,
     pub(super) skipped: u64,
     /// The first frames that no CM would take.
     pub(super) broken: Vec<(u64, String)>,
@@ -138,6 +140,12 @@ impl Stories {
             Content::Broken(_) => self.skipped += 1,
             Content::Data(data) => self.take_data(item, data),
             Content::Icmp(report) => self.take_icmp(item, report),
+            Content::Congestion(qpn) => {
+                self.congestion_notifications += 1;
+                if let Some(&(index, from)) = self.by_data.get(&(item.destination, *qpn)) {
+                    self.all[index].congestion[!from] += 1;
+                }
+            }
             Content::Datagram | Content::Iwarp => {}
         }
     }
@@ -164,7 +172,7 @@ impl Stories {
                 .story_of(item, data)
                 .and_then(|(index, side)| Some((self.all[index].traffic.as_mut()?, side)))
             {
-                Some((traffic, from_active)) => traffic.seen_twice[usize::from(from_active)] += 1,
+                Some((traffic, from)) => traffic.seen_twice[from] += 1,
                 None => self.unannounced.note_twin(way, data.qpn),
             },
             _ if self.is_full() => {}
@@ -206,7 +214,7 @@ impl Stories {
         );
         if let Some(index) = index.filter(|_| !self.is_full()) {
             self.change(index, |story| {
-                _ = story.network.icmp.get_or_insert(Finding { name: "icmp", words }.into())
+                _ = story.network.icmp.get_or_insert(Finding { fault: Fault::Icmp, words }.into())
             });
         }
     }
@@ -224,23 +232,20 @@ impl Stories {
         }
     }
 
-    /// The story of a data packet, and whether that is from its active side.
-    fn story_of(&self, item: &Item<'_>, data: &Data<'_>) -> Option<(usize, bool)> {
+    /// The story of a data packet, and the side that sent it.
+    fn story_of(&self, item: &Item<'_>, data: &Data<'_>) -> Option<(usize, Side)> {
         let by_qpn = self.by_data.get(&(item.destination, data.qpn)).copied();
-        let is_peer = |&(index, from_active): &(usize, bool)| {
-            self.all[index].ends[usize::from(!from_active)] == item.source
-        };
+        let is_peer = |&(index, from): &(usize, Side)| self.all[index].ends[from] == item.source;
         let by_qpn = by_qpn.filter(is_peer);
         // A packet for no live QP may still have the PSN that a connection's first one should.
         let by_psn = || {
-            let (index, from_active) =
-                *self.by_psn.get(&([item.source, item.destination], data.psn))?;
+            let (index, from) = *self.by_psn.get(&([item.source, item.destination], data.psn))?;
             let story = &self.all[index];
-            let is_awaited = !story.has_data_from(from_active) && !story.has_ended();
-            (is_awaited && !traffic::is_response(data)).then_some((index, from_active))
+            let is_awaited = !story.has_data_from(from) && !story.has_ended();
+            (is_awaited && !traffic::is_response(data)).then_some((index, from))
         };
-        let is_live = |&(index, from_active): &(usize, bool)| {
-            self.all[index].has_data_from(from_active) || !self.all[index].has_ended()
+        let is_live = |&(index, from): &(usize, Side)| {
+            self.all[index].has_data_from(from) || !self.all[index].has_ended()
         };
         by_qpn.filter(is_live).or_else(by_psn).or(by_qpn)
     }
@@ -307,15 +312,14 @@ impl Stories {
         }
         match mad.message() {
             Message::Req(req) if cut_to.is_none_or(|len| len >= REQ_QPN_END) => {
-                self.note_offer(index, false, req.local_ca_guid(), req.local_qpn())
+                self.note_offer(index, Side::Active, req.local_ca_guid(), req.local_qpn())
             }
             Message::Rep(rep) => {
-                self.note_offer(index, true, rep.local_ca_guid(), offered_qpn(rep));
-                let [active, passive] = self.all[index].ends;
-                for (ends, from_active) in [([active, passive], true), ([passive, active], false)] {
-                    let agreed = self.all[index].agreed(from_active);
-                    self.by_psn
-                        .extend(agreed.map(|agreed| ((ends, agreed.psn), (index, from_active))));
+                self.note_offer(index, Side::Passive, rep.local_ca_guid(), offered_qpn(rep));
+                for from in Side::BOTH {
+                    let ends = from.first(self.all[index].ends);
+                    let agreed = self.all[index].agreed(from);
+                    self.by_psn.extend(agreed.map(|agreed| ((ends, agreed.psn), (index, from))));
                 }
             }
             Message::Rej(rej) if rej.reason() == RejectReason::STALE_CONNECTION => {
@@ -327,10 +331,10 @@ impl Stories {
         }
     }
 
-    /// Notes a QP of the passive side, or else of the active one.
-    fn note_offer(&mut self, index: usize, is_passive: bool, guid: Guid, qpn: Qpn) {
-        let address = self.all[index].ends[usize::from(is_passive)];
-        self.by_data.insert((address, qpn), (index, is_passive));
+    /// Notes a QP of `owner`.
+    fn note_offer(&mut self, index: usize, owner: Side, guid: Guid, qpn: Qpn) {
+        let address = self.all[index].ends[owner];
+        self.by_data.insert((address, qpn), (index, !owner));
         let earlier = self.by_qp.insert((guid, qpn), (index, address));
         if let Some((earlier, other)) =
             earlier.filter(|&(it, _)| it != index && self.all[it].was_accepted())

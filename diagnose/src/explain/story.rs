@@ -6,6 +6,7 @@ mod show;
 
 use std::time::Duration;
 
+use rdma_cep::mad::linux::{self, Objection};
 use rdma_cep::mad::{
     CommId, Guid, Kind, Mad, Message, MraSubject, Qpn, RejSubject, RejectReason, Rep, Req,
     SidrStatus,
@@ -14,6 +15,7 @@ use rdma_cep::mad::{
 use super::finding::Finding;
 use super::lint;
 use super::network::Network;
+use super::side::Side;
 use super::traffic::{Moment, Traffic};
 use crate::capture::{Address, Icrc, Item, Seen};
 use crate::output::text;
@@ -39,14 +41,23 @@ pub(super) struct Step {
     pub(super) frame: u64,
     /// On the capture's clock, and once the story is finished since its first step.
     pub(super) time: Duration,
-    pub(super) from_active: bool,
+    pub(super) from: Side,
     /// `None` is the first packet of data.
     pub(super) kind: Option<Kind>,
     pub(super) gist: Gist,
     pub(super) repeat: bool,
     pub(super) bad_icrc: bool,
+    /// Whether Linux would drop it for a header, as it is in the capture.
+    pub(super) is_flawed: bool,
     pub(super) is_seen_twice: bool,
     detail: Box<str>,
+}
+
+/// A message whose headers Linux would not take.
+pub(super) struct Flaw {
+    pub(super) frame: u64,
+    pub(super) kind: Kind,
+    pub(super) objection: Objection,
 }
 
 /// One connection or look-up.
@@ -80,11 +91,17 @@ pub struct Story {
     pub(super) steps: Vec<Step>,
     /// The memory of the lint and of the steps' details.
     text_bytes: usize,
-    /// Of the passive side, and of the active one.
+    /// For each side.
     ignores_icrc: [bool; 2],
     omitted: u64,
     data_packets: u64,
     pub(super) lint: Vec<Finding>,
+    /// Each side's first.
+    pub(super) flaws: [Option<Box<Flaw>>; 2],
+    /// Whether its request shows that it is on RoCEv2.
+    pub(super) is_roce_v2: bool,
+    /// The congestion notifications that each side was sent.
+    pub(super) congestion: [u64; 2],
     pub(super) reuses_qp_of: Option<usize>,
     /// The other address, this one's, and the GUID, if that connection came from another address.
     pub(super) shares_guid: Option<Box<(Address, Address, Guid)>>,
@@ -129,6 +146,9 @@ impl Story {
             omitted: 0,
             data_packets: 0,
             lint: Vec::new(),
+            flaws: [None, None],
+            is_roce_v2: false,
+            congestion: [0; 2],
             reuses_qp_of: None,
             superseded_by: None,
         }
@@ -141,6 +161,7 @@ impl Story {
             + self.traffic.as_deref().map_or(0, |it| size_of_val(it) + it.heap_bytes())
             + self.network.icmp.as_ref().map_or(0, |it| it.words.capacity())
             + self.steps.capacity() * size_of::<Step>()
+            + self.flaws.iter().flatten().count() * size_of::<Flaw>()
             + self.text_bytes
     }
 
@@ -151,7 +172,7 @@ impl Story {
     /// When its active side first showed that it had had the REP. After that it repeats no request.
     pub(super) fn confirmed_at(&self) -> Option<Duration> {
         let shows_it = |step: &&Step| {
-            step.from_active
+            step.from == Side::Active
                 && matches!(step.kind, None | Some(Kind::Rtu | Kind::Dreq | Kind::Drep))
         };
         self.steps.iter().find(shows_it).map(|step| step.time)
@@ -181,72 +202,86 @@ impl Story {
         if self.request.is_none() && mad.requested_service().is_some() {
             self.take_request(item, seen);
         }
-        let from_active = match self.ends {
+        let is_from_active = match self.ends {
             [active, passive] if active != passive => item.source == active,
             _ => mad.remote_comm_id() != self.active_id,
         };
-        if let Some(rep) = mad.get::<Rep>() {
-            self.reply.get_or_insert_with(|| Box::new(*rep));
+        let from = if is_from_active { Side::Active } else { Side::Passive };
+        if let Some(rep) = mad.get::<Rep>().filter(|_| self.reply.is_none()) {
+            self.reply = Some(Box::new(*rep));
+            let req = self.req().filter(|_| self.is_roce_v2 && self.cut_to.is_none());
+            let objection = req.and_then(|req| linux::against_reply(req.initiator_depth(), rep));
+            self.add_lint(objection.map(|it| lint::finding("this reply", it)));
         }
         let level = mad.get::<Req>().map(|req| req.primary_path().service_level().get());
-        self.network.note_message(item, seen.carrier, from_active, level);
+        self.network.note_message(item, seen.carrier, from, level);
         if matches!(mad.kind(), Kind::Dreq | Kind::Drep | Kind::Rej) {
             self.ended_at.get_or_insert(item.time.unwrap_or_default());
         }
         self.service = services::recognise(mad, self.service).filter(|_| self.cut_to.is_none());
-        if mad.kind() == Kind::Rej && self.service.is_some() && !from_active {
+        if mad.kind() == Kind::Rej && self.service.is_some() && from == Side::Passive {
             self.refusal.get_or_insert_with(|| Box::new(*mad));
         }
         let pdata = mad.ip_pdata().map_or(mad.pdata(), |(_, users_bytes)| users_bytes);
-        let (gist, fact) = self.gist(mad, from_active);
+        let (gist, fact) = self.gist(mad, from);
         let words = pdata.iter().any(|&byte| byte != 0).then(|| text::brief_bytes(pdata));
         let detail = [fact, words].into_iter().flatten().collect::<Vec<_>>().join(", ");
-        self.push(Moment::of(item), from_active, Some(mad.kind()), gist, detail);
+        self.push(Moment::of(item), from, Some(mad.kind()), gist, detail);
+        let objection = lint::packet(item, seen);
+        if let Some(objection) = objection {
+            self.note_flaw(from, Flaw { frame: item.number, kind: mad.kind(), objection });
+        }
         if let Some(step) = self.steps.last_mut().filter(|step| step.frame == item.number) {
+            step.is_flawed = objection.is_some();
             step.bad_icrc = matches!(seen.icrc, Icrc::Bad { .. });
         }
-        self.note_answer(mad.kind(), from_active);
+        self.note_answer(mad.kind(), from);
     }
 
     fn take_request(&mut self, item: &Item<'_>, seen: &Seen<'_>) {
         // The parts of a ring buffer may be out of order, and the sides were a guess so far.
         if self.ends[0] != item.source {
             self.ends.reverse();
-            self.steps.iter_mut().for_each(|step| step.from_active ^= true);
+            self.steps.iter_mut().for_each(|step| step.from = !step.from);
         }
         (self.request, self.active_id) = (Some(Box::new(*seen.mad)), seen.mad.local_comm_id());
+        self.is_roce_v2 = lint::is_roce_v2(item, seen);
         if self.cut_to.is_none() {
-            self.lint = lint::request(item, seen);
-            self.text_bytes += self
-                .lint
-                .iter()
-                .map(|it| size_of::<Finding>() + it.words.capacity())
-                .sum::<usize>();
+            self.add_lint(lint::request(item, seen));
+        }
+    }
+
+    fn add_lint(&mut self, findings: impl IntoIterator<Item = Finding>) {
+        for finding in findings {
+            self.text_bytes += size_of::<Finding>() + finding.words.capacity();
+            self.lint.push(finding);
+        }
+    }
+
+    /// Keeps a side's first flaw. A checksum gives way to a flaw that no adapter could have mended.
+    fn note_flaw(&mut self, from: Side, flaw: Flaw) {
+        let gives_way =
+            |old: &Flaw| lint::is_checksum(&old.objection) && !lint::is_checksum(&flaw.objection);
+        if self.flaws[from].as_deref().is_none_or(gives_way) {
+            self.flaws[from] = Some(Box::new(flaw));
         }
     }
 
     /// An answer to a message whose every copy had a wrong ICRC shows that its sender checks none.
-    fn note_answer(&mut self, answer: Kind, from_active: bool) {
-        let asked: &[Kind] = match answer {
-            Kind::Rep | Kind::Rej | Kind::Mra if !from_active => &[Kind::Req],
-            Kind::Rtu | Kind::Rej | Kind::Mra => &[Kind::Rep],
-            Kind::Drep => &[Kind::Dreq],
-            Kind::SidrRep => &[Kind::SidrReq],
-            _ => return,
-        };
-        let is_asked = |step: &&Step| {
-            step.from_active != from_active && step.kind.is_some_and(|it| asked.contains(&it))
-        };
+    fn note_answer(&mut self, answer: Kind, from: Side) {
+        let asked = asked_by(answer, from);
+        let is_asked =
+            |step: &&Step| step.from != from && step.kind.is_some_and(|it| asked.contains(&it));
         let mut questions = self.steps.iter().filter(is_asked).peekable();
-        self.ignores_icrc[usize::from(from_active)] |=
+        self.ignores_icrc[from] |=
             questions.peek().is_some() && questions.all(|step| step.bad_icrc);
     }
 
     pub(super) fn was_dropped(&self, step: &Step) -> bool {
-        step.bad_icrc && !self.ignores_icrc[usize::from(!step.from_active)]
+        step.bad_icrc && !self.ignores_icrc[!step.from]
     }
 
-    fn gist(&self, mad: &Mad, from_active: bool) -> (Gist, Option<String>) {
+    fn gist(&self, mad: &Mad, from: Side) -> (Gist, Option<String>) {
         match mad.message() {
             Message::Req(req) => (Gist::None, Some(format!("QPN {}", req.local_qpn()))),
             Message::Rep(rep) => (Gist::None, Some(format!("QPN {}", offered_qpn(rep)))),
@@ -269,7 +304,7 @@ impl Story {
                     .req()
                     .map(Req::local_qpn)
                     .filter(|_| self.cut_to.is_none_or(|len| len >= REQ_QPN_END));
-                match if from_active { passive_qpn } else { active_qpn } {
+                match if from == Side::Active { passive_qpn } else { active_qpn } {
                     Some(qpn) if qpn != dreq.remote_qpn() => {
                         (Gist::WrongQpn, Some(format!("for QPN {}", dreq.remote_qpn())))
                     }
@@ -281,9 +316,9 @@ impl Story {
     }
 
     /// The only side, if the capture has the packets of just one.
-    pub(super) fn seen_side(&self) -> Option<bool> {
-        let first = self.steps.first()?.from_active;
-        self.steps.iter().all(|step| step.from_active == first).then_some(first)
+    pub(super) fn seen_side(&self) -> Option<Side> {
+        let first = self.steps.first()?.from;
+        self.steps.iter().all(|step| step.from == first).then_some(first)
     }
 
     pub(super) fn has_ended(&self) -> bool {
@@ -312,7 +347,7 @@ impl Story {
     fn push(
         &mut self,
         Moment { frame, time }: Moment,
-        from_active: bool,
+        from: Side,
         kind: Option<Kind>,
         gist: Gist,
         detail: String,
@@ -321,21 +356,32 @@ impl Story {
             self.omitted += 1;
             return;
         }
-        self.has_both_ways |=
-            self.steps.first().is_some_and(|first| first.from_active != from_active);
+        self.has_both_ways |= self.steps.first().is_some_and(|first| first.from != from);
         // The allocator adds about this much to each piece.
         self.text_bytes += detail.len() + 16;
         self.steps.push(Step {
             frame,
             time,
-            from_active,
+            from,
             kind,
             gist,
             repeat: false,
             is_seen_twice: false,
             bad_icrc: false,
+            is_flawed: false,
             detail: detail.into(),
         });
+    }
+}
+
+/// The messages that an `answer` from one side shows that side to have received.
+pub(super) fn asked_by(answer: Kind, from: Side) -> &'static [Kind] {
+    match answer {
+        Kind::Rep | Kind::Rej | Kind::Mra if from == Side::Passive => &[Kind::Req],
+        Kind::Rtu | Kind::Rej | Kind::Mra => &[Kind::Rep],
+        Kind::Drep => &[Kind::Dreq],
+        Kind::SidrRep => &[Kind::SidrReq],
+        _ => &[],
     }
 }
 

@@ -5,6 +5,7 @@ mod nvme;
 mod packet;
 mod progress;
 mod requests;
+mod reuse;
 
 use rdma_cep::mad::Psn;
 
@@ -13,15 +14,16 @@ pub(super) use self::progress::Moment;
 pub(super) use self::requests::Agreed;
 use self::requests::Requests;
 use super::finding::Finding;
+use super::side::Side;
 use crate::capture::Data;
 
 /// The data of one connection.
 #[derive(Default)]
 pub(super) struct Traffic {
-    /// The requests of the passive side, and of the active one.
+    /// The requests of each side.
     sides: [Requests; 2],
     nvme: nvme::Connect,
-    /// The packets that the passive side and the active one have sent, and how many of each were captured twice.
+    /// The packets that each side has sent, and how many of each were captured twice.
     pub(super) packets: [u64; 2],
     pub(super) seen_twice: [u64; 2],
 }
@@ -33,33 +35,33 @@ impl Traffic {
         &mut self,
         at: Moment,
         data: &Data<'_>,
-        from_active: bool,
+        from: Side,
         agreed: Option<&Agreed>,
         is_closing: bool,
     ) {
-        let sender = usize::from(from_active);
-        self.packets[sender] += 1;
+        self.packets[from] += 1;
         if is_response(data) {
-            return self.sides[1 - sender].response(at, data);
+            return self.sides[!from].response(at, data);
         }
-        self.nvme.take(at.frame, data, from_active);
-        self.sides[sender].request(at, data, agreed, is_closing);
+        self.nvme.take(at.frame, data, from);
+        self.sides[from].request(at, data, agreed, is_closing);
     }
 
-    pub(super) fn has_begun(&self, from_active: bool) -> bool {
-        self.sides[usize::from(from_active)].has_right_qpn
+    pub(super) fn has_begun(&self, from: Side) -> bool {
+        self.sides[from].has_right_qpn
     }
 
     /// Whether a response with `psn` could be for the requests of this side.
-    pub(super) fn awaits(&self, from_active: bool, psn: Psn) -> bool {
-        self.sides[usize::from(from_active)].progress.awaits(psn)
+    pub(super) fn awaits(&self, from: Side, psn: Psn) -> bool {
+        self.sides[from].progress.awaits(psn)
     }
 
     /// Takes the active side of `other` for our passive one.
     pub(super) fn join(&mut self, other: Self) {
-        let [_, theirs] = other.sides;
-        (self.sides[0], self.packets[0], self.seen_twice[0]) =
-            (theirs, other.packets[1], other.seen_twice[1]);
+        let [theirs, _] = other.sides;
+        self.sides[Side::Passive] = theirs;
+        self.packets[Side::Passive] = other.packets[Side::Active];
+        self.seen_twice[Side::Passive] = other.seen_twice[Side::Active];
     }
 
     /// Whether anything was sent again for lack of an answer, or for a gap.
@@ -68,33 +70,23 @@ impl Traffic {
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
-        self.nvme.heap_bytes()
-            + self.sides.iter().map(|side| side.reads.capacity() * size_of::<Psn>()).sum::<usize>()
+        self.nvme.heap_bytes() + self.sides.iter().map(Requests::heap_bytes).sum::<usize>()
     }
 
     /// `sees_answers` is whether the capture has the other direction at all.
     pub(super) fn findings(
         &self,
-        agreed: impl Fn(bool) -> Option<Agreed>,
+        agreed: impl Fn(Side) -> Option<Agreed>,
         sees_answers: bool,
     ) -> Vec<Finding> {
-        let of_side = |(from_active, name)| {
-            self.sides[usize::from(from_active)].findings(
-                name,
-                agreed(from_active).as_ref(),
-                sees_answers,
-            )
-        };
+        let of_side =
+            |from: Side| self.sides[from].findings(from, agreed(from).as_ref(), sees_answers);
         let refusal = if let nvme::Connect::Refused(finding) = &self.nvme {
             Some(*finding.clone())
         } else {
             None
         };
-        [(true, "active"), (false, "passive")]
-            .into_iter()
-            .flat_map(of_side)
-            .chain(refusal)
-            .collect()
+        Side::BOTH.into_iter().flat_map(of_side).chain(refusal).collect()
     }
 
     /// How many packets came after one that was sent later.

@@ -8,6 +8,7 @@ use std::collections::{HashMap, HashSet};
 use rdma_cep::mad::Qpn;
 
 use super::clocks::Way;
+use super::side::Side;
 use super::traffic::{self, Moment, Traffic};
 use crate::capture::{Address, Data};
 
@@ -29,8 +30,8 @@ pub(super) struct Pair {
 pub(super) struct Unannounced {
     /// One that has been joined to another leaves its place empty.
     pairs: Vec<Option<Box<Pair>>>,
-    /// By where a packet comes from and goes to. The flag says that it is from the active side.
-    by_qp: HashMap<(Way, Qpn), (usize, bool)>,
+    /// By where a packet comes from and goes to. The side is its sender.
+    by_qp: HashMap<(Way, Qpn), (usize, Side)>,
     /// The pairs whose passive side has not been seen to answer.
     unanswered: HashMap<Way, Vec<usize>>,
     ways: HashSet<Way>,
@@ -42,7 +43,7 @@ impl Unannounced {
         if self.ways.len() < MAX_PAIRS && found.is_none() {
             self.ways.insert(way);
         }
-        let is_alone = |&(index, _): &(usize, bool)| {
+        let is_alone = |&(index, _): &(usize, Side)| {
             self.pairs[index].as_ref().is_some_and(|it| it.qpns.0.is_none())
         };
         if traffic::is_response(data) && found.as_ref().is_none_or(is_alone) {
@@ -51,23 +52,24 @@ impl Unannounced {
             let pair =
                 Pair { ends: way, qpns: (None, data.qpn), first: at, traffic: Traffic::default() };
             self.unanswered.entry(way).or_default().push(self.pairs.len());
-            found = Some(*self.by_qp.entry((way, data.qpn)).or_insert((self.pairs.len(), true)));
+            found = Some(
+                *self.by_qp.entry((way, data.qpn)).or_insert((self.pairs.len(), Side::Active)),
+            );
             self.pairs.push(Some(pair.into()));
         }
-        if let Some((pair, from_active)) = self.found(found) {
-            pair.traffic.take(at, data, from_active, None, false);
+        if let Some((pair, from)) = self.found(found) {
+            pair.traffic.take(at, data, from, None, false);
         }
     }
 
     pub(super) fn note_twin(&mut self, way: Way, qpn: Qpn) {
-        if let Some((pair, from_active)) = self.found(self.by_qp.get(&(way, qpn)).copied()) {
-            pair.traffic.seen_twice[usize::from(from_active)] += 1;
+        if let Some((pair, from)) = self.found(self.by_qp.get(&(way, qpn)).copied()) {
+            pair.traffic.seen_twice[from] += 1;
         }
     }
 
-    fn found(&mut self, place: Option<(usize, bool)>) -> Option<(&mut Pair, bool)> {
-        place
-            .and_then(|(index, from_active)| Some((self.pairs[index].as_deref_mut()?, from_active)))
+    fn found(&mut self, place: Option<(usize, Side)>) -> Option<(&mut Pair, Side)> {
+        place.and_then(|(index, from)| Some((self.pairs[index].as_deref_mut()?, from)))
     }
 
     /// Finds the pair whose request `response` answers. `own` has the requests that its sender has made so far.
@@ -76,11 +78,13 @@ impl Unannounced {
         asked: [Address; 2],
         response: &Data<'_>,
         own: Option<usize>,
-    ) -> Option<(usize, bool)> {
+    ) -> Option<(usize, Side)> {
         let waiting = self.unanswered.get_mut(&asked)?;
         let awaits = |&index: &usize| {
             let pair = self.pairs[index].as_ref().filter(|_| Some(index) != own);
-            pair.is_some_and(|it| it.qpns.0.is_none() && it.traffic.awaits(true, response.psn))
+            pair.is_some_and(|it| {
+                it.qpns.0.is_none() && it.traffic.awaits(Side::Active, response.psn)
+            })
         };
         let skipped = waiting.len().saturating_sub(MAX_CANDIDATES);
         let index = waiting.remove(skipped + waiting[skipped..].iter().position(awaits)?);
@@ -88,8 +92,8 @@ impl Unannounced {
         let pair = self.pairs[index].as_mut()?;
         pair.qpns.0 = Some(response.qpn);
         other.into_iter().for_each(|other| pair.traffic.join(other.traffic));
-        self.by_qp.insert(([asked[1], asked[0]], response.qpn), (index, false));
-        Some((index, false))
+        self.by_qp.insert(([asked[1], asked[0]], response.qpn), (index, Side::Passive));
+        Some((index, Side::Passive))
     }
 
     /// Each pair, with whether the capture has any packet in the other direction.

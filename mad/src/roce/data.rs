@@ -14,7 +14,7 @@ words! {
         solicited: bool,
         migrated: bool,
         #[bits(2)] pad_count: u8,
-        #[bits(4)] __: u8,
+        #[bits(4)] version: u8,
         pkey_bits: u16,
     }
     DestinationWord {
@@ -65,6 +65,11 @@ impl Bth {
             .set_psn(psn)
     }
 
+    /// The header that `bytes` begin with, and the rest of them.
+    pub fn split(bytes: &[u8]) -> Option<(&Self, &[u8])> {
+        Self::ref_from_prefix(bytes).ok()
+    }
+
     /// The packet's partition.
     pub fn pkey(&self) -> PKey {
         PKey::new(self.operation.pkey_bits())
@@ -74,6 +79,14 @@ impl Bth {
     pub fn set_pkey(&mut self, pkey: PKey) -> &mut Self {
         self.operation.set_pkey_bits(pkey.get());
         self
+    }
+
+    /// Fails unless the transport version is 0, which is the only one there is.
+    pub(crate) fn check_version(&self) -> Result<(), FrameError> {
+        match self.operation.version() {
+            0 => Ok(()),
+            other => Err(FrameError::TransportVersion(other)),
+        }
     }
 
     /// How many bytes pad the data to a multiple of four.

@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 
 use super::data::{Bth, DataPacket};
 use super::frame::{Frame, FrameError, Headers};
-use super::icrc;
+use super::icrc::{self, Hidden};
 use super::ip::{NetworkHeaders, PacketBuf};
 use crate::{Datagram, FlowLabel, MAD_LEN, PKey, Route};
 
@@ -21,7 +21,7 @@ impl Datagram {
 /// Makes and checks the frames from one UDP address to another. It holds the CRC of their
 /// headers, so keep it for as long as the addresses stay the same.
 ///
-/// IPv4 packets are taken to have no options, and "don't fragment" set.
+/// IPv4 packets are taken to have no options. Those that it makes have "don't fragment" set.
 #[derive(Clone)]
 pub struct Flow {
     network: NetworkHeaders,
@@ -109,7 +109,12 @@ impl Flow {
 
     /// Appends the whole IP packet for any UDP `payload` to `packet`.
     pub fn write_packet(&self, payload: &[u8], ip_id: u16, packet: &mut impl Extend<u8>) {
-        let headers = self.network.with_payload(payload.len(), ip_id).with_checksum(payload, &[]);
+        self.rebuild_packet(payload, Hidden { id: ip_id, may_fragment: false }, packet);
+    }
+
+    /// The same, for a payload that came from a socket in a packet with these `hidden` fields.
+    pub fn rebuild_packet(&self, payload: &[u8], hidden: Hidden, packet: &mut impl Extend<u8>) {
+        let headers = self.network.with_hidden(payload.len(), hidden).with_checksum(payload, &[]);
         packet.extend(headers.as_bytes().iter().chain(payload).copied());
     }
 
@@ -122,18 +127,20 @@ impl Flow {
         packet.extend([headers.as_bytes(), covered, &icrc].into_iter().flatten().copied());
     }
 
-    /// The IPv4 identification that a frame from a socket must have had, if any makes its ICRC right.
-    pub fn ip_id(&self, frame: &Frame) -> Option<u16> {
+    /// The IPv4 fields that a frame from a socket must have had, if any make its ICRC right.
+    pub fn hidden_fields(&self, frame: &Frame) -> Option<Hidden> {
         let headers =
             icrc::over_transport_headers(self.after_network.clone(), frame.headers.as_bytes());
         let difference = icrc::finish(headers, frame.mad()) ^ frame.icrc();
-        icrc::id_that_explains(difference).filter(|_| self.network.is_ipv4())
+        icrc::explanation(difference).filter(|_| self.network.is_ipv4())
     }
 
-    /// Checks the ICRC and Q_Key of a frame that came from a socket.
+    /// Checks the ICRC, the transport version and the Q_Key of a frame that came from a socket.
     ///
-    /// A socket hides the IPv4 identification, so the ICRC passes if any identification explains
-    /// it. That keeps 16 of its 32 bits, and catches every single-bit error. IPv6 is checked in full.
+    /// A socket hides the IPv4 identification and "don't fragment", so the ICRC passes if any values
+    /// of those explain it. That keeps 15 of its 32 bits, and catches every single-bit error but one: with
+    /// bit 3 of byte 173 flipped, a frame is the same as a right one of a packet that may be fragmented.
+    /// IPv6 is checked in full.
     #[inline(always)]
     pub fn verify(&self, frame: &Frame) -> Result<(), FrameError> {
         let crc = if frame.headers == self.headers {
@@ -142,7 +149,8 @@ impl Flow {
             icrc::over_transport_headers(self.after_network.clone(), frame.headers.as_bytes())
         };
         let expected = icrc::finish(crc, frame.mad());
-        let explained = self.network.is_ipv4() && icrc::some_id_explains(expected ^ frame.icrc());
+        let explained =
+            self.network.is_ipv4() && icrc::explanation(expected ^ frame.icrc()).is_some();
         frame.admit(if explained { frame.icrc() } else { expected })
     }
 
@@ -156,7 +164,7 @@ impl Flow {
         crc.finalize().to_le_bytes()
     }
 
-    /// Checks the ICRC of any packet that came from a socket. On IPv4 that keeps 16 of its bits,
+    /// Checks the ICRC of any packet that came from a socket. On IPv4 that keeps 15 of its bits,
     /// as in [`verify`](Self::verify).
     pub fn verify_data(&self, packet: &DataPacket<'_>) -> Result<(), FrameError> {
         let bytes = packet.as_bytes();
@@ -165,8 +173,13 @@ impl Flow {
         let [found, expected] =
             [*found, self.icrc(packet.bth(), &[body], 0)].map(u32::from_le_bytes);
         let is_right = found == expected
-            || (self.network.is_ipv4() && icrc::some_id_explains_in(bytes.len(), found ^ expected));
-        if is_right { Ok(()) } else { Err(FrameError::Icrc { found, expected }) }
+            || (self.network.is_ipv4()
+                && icrc::explanation_in(bytes.len(), found ^ expected).is_some());
+        if is_right {
+            packet.bth().check_version()
+        } else {
+            Err(FrameError::Icrc { found, expected })
+        }
     }
 }
 

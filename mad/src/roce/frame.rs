@@ -38,6 +38,9 @@ pub enum FrameError {
     /// The Q_Key, given here, is not that of QP 1.
     #[error("the Q_Key is {0}, and QP 1 takes only 0x80010000")]
     QKey(QKey),
+    /// The BTH has this transport version.
+    #[error("the BTH's transport version is {0}, and must be 0")]
+    TransportVersion(u8),
     /// The ICRC does not match the packet.
     #[error("the ICRC is {found:#010x}, and the packet's bytes give {expected:#010x}")]
     #[non_exhaustive]
@@ -151,6 +154,8 @@ impl Frame {
     pub(super) fn admit(&self, expected: u32) -> Result<(), FrameError> {
         if self.icrc() != expected {
             Err(FrameError::Icrc { found: self.icrc(), expected })
+        } else if let version @ 1.. = self.headers.flags & 0x0f {
+            Err(FrameError::TransportVersion(version))
         } else if self.qkey() != QKey::MANAGEMENT {
             Err(FrameError::QKey(self.qkey()))
         } else {

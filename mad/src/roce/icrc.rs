@@ -1,7 +1,8 @@
-//! The invariant CRC, and the part that the IPv4 identification plays in it.
+//! The invariant CRC, and the part that the IPv4 identification and flags play in it.
 //!
-//! A socket neither sets nor shows the identification, yet the ICRC covers it. A CRC is linear, so
-//! the ICRC for identification `i` is the ICRC for 0, XOR a value that depends only on `i`.
+//! A socket shows neither the identification nor "don't fragment", yet the ICRC covers both. A CRC is
+//! linear, so a packet's ICRC is that for the identification 0 with "don't fragment" set, XOR a value
+//! that depends only on how the packet differs from those.
 
 use super::Hasher;
 use super::frame::FRAME_LEN;
@@ -50,6 +51,29 @@ pub(super) fn over_transport_headers(mut crc: Hasher, bytes: &[u8]) -> Hasher {
 pub(super) fn finish(mut crc: Hasher, mad: &[u8; MAD_LEN]) -> u32 {
     crc.update(mad);
     crc.finalize()
+}
+
+/// The fields of an IPv4 header that the ICRC covers, and that a socket does not show. The default
+/// is what our own sockets send.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Hidden {
+    /// The identification.
+    pub id: u16,
+    /// Whether "don't fragment" is clear.
+    pub may_fragment: bool,
+}
+
+impl Hidden {
+    /// `change` is a difference in the header's second word, with the first byte lowest.
+    #[inline]
+    fn from_change(change: u32) -> Option<Self> {
+        match change.to_le_bytes() {
+            [high, low, flags @ (0 | 0x40), 0] => {
+                Some(Self { id: u16::from_be_bytes([high, low]), may_fragment: flags != 0 })
+            }
+            _ => None,
+        }
+    }
 }
 
 const POLYNOMIAL: u32 = 0xedb8_8320;
@@ -111,15 +135,10 @@ pub(super) fn difference_of_id(id: u16) -> u32 {
     apply(&FORWARD, [high, low, 0, 0])
 }
 
-/// Whether some identification changes the ICRC of a MAD's frame by `difference`.
+/// The hidden fields that change the ICRC of a MAD's frame by `difference`, if any do.
 #[inline]
-pub(super) fn some_id_explains(difference: u32) -> bool {
-    apply(&BACK, difference.to_le_bytes()) >> 16 == 0
-}
-
-/// The identification that changes the ICRC of a MAD's frame by `difference`, if one does.
-pub(super) fn id_that_explains(difference: u32) -> Option<u16> {
-    u16::try_from(apply(&BACK, difference.to_le_bytes())).ok().map(u16::swap_bytes)
+pub(super) fn explanation(difference: u32) -> Option<Hidden> {
+    Hidden::from_change(apply(&BACK, difference.to_le_bytes()))
 }
 
 /// The polynomial 1. A register holds its lowest power in its highest bit.
@@ -145,9 +164,9 @@ static BACK_BY_POWER: [u32; 20] = {
     powers
 };
 
-/// As [`some_id_explains`], for a UDP payload of any `len`, and without its tables.
-pub(super) fn some_id_explains_in(len: usize, difference: u32) -> bool {
+/// As [`explanation`], for a UDP payload of any `len`, and without its tables.
+pub(super) fn explanation_in(len: usize, difference: u32) -> Option<Hidden> {
     let bits = bytes_after_id(len) * 8;
     let powers = BACK_BY_POWER.iter().enumerate().filter(|(k, _)| bits >> k & 1 == 1);
-    powers.fold(difference, |moved, (_, &power)| multiply(moved, power)) >> 16 == 0
+    Hidden::from_change(powers.fold(difference, |moved, (_, &power)| multiply(moved, power)))
 }

@@ -7,51 +7,15 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::data::DataPacket;
 use super::frame::{FRAME_LEN, Frame, FrameError};
-use super::icrc;
+use super::icrc::{self, Hidden};
+use super::network::{
+    DONT_FRAGMENT, Ipv4, Ipv6, MORE_FRAGMENTS_AND_OFFSET, UDP, Udp, internet_checksum,
+    ipv4_checksum, udp_checksum,
+};
 use crate::{FlowLabel, PKey, Route};
 
-const UDP: u8 = 17;
 const HOP_LIMIT: u8 = 64;
-const DONT_FRAGMENT: u16 = 0x4000;
-const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;
 const UDP_LEN: usize = size_of::<Udp>() + FRAME_LEN;
-
-layout! {
-    #[derive(Debug)]
-    pub(super) struct Ipv4 {
-        version_and_words: u8,
-        type_of_service: u8,
-        total_len: U16,
-        id: U16,
-        fragment: U16,
-        time_to_live: u8,
-        protocol: u8,
-        checksum: U16,
-        source: [u8; 4],
-        destination: [u8; 4],
-    }
-}
-
-layout! {
-    #[derive(Debug)]
-    pub(super) struct Ipv6 {
-        version_class_and_label: [u8; 4],
-        payload_len: U16,
-        next_header: u8,
-        hop_limit: u8,
-        source: [u8; 16],
-        destination: [u8; 16],
-    }
-}
-
-layout! {
-    struct Udp {
-        source_port: U16,
-        destination_port: U16,
-        len: U16,
-        checksum: U16,
-    }
-}
 
 /// The IP and UDP headers of a flow, with identification 0 and no checksums.
 #[derive(Debug, Clone, Copy)]
@@ -143,6 +107,15 @@ impl NetworkHeaders {
         self
     }
 
+    /// The headers for a UDP payload of `len` bytes, with the IPv4 fields that a socket hides.
+    pub(super) fn with_hidden(self, len: usize, hidden: Hidden) -> Self {
+        let mut headers = self.with_payload(len, hidden.id);
+        if headers.is_ipv4() && hidden.may_fragment {
+            headers.bytes[6] = 0;
+        }
+        headers
+    }
+
     /// IPv4's, or on IPv6 UDP's: an ordinary IPv6 socket drops a datagram that has none.
     /// The payload has two parts. If there is a second, the first has an even length.
     pub(super) fn with_checksum(mut self, payload: &[u8], end: &[u8]) -> Self {
@@ -165,14 +138,6 @@ impl NetworkHeaders {
         packet.bytes[self.len..packet.len].copy_from_slice(frame.as_bytes());
         packet
     }
-}
-
-fn internet_checksum(start: u32, parts: [&[u8]; 3]) -> u16 {
-    let word = |pair: &[u8]| u32::from(pair[0]) << 8 | u32::from(pair.get(1).copied().unwrap_or(0));
-    let words = parts.into_iter().flat_map(|part| part.chunks(2)).map(word);
-    let sum = start + words.sum::<u32>();
-    let folded = (sum & 0xffff) + (sum >> 16);
-    !((folded & 0xffff) + (folded >> 16)) as u16
 }
 
 /// An IP packet that was built by a [`Flow`](crate::roce::Flow).
@@ -266,6 +231,24 @@ pub fn seal_icrc(packet: &mut [u8]) -> Result<(), FrameError> {
     Ok(())
 }
 
+/// Completes a whole IP packet for any QP: its ICRC, and then its checksums. As adapters do, it
+/// leaves IPv4 with no UDP checksum. A packet for another UDP port is left alone.
+pub fn seal(packet: &mut [u8]) -> Result<(), FrameError> {
+    let udp = UdpPacket::parse(packet)?.for_roce()?;
+    let (is_ipv4, payload_at) = (udp.source.is_ipv4(), udp.network_headers.len());
+    let (udp_at, end) = (payload_at - size_of::<Udp>(), payload_at + udp.payload.len());
+    seal_icrc(packet)?;
+    let mut checksum = 0;
+    if is_ipv4 {
+        let of_header = ipv4_checksum(&packet[..udp_at]);
+        packet[10..12].copy_from_slice(&of_header.to_be_bytes());
+    } else {
+        checksum = udp_checksum(&packet[8..udp_at], &packet[udp_at..end]);
+    }
+    packet[payload_at - 2..payload_at].copy_from_slice(&checksum.to_be_bytes());
+    Ok(())
+}
+
 /// Checks all 32 bits of the ICRC of a whole IP packet for any QP, and gives its UDP payload.
 pub fn verify_icrc(packet: &[u8]) -> Result<DataPacket<'_>, FrameError> {
     let udp = UdpPacket::parse(packet)?;
@@ -328,7 +311,7 @@ impl<'a> Packet<'a> {
         self.frame
     }
 
-    /// Checks all 32 bits of the ICRC, and then the Q_Key.
+    /// Checks all 32 bits of the ICRC, and then the transport version and the Q_Key.
     pub fn verify(&self) -> Result<(), FrameError> {
         let crc = icrc::over_network_headers(self.udp.network_headers);
         let crc = icrc::over_transport_headers(crc, self.frame.headers.as_bytes());

@@ -5,11 +5,15 @@ use std::io::{self, BufWriter};
 use std::net::{SocketAddr, UdpSocket};
 use std::time::{Duration, Instant, SystemTime};
 
+use rdma_cep::mad::Datagram;
 use rdma_cep::mad::roce::Flow;
 use rdma_cep::transport::{Recorder, Transport, Udp};
-use rdma_cep_diagnose::check::{Check, Transmit, Unreadable};
+use rdma_cep_diagnose::check::{Check, Transmit};
+
+use super::drops::Drops;
 
 pub(super) struct Link {
+    pub(super) drops: Drops,
     pub(super) udp: Udp,
     /// The listener's address, for its zone.
     pub(super) listener: SocketAddr,
@@ -34,20 +38,19 @@ impl Link {
 
     /// Waits for up to `limit`, and gives the check what has come.
     pub(super) fn receive(&mut self, check: &mut Check, limit: Duration) -> io::Result<()> {
-        let (before, mut arrived) = (self.udp.stats(), Vec::new());
         self.udp.wait(Some(limit))?;
-        self.udp.receive(&mut |route, mad| arrived.push((*route, *mad)))?;
-        let after = self.udp.stats();
-        if after.bad_icrc > before.bad_icrc {
-            check.note_unreadable(Unreadable::BadIcrc);
-        } else if after.malformed > before.malformed {
-            check.note_unreadable(Unreadable::NoMad);
+        // The check judges whole packets, with those that the transport would drop.
+        self.udp.receive(&mut |_, _| {})?;
+        for packet in self.udp.take_packets().unwrap_or_default() {
+            if let Some(recorder) = &mut self.recorder {
+                recorder.packet(SystemTime::now(), &packet)?;
+            }
+            check.handle_packet(self.began.elapsed(), &packet);
         }
-        for (route, mad) in &arrived {
-            self.recorder
-                .iter_mut()
-                .try_for_each(|it| it.received(SystemTime::now(), route, mad))?;
-            check.handle_mad(self.began.elapsed(), route, mad);
+        if let Some(header) = self.drops.newly_dropped() {
+            check.note_dropped(format_args!(
+                "this host has counted a packet with {header} meanwhile, which a capture would show"
+            ));
         }
         Ok(())
     }
@@ -60,7 +63,14 @@ impl Link {
             )?;
         }
         if !transmit.is_damaged {
-            return self.udp.send(&[transmit.datagram]);
+            let mut route = *transmit.datagram.route();
+            if let SocketAddr::V6(listener) = self.listener {
+                route.scope_id = listener.scope_id();
+            }
+            self.udp.send(&[Datagram::new(route, transmit.datagram.mad())])?;
+            // Our own packet is not for the check.
+            self.udp.take_packets();
+            return Ok(());
         }
         // The transport sends only what is right, so this takes a socket of its own.
         let (mut from, mut to) = (self.udp.local_addr(), self.listener);

@@ -1,8 +1,13 @@
 //! The flags that say what a REQ or a REP offers.
 
+use std::time::Duration;
+
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use rdma_cep::mad::{Kind, Mtu, Psn, QpType, RetryCount, ServiceId, TooLong};
+use rdma_cep::Config;
+use rdma_cep::mad::{
+    CmRetries, Kind, Mtu, Psn, QpType, Qpn, RetryCount, RnrTimer, ServiceId, TimeExponent, TooLong,
+};
 
 use super::Misuse;
 
@@ -51,6 +56,68 @@ pub(crate) struct QpArgs {
     pub(crate) service_id: Option<ServiceId>,
 }
 
+/// The timers that `listen` and `connect` share.
+#[derive(Debug, Clone, Copy, Args)]
+pub(crate) struct TimerArgs {
+    /// The code of the wait that our QP's RNR NAKs ask for, from 1 for 10us to 31; 0 is 655ms
+    #[arg(long, value_name = "N", default_value = "0", value_parser = |text: &str| fitting(text, RnrTimer::new))]
+    min_rnr_timer: RnrTimer,
+    /// When a slow --exec draws an MRA, as in 0s or 2s; `never` also withholds it from a peer that repeats itself
+    #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = parse_mra)]
+    pub(crate) mra: Mra,
+}
+
+/// When to send an MRA.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Mra {
+    After(Duration),
+    Never,
+}
+
+impl TimerArgs {
+    pub(crate) fn apply(self, config: &mut Config) {
+        config.min_rnr_timer = self.min_rnr_timer;
+        if let Mra::Never = self.mra {
+            config.service_timeout = None;
+        }
+    }
+}
+
+/// The timers that a REQ sets for both sides.
+#[derive(Debug, Clone, Copy, Args)]
+#[command(next_help_heading = "Timers, of which each N is 4.096us times two to that power")]
+pub(crate) struct RequestTimerArgs {
+    /// How long both QPs wait for an ACK [default: from the packet life]
+    #[arg(long, value_name = "N", value_parser = parse_exponent)]
+    pub(crate) ack_timeout: Option<TimeExponent>,
+    /// How long a packet can live on the path [default: the path's, or 16]
+    #[arg(long, value_name = "N", value_parser = parse_exponent)]
+    pub(crate) packet_life: Option<TimeExponent>,
+    /// How long either side may take to answer a CM message
+    #[arg(long, value_name = "N", default_value = "20", value_parser = parse_exponent)]
+    pub(crate) response_timeout: TimeExponent,
+    /// How often a CM message is repeated
+    #[arg(long, value_name = "COUNT", default_value = "15", value_parser = |text: &str| fitting(text, CmRetries::new))]
+    pub(crate) max_cm_retries: CmRetries,
+}
+
+fn parse_exponent(text: &str) -> Result<TimeExponent, String> {
+    fitting(text, TimeExponent::new)
+}
+
+fn parse_mra(text: &str) -> Result<Mra, &'static str> {
+    match text {
+        "never" => Ok(Mra::Never),
+        time => humantime::parse_duration(time)
+            .map(Mra::After)
+            .or(Err("write a time, as in 2s, or `never`")),
+    }
+}
+
+pub(crate) fn parse_qpn(text: &str) -> Result<Qpn, String> {
+    Some(fitting(text, Qpn::new)?).filter(|qpn| qpn.is_connectable()).ok_or(Qpn::CONNECTABLE.into())
+}
+
 fn qp_type(name: String) -> QpType {
     match &*name.to_lowercase() {
         "uc" => QpType::Uc,
@@ -66,7 +133,7 @@ pub(crate) fn parse_number(text: &str) -> Result<u64, String> {
 }
 
 /// A number in decimal or hex, if `new` takes it.
-pub(super) fn fitting<N: TryFrom<u64>, T, E: ToString>(
+pub(crate) fn fitting<N: TryFrom<u64>, T, E: ToString>(
     text: &str,
     new: fn(N) -> Result<T, E>,
 ) -> Result<T, String> {

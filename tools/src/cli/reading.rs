@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use clap::Args;
-use clap::builder::PossibleValuesParser;
-use rdma_cep_diagnose::explain::{FINDINGS, OUTCOMES};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use rdma_cep_diagnose::explain::{Fault, Outcome};
 use rdma_cep_diagnose::services;
 
 #[derive(Debug, Args)]
@@ -62,11 +62,11 @@ pub(crate) struct FilterArgs {
     #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(services::names().collect::<std::collections::BTreeSet<_>>()))]
     pub(crate) service: Option<String>,
     /// Only connections that ended so
-    #[arg(long, value_name = "NAME", value_parser = OUTCOMES)]
-    pub(crate) outcome: Option<String>,
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(Outcome::NAMES).try_map(|name| name.parse::<Outcome>()))]
+    pub(crate) outcome: Option<Outcome>,
     /// Only connections with this finding
-    #[arg(long, value_name = "NAME", value_parser = FINDINGS)]
-    pub(crate) finding: Option<String>,
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(Fault::NAMES).try_map(|name| name.parse::<Fault>()))]
+    pub(crate) finding: Option<Fault>,
 }
 
 #[derive(Debug, Args)]

@@ -11,7 +11,7 @@ use rdma_cep::{
     Qpn, RejectParams, Reply, Target,
 };
 
-use super::exec::{Exec, Facts};
+use super::exec::{Choice, Exec, Facts};
 use super::link::{self, Opened, Recording, Side};
 use super::report::{Report, Subject};
 use super::runtime::{SHUTDOWN_LIMIT, Stop};
@@ -46,12 +46,16 @@ pub(crate) async fn run(args: ConnectArgs) -> anyhow::Result<()> {
     let mut config = Config::default();
     config.max_wait = config.max_wait.max(args.timeout.unwrap_or_default());
     (config.keepalive, config.repeats_early) = (args.offer.keepalive, args.offer.repeats.are_early);
+    (config.response_timeout, config.max_cm_retries) =
+        (args.timers.response_timeout, args.timers.max_cm_retries);
+    args.offer.timers.apply(&mut config);
     let (endpoint, report) = (Endpoint::on_tokio(provider, config)?, Report::new(args.offer.json));
     let exec = (args.offer.exec.clone()).map(|program| Exec {
         program,
         neighbours,
         endpoint: endpoint.clone(),
         report,
+        mra: args.offer.timers.mra,
     });
     let (recording, stop) = (Some(recording), Stop::new()?);
     let mut client = Client { args, endpoint, target, pdata, report, exec, recording, stop };
@@ -137,6 +141,8 @@ impl Client {
             .rnr_retry_count(qp.rnr_retry_count)
             .qp_type(qp.qp_type.unwrap_or_default());
         params = level.into_iter().fold(params, ConnectParams::service_level);
+        params = args.timers.ack_timeout.into_iter().fold(params, ConnectParams::ack_timeout);
+        params = args.timers.packet_life.into_iter().fold(params, ConnectParams::packet_life);
         params = qp.psn.into_iter().fold(params, ConnectParams::psn);
         params = qp.mtu.into_iter().fold(params, ConnectParams::mtu);
         args.timeout.into_iter().fold(params, ConnectParams::timeout)
@@ -184,10 +190,19 @@ impl Client {
         let facts =
             Facts { subject, local: reply.local_addr(), qpn, attrs: reply.flat_qp_attrs()? };
         let output = self.stop.unless_signalled(exec.ask("reply", &facts, || reply.delay())).await;
-        let Err(error) = output.unwrap_or_else(|| Err(anyhow!("interrupted"))) else {
-            return Ok(Some(facts));
+        let output = output.unwrap_or_else(|| Err(anyhow!("interrupted")));
+        let refused = match output.and_then(|output| Choice::refusal_in(&output)) {
+            Ok(None) => return Ok(Some(facts)),
+            Ok(Some((reason, pdata))) => {
+                let params = RejectParams::new().reason(reason).pdata(&pdata);
+                reply.reject(&params).map(|()| reason).map_err(Into::into)
+            }
+            Err(error) => Err(error),
         };
-        reply.reject(&RejectParams::new())?;
+        let error = match refused {
+            Ok(reason) => anyhow!("the program gave the reason {reason}"),
+            Err(error) => reply.reject(&RejectParams::new()).map(|()| error)?,
+        };
         self.report.ended(&self.endpoint, subject, Outcome::Cancelled)?;
         bail!("the reply is rejected: {error:#}")
     }

@@ -2,26 +2,23 @@
 
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
-use rdma_cep::mad::{FlowLabel, Psn, Value};
+use rdma_cep::mad::{FlowLabel, Psn, RejectReason, Value};
 use rdma_cep::transport::Neighbours;
 use rdma_cep::{DisconnectReason, Endpoint, FlatQpAttrs, Outcome, Qpn};
 use rdma_cep_diagnose::output::json::Object;
 
 use super::program::Program;
 use super::report::{self, Report, Subject};
-use crate::cli::{parse_hex, parse_number};
-
-/// A program that takes longer than this draws an MRA.
-const SLOW: Duration = Duration::from_millis(500);
+use crate::cli::{Mra, fitting, parse_hex, parse_qpn};
 
 pub(super) struct Exec {
     pub(super) program: Program,
     pub(super) neighbours: Option<Neighbours>,
     pub(super) endpoint: Endpoint,
     pub(super) report: Report,
+    pub(super) mra: Mra,
 }
 
 /// A connection, as the program knows it.
@@ -33,12 +30,14 @@ pub(super) struct Facts {
     pub(super) attrs: FlatQpAttrs,
 }
 
-/// What the program chooses for a REP.
+/// What the program chooses for a REP, or for a REJ.
 #[derive(Default)]
 pub(super) struct Choice {
     pub(super) qpn: Option<Qpn>,
     pub(super) psn: Option<Psn>,
     pub(super) pdata: Option<Vec<u8>>,
+    /// If it is given, the answer is a REJ.
+    pub(super) reject: Option<RejectReason>,
 }
 
 impl Exec {
@@ -51,7 +50,10 @@ impl Exec {
     ) -> anyhow::Result<Vec<u8>> {
         let input = self.describe(event, facts).into_line();
         let mut running = pin!(self.program.run(&input));
-        if let Ok(output) = tokio::time::timeout(SLOW, &mut running).await {
+        let Mra::After(patience) = self.mra else { return running.await };
+        if !patience.is_zero()
+            && let Ok(output) = tokio::time::timeout(patience, &mut running).await
+        {
             return output;
         }
         // If the peer has gone, the answer will find that out.
@@ -114,18 +116,32 @@ impl Choice {
             let text = value.as_str().map_or_else(|| value.to_string(), String::from);
             let wrong =
                 |why: &dyn std::fmt::Display| anyhow!("the program's {key:?} is wrong: {why}");
-            let number = || {
-                parse_number(&text)
-                    .map_err(|why| wrong(&why))
-                    .map(|it| it.try_into().unwrap_or(u32::MAX))
-            };
             match &**key {
-                "qpn" => choice.qpn = Some(Qpn::new(number()?).map_err(|why| wrong(&why))?),
-                "psn" => choice.psn = Some(Psn::new(number()?).map_err(|why| wrong(&why))?),
+                "qpn" => choice.qpn = Some(parse_qpn(&text).map_err(|why| wrong(&why))?),
+                "psn" => choice.psn = Some(fitting(&text, Psn::new).map_err(|why| wrong(&why))?),
                 "pdata" => choice.pdata = Some(parse_hex(&text).map_err(|why| wrong(&why))?.into()),
-                _ => bail!("the program printed the key {key:?}: use qpn, psn or pdata"),
+                "reject" => choice.reject = parse_reason(&text).map_err(|why| wrong(&why))?,
+                _ => bail!("the program printed the key {key:?}: use qpn, psn, pdata or reject"),
             }
         }
         Ok(choice)
+    }
+
+    /// The reason and the private data, if the output for a reply is a refusal. Any other is ignored.
+    pub(super) fn refusal_in(output: &[u8]) -> anyhow::Result<Option<(RejectReason, Vec<u8>)>> {
+        let object = serde_json::from_slice::<serde_json::Value>(output).unwrap_or_default();
+        if object.get("reject").is_none() {
+            return Ok(None);
+        }
+        let Self { reject, pdata, .. } = Self::parse(output)?;
+        Ok(reject.map(|reason| (reason, pdata.unwrap_or_default())))
+    }
+}
+
+fn parse_reason(text: &str) -> Result<Option<RejectReason>, String> {
+    match text {
+        "false" => Ok(None),
+        "true" => Ok(Some(RejectReason::CONSUMER)),
+        number => fitting(number, |reason| Ok::<_, String>(Some(RejectReason::masked(reason)))),
     }
 }

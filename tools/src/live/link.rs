@@ -33,7 +33,7 @@ impl Side {
 }
 
 pub(crate) fn udp_options(port: Option<u16>) -> UdpOptions {
-    UdpOptions::new().port(port.unwrap_or(roce::PORT))
+    UdpOptions::new().port(port.unwrap_or(roce::PORT)).lasting_guid(true)
 }
 
 pub(crate) fn open_udp(mut options: UdpOptions, side: Side) -> io::Result<Udp> {

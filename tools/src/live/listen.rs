@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use rdma_cep::mad::{Kind, Psn, Rej, RejectReason, Req};
+use rdma_cep::mad::{Kind, Psn, Rej, RejectReason, Req, TooLong};
 use rdma_cep::{
     AcceptParams, Config, Connection, DisconnectReason, Endpoint, Listener, Outcome, Qpn,
     RejectParams, Request, Wait,
@@ -14,9 +14,10 @@ use super::exec::{Choice, Exec, Facts};
 use super::link::{self, Opened, Recording, Side};
 use super::memory::Trim;
 use super::metrics;
+use super::qpns::{Claim, Qpns};
 use super::report::{Report, Subject};
 use super::runtime::{SHUTDOWN_LIMIT, Stop};
-use crate::cli::{ListenArgs, QpArgs, next_qpn};
+use crate::cli::{ListenArgs, QpArgs};
 use crate::live::log::Log;
 use rdma_cep_diagnose::explain::lint;
 
@@ -26,18 +27,21 @@ struct Service {
     report: Report,
     pdata: Vec<u8>,
     reject: bool,
+    /// The most private data that a REJ holds on this transport.
+    rej_room: usize,
     delay: Option<Duration>,
     qp: QpArgs,
+    qpns: Qpns,
     exec: Option<Exec>,
     /// Cuts the delays short.
     closing: watch::Sender<bool>,
 }
 
 /// A request that has its REP.
-struct Accepted {
+struct Accepted<'a> {
     /// It holds the cid, and with it the data of a REJ.
     wait: Wait<Connection>,
-    qpn: Qpn,
+    claim: Claim<'a>,
     /// What the program of `--exec` was told.
     facts: Option<Box<Facts>>,
 }
@@ -45,20 +49,23 @@ struct Accepted {
 impl Service {
     /// Each connection has one of these, as large as all that it holds at any wait. So the decision
     /// is in a box, which goes once it is made.
-    fn answer(&self, request: Request, qpn: Qpn) -> impl Future<Output = anyhow::Result<()>> {
+    fn answer(&self, request: Request) -> impl Future<Output = anyhow::Result<()>> {
         let subject = Subject { cid: request.cid(), peer: request.peer_addr() };
-        let decision = Box::pin(self.decide(request, subject, qpn));
+        let decision = Box::pin(self.decide(request, subject));
         async move {
-            let Some(Accepted { mut wait, qpn, facts }) = decision.await? else { return Ok(()) };
+            let Some(Accepted { mut wait, claim, facts }) = decision.await? else { return Ok(()) };
             let connection = match (&mut wait).await {
                 Ok(connection) => connection,
                 Err(error) => {
+                    drop(claim);
                     return self.finish(subject, facts, error.outcome().ok_or(error)?, None).await;
                 }
             };
             drop(wait);
-            self.report.established(&connection, qpn)?;
+            self.report.established(&connection, claim.qpn)?;
             let outcome = connection.disconnected().await?;
+            // Once the program has been told of the end, it may choose the QPN again.
+            drop(claim);
             self.finish(subject, facts, outcome, connection.disconnect_reason()).await
         }
     }
@@ -81,8 +88,7 @@ impl Service {
         &self,
         request: Request,
         subject: Subject,
-        qpn: Qpn,
-    ) -> anyhow::Result<Option<Accepted>> {
+    ) -> anyhow::Result<Option<Accepted<'_>>> {
         if let Some(offered) = self.endpoint.get_pdata_of(subject.cid, Kind::Req)? {
             self.report.offer(subject, &offered)?;
         }
@@ -93,11 +99,25 @@ impl Service {
                 Box::pin(tokio::time::timeout(delay, closing.wait_for(|closing| *closing))).await;
         }
         if self.reject || objection.is_some() {
-            return self.refuse(request, subject, objection, &self.pdata).map(|()| None);
+            return self
+                .refuse(
+                    request,
+                    subject,
+                    objection,
+                    if objection.is_some() { &[] } else { &self.pdata },
+                )
+                .map(|()| None);
         }
         match &self.exec {
-            Some(exec) => Box::pin(self.consult(exec, request, subject, qpn)).await,
-            None => Ok(Some(Accepted { wait: request.accept(&self.offer(qpn)), qpn, facts: None })),
+            Some(exec) => Box::pin(self.consult(exec, request, subject)).await,
+            None => {
+                let claim = self.qpns.claim_next();
+                Ok(Some(Accepted {
+                    wait: request.accept(&self.offer(claim.qpn)),
+                    claim,
+                    facts: None,
+                }))
+            }
         }
     }
 
@@ -107,8 +127,7 @@ impl Service {
         exec: &Exec,
         request: Request,
         subject: Subject,
-        qpn: Qpn,
-    ) -> anyhow::Result<Option<Accepted>> {
+    ) -> anyhow::Result<Option<Accepted<'_>>> {
         let refuse = |request, error| {
             exec.complain(subject, &error)?;
             self.refuse(request, subject, None, &[]).map(|()| None)
@@ -121,19 +140,36 @@ impl Service {
         attrs.rq_psn = self.qp.psn.map_or(attrs.rq_psn, Psn::get);
         attrs.max_rd_atomic = attrs.max_rd_atomic.min(self.qp.initiator_depth);
         attrs.max_dest_rd_atomic = attrs.max_dest_rd_atomic.min(self.qp.responder_resources);
-        let mut facts = Box::new(Facts { subject, local: request.local_addr(), qpn, attrs });
+        let offered = self.qpns.claim_next();
+        let mut facts =
+            Box::new(Facts { subject, local: request.local_addr(), qpn: offered.qpn, attrs });
         let output = match exec.ask("request", &facts, || request.delay()).await {
             Ok(output) => output,
             Err(error) => return refuse(request, error),
         };
-        let (request, error) = match Choice::parse(&output) {
-            Ok(Choice { qpn, psn, pdata }) => {
-                facts.qpn = qpn.unwrap_or(facts.qpn);
+        drop(offered);
+        let chosen = Choice::parse(&output).and_then(|choice| match choice.reject {
+            Some(_) => Ok((choice, None)),
+            None => {
+                self.qpns.claim(choice.qpn.unwrap_or(facts.qpn)).map(|claim| (choice, Some(claim)))
+            }
+        });
+        let (request, error) = match chosen {
+            Ok((Choice { reject, pdata, .. }, None)) => {
+                let reason = reject.filter(|reason| *reason != RejectReason::CONSUMER);
+                let pdata = pdata.unwrap_or_default();
+                return match TooLong::check_pdata(Kind::Rej, &pdata, self.rej_room) {
+                    Ok(()) => self.refuse(request, subject, reason, &pdata).map(|()| None),
+                    Err(error) => refuse(request, error.into()),
+                };
+            }
+            Ok((Choice { psn, pdata, .. }, Some(claim))) => {
+                facts.qpn = claim.qpn;
                 facts.attrs.rq_psn = psn.map_or(facts.attrs.rq_psn, Psn::get);
                 let params = self.offer(facts.qpn).pdata(pdata.as_ref().unwrap_or(&self.pdata));
                 match request.try_accept(&psn.into_iter().fold(params, AcceptParams::psn)) {
                     Ok(wait) => {
-                        return Ok(Some(Accepted { wait, qpn: facts.qpn, facts: Some(facts) }));
+                        return Ok(Some(Accepted { wait, claim, facts: Some(facts) }));
                     }
                     Err(refused) => (refused.handle, refused.error.into()),
                 }
@@ -148,8 +184,8 @@ impl Service {
     /// Warns of what Linux would hold against a request, and gives the reason if our flags refuse it.
     fn review(&self, request: &Request, subject: Subject) -> anyhow::Result<Option<RejectReason>> {
         let Some(mad) = self.endpoint.received(subject.cid, Kind::Req)? else { return Ok(None) };
-        for fault in lint::between(subject.peer.ip(), request.local_addr().ip(), &mad, None) {
-            self.report.warning(subject, fault.name, &fault.words)?;
+        for fault in lint::between(subject.peer.ip(), request.local_addr().ip(), &mad) {
+            self.report.warning(subject, fault.fault.name(), &fault.words)?;
         }
         let Some(req) = mad.get::<Req>() else { return Ok(None) };
         let is_other_type = self.qp.qp_type.is_some_and(|own| req.qp_type() != Some(own));
@@ -183,7 +219,7 @@ impl Service {
             return Ok(self.report.ended(&self.endpoint, subject, Outcome::Refused(reason))?);
         }
         request.reject(
-            &reason.map_or(RejectParams::new().pdata(pdata), |it| RejectParams::new().reason(it)),
+            &RejectParams::new().reason(reason.unwrap_or(RejectReason::CONSUMER)).pdata(pdata),
         )?;
         Ok(self.report.ended(
             &self.endpoint,
@@ -199,6 +235,7 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
     let mut config = Config::default();
     config.backlog = args.backlog.map_or(config.backlog, |backlog| backlog as usize);
     (config.keepalive, config.repeats_early) = (args.offer.keepalive, args.offer.repeats.are_early);
+    args.offer.timers.apply(&mut config);
     let (side, mut recording) = (Side::Listening(args.address), Recording::default());
     config.read_depth = args.offer.qp.initiator_depth.max(args.offer.qp.responder_resources);
     let Opened { provider, neighbours, .. } =
@@ -223,6 +260,7 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
         neighbours,
         endpoint: endpoint.clone(),
         report,
+        mra: args.offer.timers.mra,
     });
     let service = Service {
         exec,
@@ -230,12 +268,14 @@ pub(crate) async fn run(args: ListenArgs) -> anyhow::Result<()> {
         report,
         pdata,
         reject: args.reject,
+        rej_room: args.offer.pdata_room(Kind::Rej.pdata_len()),
         delay: args.delay,
         qp: args.offer.qp,
+        qpns: Qpns::new(args.offer.qpn()),
         closing,
     };
     let mut answers = FuturesUnordered::new();
-    let answer = |request, qpn| service.answer(request, qpn);
+    let answer = |request| service.answer(request);
     let serving = async {
         tokio::select! {
             served = serve(&listener, &args, &mut answers, answer) => served,
@@ -265,9 +305,9 @@ async fn serve<F: Future<Output = anyhow::Result<()>>>(
     listener: &Listener,
     args: &ListenArgs,
     answers: &mut FuturesUnordered<F>,
-    answer: impl Fn(Request, Qpn) -> F,
+    answer: impl Fn(Request) -> F,
 ) -> anyhow::Result<()> {
-    let (mut qpn, mut ended, mut trim) = (args.offer.qpn(), 0, Trim::default());
+    let (mut ended, mut trim) = (0, Trim::default());
     while Some(ended) != args.count {
         tokio::select! {
             biased;
@@ -278,8 +318,7 @@ async fn serve<F: Future<Output = anyhow::Result<()>>>(
             }
             Some(()) = trim.run() => {}
             request = listener.request() => {
-                answers.push(answer(request?, qpn));
-                qpn = next_qpn(qpn);
+                answers.push(answer(request?));
                 // A flood would otherwise keep the endpoint's own task from running.
                 tokio::task::coop::consume_budget().await;
             }

@@ -96,3 +96,15 @@ fn what_cannot_be_encoded_is_named() {
         run_on("encode", json.as_bytes()).complains(1, words);
     }
 }
+
+#[test]
+fn an_array_gives_what_its_objects_do() {
+    let (rtu, drep) = (r#"{"message": "RTU"}"#, r#"{"message": "DREP"}"#);
+    assert_eq!(
+        mads(&format!("[\n  {rtu},\n  {drep}\n]\n[{rtu}]")),
+        mads(&[rtu, drep, rtu].join("\n"))
+    );
+    run_on("encode", format!("[{rtu},").as_bytes()).complains(1, "ends inside an array");
+    run_on("encode", b"[]").complains(1, "empty");
+    run_on("encode", b"[\n[]]").complains(1, "at line 2");
+}

@@ -63,7 +63,7 @@ fn a_failure_or_a_wrong_answer_rejects_and_is_named() {
         ("exit 3", "exit status: 3", 1),
         ("echo hello", "one JSON object", 2),
         (r#"echo '{"qpn": 16777216}'"#, "\"qpn\" is wrong", 2),
-        (r#"echo '{"qp": 1}'"#, "use qpn, psn or pdata", 2),
+        (r#"echo '{"qp": 1}'"#, "use qpn, psn, pdata or reject", 2),
         (&too_long, "196", 2),
     ] {
         let folder = tempfile::tempdir().unwrap();
@@ -126,4 +126,69 @@ fn a_mistake_in_a_cards_flags_is_named() {
     run(&format!("listen 192.0.2.1:1 {}", card.replace("lo ", "none0 ")))
         .complains(1, "no interface");
     run("listen 127.0.0.1:1 --vlan 5").complains(2, "need --via ethernet");
+}
+
+#[test]
+fn a_refusal_has_the_programs_reason_and_private_data_in_both_roles() {
+    let [ours, theirs] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let refusal = r#"echo '{"reject": 3, "pdata": "6e6f"}'"#;
+    let (_server, address) = listener_with(&program(theirs.path(), refusal), "");
+    let line = run(&format!("connect {address}")).lines().remove(0);
+    assert!(line["reason"] == 3 && line["pdata"].as_str().unwrap().starts_with("6e6f00"), "{line}");
+    assert_eq!(told(theirs.path()).len(), 1, "a program that refuses has no QP to stop");
+
+    let (mut server, address) = listener_with("true", "");
+    let mut connect = cepctl(&format!("connect {address} --exec"));
+    assert_eq!(Ran::of(connect.arg(program(ours.path(), refusal))).status, 1);
+    server.expect("request");
+    let line = server.expect("rejected");
+    assert!(line["reason"] == 3 && line["pdata"].as_str().unwrap().starts_with("6e6f00"), "{line}");
+}
+
+#[test]
+fn a_qpn_is_given_to_one_connection_at_a_time_and_never_to_a_management_qp() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut server, address) =
+        listener_with(&program(folder.path(), r#"echo '{"qpn": 4660}'"#), "");
+    let first = Background::start(&mut cepctl(&format!("connect {address} --hold 60s")));
+    server.expect("request");
+    server.expect("established");
+    assert_eq!(run(&format!("connect {address}")).status, 1);
+    server.expect("request");
+    assert!(server.expect("warning")["text"].as_str().unwrap().contains("QPN 0x1234 belongs"));
+    server.expect("rejected");
+    first.signal(Signal::TERM);
+    server.expect("disconnected");
+    assert_eq!(run(&format!("connect {address}")).status, 0);
+
+    for qpn in [0, 1, 0xff_ffff] {
+        let refused = run(&format!("connect {address} --qpn {qpn}"));
+        assert!(refused.status == 2 && refused.stderr.contains("use 2 to 0xfffffe"), "{refused:?}");
+    }
+    let (_server, address) = listener_with(&program(folder.path(), r#"echo '{"qpn": 1}'"#), "");
+    assert_eq!(run(&format!("connect {address}")).status, 1);
+}
+
+#[test]
+fn an_mra_is_sent_at_once_or_withheld_also_from_a_peer_that_repeats_itself() {
+    let mras = |script: &str, when: &str, options: &str| {
+        let (_server, address) = listener_with(script, &format!("--mra {when}"));
+        let lines = run(&format!("connect {address} {options}")).json();
+        lines.last().unwrap()["rx.mra"].as_u64().unwrap()
+    };
+    let brisk = "--response-timeout 15 --packet-life 0";
+    assert_eq!([mras("true", "0s", ""), mras("sleep 0.7", "never", brisk)], [1, 0]);
+    assert_ne!(mras("sleep 0.7", "1m", brisk), 0);
+}
+
+#[test]
+fn the_timers_of_connect_reach_both_qps() {
+    let [ours, theirs] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let (_server, address) = listener_with(&program(theirs.path(), ""), "--min-rnr-timer 5");
+    let mut connect =
+        cepctl(&format!("connect {address} --ack-timeout 9 --min-rnr-timer 12 --exec"));
+    assert_eq!(Ran::of(connect.arg(program(ours.path(), ""))).status, 0);
+    let timers =
+        |folder: &Path| ["timeout", "min_rnr_timer"].map(|key| told(folder)[0][key].clone());
+    assert_eq!([timers(ours.path()), timers(theirs.path())], [[9, 12], [9, 5]]);
 }

@@ -108,15 +108,15 @@ fn hex_is_given_no_times() {
 fn a_req_that_linux_would_drop_or_refuse_says_why() {
     const PAYLOAD: usize = 86;
     for (offset, value, words) in [
-        (57, 1, "drop this request in silence: its Q_Key"),
-        (45, 1, "drop this request in silence: the packet's P_Key"),
-        (PAYLOAD + 49, 1, "REJ 12: its P_Key"),
-        (PAYLOAD + 87, 9, "REJ 12: its remote GID"),
+        (57, 1, "drop the REQ in frame 1 in silence: the Q_Key"),
+        (45, 1, "drop the REQ in frame 1 in silence: the BTH's P_Key"),
+        (PAYLOAD + 49, 1, "REJ 12: the REQ's P_Key"),
+        (PAYLOAD + 87, 9, "REJ 12: the REQ's remote GID"),
         (PAYLOAD + 71, 9, "send its reply to the local GID"),
         (PAYLOAD + 97, 1, "REJ 18"),
         (PAYLOAD + 140, 1, "REJ 28: the IP CM header's version"),
-        (PAYLOAD + 156, 127, "REJ 28: its IP CM header names the source 127."),
-        (PAYLOAD + 175, 9, "REJ 28: its IP CM header asks for"),
+        (PAYLOAD + 156, 127, "REJ 28: the IP CM header names the source 127."),
+        (PAYLOAD + 175, 9, "REJ 28: the IP CM header asks for"),
         (321, 0, "ICRC of frame 1 is wrong"),
     ] {
         let mut req = own_frames().swap_remove(0);

@@ -124,3 +124,15 @@ fn a_log_may_be_of_any_length() {
     let summary = &run_on("explain --json", one.repeat(15_000).as_bytes()).json()[0];
     assert_eq!(summary["messages"], 15_000);
 }
+
+#[test]
+fn colour_codes_are_passed_over() {
+    let row = |(number, row): (usize, &[u8])| {
+        let bytes: String =
+            row.iter().map(|byte| format!(" \x1b[1;3{}m{byte:02x}\x1b[0m", byte % 8)).collect();
+        format!("\x1b[90m{:08x}:\x1b[0m{bytes}\r\n", number * 16)
+    };
+    let text: String = own_frames()[0].bytes.chunks(16).enumerate().map(row).collect();
+    let decoded = run_on("decode --json", text.as_bytes()).json();
+    assert_eq!((&decoded[0]["message"], &decoded[0]["icrc"]), (&"REQ".into(), &"good".into()));
+}

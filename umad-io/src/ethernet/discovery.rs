@@ -65,7 +65,7 @@ pub(super) fn question(card: &Card, ip: IpAddr) -> Payload {
     let IpAddr::V6(ip) = ip else {
         return Payload { to: Mac([0xff; 6]), ..arp(card, ArpOperation::REQUEST, ip, Mac([0; 6])) };
     };
-    let group = Ipv6Addr::from_bits(0xff02 << 112 | 0x1_ff00_0000 | ip.to_bits() & 0xff_ffff);
+    let group = solicited_node_group(ip);
     icmp(card, group, mac_of_group(group), Icmpv6Type::NeighborSolicitation, ip, SOURCE_MAC_OPTION)
 }
 
@@ -80,7 +80,12 @@ pub(super) fn answer(card: &Card, asker: &Heard) -> Payload {
     icmp(card, ip, mac, Icmpv6Type::NeighborAdvertisement(header), own, TARGET_MAC_OPTION)
 }
 
-fn mac_of_group(group: Ipv6Addr) -> Mac {
+/// The group in which neighbours ask who has `ip`.
+pub(super) fn solicited_node_group(ip: Ipv6Addr) -> Ipv6Addr {
+    Ipv6Addr::from_bits(0xff02 << 112 | 0x1_ff00_0000 | ip.to_bits() & 0xff_ffff)
+}
+
+pub(super) fn mac_of_group(group: Ipv6Addr) -> Mac {
     let [.., c, d, e, f] = group.octets();
     Mac([0x33, 0x33, c, d, e, f])
 }

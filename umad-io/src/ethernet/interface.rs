@@ -53,22 +53,23 @@ fn set_option<T>(socket: &OwnedFd, level: c_int, name: c_int, value: &T) -> io::
     succeeded(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, len) })
 }
 
-/// Passes ARP, ICMPv6 and the packets for QP 1, so that a card's data costs us nothing. The kernel has
+/// Passes ARP, ICMPv6, MLD and the packets for QP 1, so that a card's data costs us nothing. The kernel has
 /// taken any VLAN tag off by then. A jump passes over so many steps if it holds, and else so many.
-fn filter() -> [libc::sock_filter; 20] {
+fn filter() -> [libc::sock_filter; 21] {
     let step = |code: u32, k: u32| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
     let equals =
         |k: c_int, jt, jf| libc::sock_filter { jt, jf, ..step(BPF_JMP | BPF_JEQ, k as u32) };
     [
         step(BPF_LD | BPF_H | BPF_ABS, 12),
-        equals(libc::ETH_P_ARP, 16, 0),
+        equals(libc::ETH_P_ARP, 17, 0),
         equals(libc::ETH_P_IP, 0, 4),
         step(BPF_LD | BPF_B | BPF_ABS, 14 + 9),
-        equals(libc::IPPROTO_UDP, 0, 14),
+        equals(libc::IPPROTO_UDP, 0, 15),
         step(BPF_LDX | BPF_B | BPF_MSH, 14),
-        step(BPF_JMP, 5),
-        equals(libc::ETH_P_IPV6, 0, 11),
+        step(BPF_JMP, 6),
+        equals(libc::ETH_P_IPV6, 0, 12),
         step(BPF_LD | BPF_B | BPF_ABS, 14 + 6),
+        equals(libc::IPPROTO_HOPOPTS, 9, 0),
         equals(libc::IPPROTO_ICMPV6, 8, 0),
         equals(libc::IPPROTO_UDP, 0, 8),
         step(BPF_LDX | BPF_W, 40),

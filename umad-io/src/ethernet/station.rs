@@ -6,10 +6,13 @@ use std::time::Duration;
 
 use etherparse::{EtherType, Ethernet2Header, IpSlice, SingleVlanHeader};
 use rdma_mad::ServiceLevel;
+use rdma_mad::linux::{self, Checksums, Objection};
 use rdma_mad::roce::receive_data;
 
+use super::batch;
 use super::card::{Card, Mac};
 use super::discovery::{self, Payload};
+use super::groups::{self, Version};
 
 /// A neighbour that has been silent for this long is asked for again, and a packet waits no longer
 /// for one. It is less than a CM's usual interval, so that a repeat finds a peer that has moved.
@@ -26,6 +29,9 @@ pub enum Ignored {
     /// It is cut short, or of another protocol.
     #[error("the bytes are no Ethernet frame with ARP or a packet of our IP version")]
     NoPacket,
+    /// Its IP header does not fit its EtherType or its length.
+    #[error(transparent)]
+    Malformed(Objection),
     /// The ID 0 stands for no tag.
     #[error("the frame has the VLAN ID {0}, which is not ours")]
     OtherVlan(u16),
@@ -83,6 +89,18 @@ impl Station {
         neighbour.map(|neighbour| neighbour.mac)
     }
 
+    /// Tells the switches that an IPv6 card listens for its neighbours' questions. A switch that asks
+    /// again later is answered by [`handle_frame`](Self::handle_frame).
+    pub fn join_groups(&mut self) {
+        self.report(Version::Two);
+    }
+
+    fn report(&mut self, version: Version) {
+        if let IpAddr::V6(own) = self.card.ip {
+            self.put(groups::report(own, self.card.mac, version), ServiceLevel::default());
+        }
+    }
+
     /// The next frame to send.
     pub fn poll_frame(&mut self) -> Option<Vec<u8>> {
         self.frames.pop_front()
@@ -112,7 +130,7 @@ impl Station {
         true
     }
 
-    /// Takes a frame, and gives its IP packet. ARP and neighbour discovery give none.
+    /// Takes a frame, and gives its IP packet. ARP, neighbour discovery and MLD give none.
     pub fn handle_frame<'a>(
         &mut self,
         now: Duration,
@@ -144,8 +162,21 @@ impl Station {
             let other = heard.asks_for.filter(|ip| *ip != self.card.ip);
             return other.map_or(Ok(None), |ip| Err(Ignored::OtherIp(ip)));
         }
-        let ip = IpSlice::from_slice(bytes).ok().filter(|_| kind == self.ether_type());
-        let ip = ip.ok_or(Ignored::NoPacket)?;
+        if ![EtherType::IPV4, EtherType::IPV6].contains(&kind) {
+            return Err(Ignored::NoPacket);
+        }
+        linux::check_ether_type(kind.0, bytes).map_err(Ignored::Malformed)?;
+        let ip = IpSlice::from_slice(bytes).map_err(|_| {
+            linux::check_headers(bytes, Checksums::Skip)
+                .err()
+                .map_or(Ignored::NoPacket, Ignored::Malformed)
+        })?;
+        if let IpAddr::V6(own) = self.card.ip
+            && let Some(version) = groups::query_for(own, bytes)
+        {
+            self.report(version);
+            return Ok(None);
+        }
         if ip.destination_addr() != self.card.ip {
             return Err(Ignored::OtherIp(ip.destination_addr()));
         }
@@ -153,7 +184,8 @@ impl Station {
             return Err(Ignored::OtherMac(recipient));
         }
         // An answer goes back the way that its request came.
-        if receive_data(bytes).is_ok() {
+        let is_sound = |packet: &[u8]| receive_data(packet).is_ok();
+        if is_sound(bytes) || batch::split(bytes).is_some_and(|packets| is_sound(&packets[0])) {
             self.learn(now, ip.source_addr(), sender);
         }
         Ok(Some(bytes))

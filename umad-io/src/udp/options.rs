@@ -12,6 +12,7 @@ pub struct UdpOptions {
     pub(super) offload: bool,
     pub(super) verify_icrc: bool,
     pub(super) max_mtu: Option<Mtu>,
+    pub(super) lasting_guid: bool,
 }
 
 impl Default for UdpOptions {
@@ -23,6 +24,7 @@ impl Default for UdpOptions {
             offload: true,
             verify_icrc: true,
             max_mtu: None,
+            lasting_guid: false,
         }
     }
 }
@@ -57,6 +59,13 @@ impl UdpOptions {
     /// Whether to drop packets with a wrong ICRC. The default is yes; RoCE has no other checksum.
     pub fn verify_icrc(self, verify_icrc: bool) -> Self {
         Self { verify_icrc, ..self }
+    }
+
+    /// Whether the GUID that peers see follows from the address and the port, as an adapter's is the same
+    /// after a restart. A peer can then tell that an old connection to one of our QPs is stale. The
+    /// default is no: a manager draws a new GUID, and so may offer any QPN at once.
+    pub fn lasting_guid(self, lasting_guid: bool) -> Self {
+        Self { lasting_guid, ..self }
     }
 
     /// The largest path MTU to offer or accept. The default is what this host's route to each peer

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use rdma_mad::FlowLabel;
-use rdma_mad::roce::{self, Flow, Frame};
+use rdma_mad::roce::{self, Flow, Frame, Hidden};
 
 /// `None` until a recording asks for them.
 #[derive(Debug, Default)]
@@ -38,13 +38,13 @@ fn rebuild(
         SocketAddr::new(end.ip(), if end.port() == to.port() { roce::PORT } else { end.port() })
     };
     let (real, shown) = (Flow::new(from, to).ok()?, Flow::new(standard(from), standard(to)).ok()?);
-    let (mut payload, mut ip_id) = (payload.to_vec(), 0);
+    let (mut payload, mut hidden) = (payload.to_vec(), Hidden::default());
     if let Ok(&frame) = Frame::parse(&payload) {
-        ip_id = real.ip_id(&frame).unwrap_or(0);
+        hidden = real.hidden_fields(&frame).unwrap_or_default();
         let change = real.frame(frame.mad(), 0).icrc() ^ shown.frame(frame.mad(), 0).icrc();
         payload[roce::FRAME_LEN - 4..].copy_from_slice(&(frame.icrc() ^ change).to_le_bytes());
     }
     let mut packet = Vec::new();
-    shown.in_class(class, label).write_packet(&payload, ip_id, &mut packet);
+    shown.in_class(class, label).rebuild_packet(&payload, hidden, &mut packet);
     Some(packet)
 }

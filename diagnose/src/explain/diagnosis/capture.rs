@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use rdma_cep::mad::Kind;
 
-use super::Diagnosis;
+use super::result::Diagnosis;
+use crate::explain::finding::Fault;
+use crate::explain::side::Side;
 use crate::explain::story::{Step, Story};
 use crate::output::text;
 
@@ -14,11 +16,17 @@ const SLOW: Duration = Duration::from_millis(200);
 impl Story {
     pub(super) fn diagnose_capture(&self, diagnosis: &mut Diagnosis) {
         if self.has_both_ends {
-            [true, false]
-                .into_iter()
-                .for_each(|from_active| self.diagnose_losses(from_active, diagnosis));
+            for from in Side::BOTH {
+                self.diagnose_losses(from, diagnosis);
+            }
         } else if self.steps.iter().any(|step| step.is_seen_twice) || self.data_seen_twice() > 0 {
             self.note_duplicates(diagnosis);
+        }
+        for side in Side::BOTH.into_iter().filter(|&side| self.congestion[side] > 0) {
+            diagnosis.notes.push(format!(
+                "The {side} side was sent {} (CNP): a switch has marked its packets, so it slows down.",
+                text::count(self.congestion[side], "congestion notification")
+            ));
         }
         if let Some(len) = self.cut_to {
             diagnosis.notes.push(format!(
@@ -76,31 +84,27 @@ impl Story {
 
     /// A packet that only one end has seen was lost on the way, if something was repeated after it.
     /// Otherwise one of the captures has missed it.
-    fn diagnose_losses(&self, from_active: bool, diagnosis: &mut Diagnosis) {
+    fn diagnose_losses(&self, from: Side, diagnosis: &mut Diagnosis) {
         let before_last_repeat =
             self.steps.iter().rposition(|step| step.repeat).map_or(0, |index| index + 1);
-        let is_lost = |step: &&Step| step.from_active == from_active && !step.is_seen_twice;
+        let is_lost = |step: &&Step| step.from == from && !step.is_seen_twice;
         let messages = self.steps[..before_last_repeat].iter().filter(is_lost);
         let mut lost: Vec<_> = messages
             .filter_map(|it| Some(format!("the {} in frame {}", it.kind?, it.frame)))
             .take(4)
             .collect();
         if let Some(traffic) = self.traffic.as_ref().filter(|traffic| traffic.has_repeats()) {
-            let [sent, arrived] =
-                [traffic.packets, traffic.seen_twice].map(|it| it[usize::from(from_active)]);
+            let [sent, arrived] = [traffic.packets, traffic.seen_twice].map(|it| it[from]);
             lost.extend(
                 (arrived < sent)
                     .then(|| format!("{} of {}", sent - arrived, text::count(sent, "data packet"))),
             );
         }
         if !lost.is_empty() {
-            let [active, passive] = self.ends.map(|end| end.to_string());
-            let ends =
-                [format!("the active side, {active}"), format!("the passive side, {passive}")];
             let [from, to] =
-                [!from_active, from_active].map(|is_passive| &ends[usize::from(is_passive)]);
+                [from, !from].map(|side| format!("the {side} side, {}", self.ends[side]));
             diagnosis.add(
-                "lost_packets",
+                Fault::LostPackets,
                 format!("Lost on the way from {from}, to {to}: {}.", lost.join(", ")),
             );
         }

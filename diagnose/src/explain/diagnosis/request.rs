@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use rdma_cep::mad::{Kind, MraSubject, SidrStatus};
 
-use super::{Diagnosis, LATE};
-use crate::explain::finding::Finding;
+use super::result::{Diagnosis, LATE};
+use crate::explain::finding::{Fault, Finding};
+use crate::explain::side::Side;
 use crate::explain::story::{Gist, Step, Story};
 use crate::output::text;
 
@@ -31,17 +32,18 @@ impl Story {
                 }
                 false => "Its request is not in the capture, which began too late or missed it.",
             };
-            return diagnosis.add("no_request", words);
+            return diagnosis.add(Fault::NoRequest, words);
         };
         let exchange = self.exchange(request.kind());
         diagnosis.findings.extend(self.causes_of_trouble(&exchange));
         self.diagnose_wait(&exchange, diagnosis);
         match exchange.answer.map(|step| step.gist) {
             Some(Gist::Lookup(SidrStatus::UNSUPPORTED_SERVICE)) => {
-                diagnosis.add("no_listener", "There is no listener for this datagram service.");
+                diagnosis.add(Fault::NoListener, "There is no listener for this datagram service.");
             }
             Some(Gist::Lookup(status)) if status != SidrStatus::SUCCESS => {
-                diagnosis.add("refused", format!("The look-up was refused with status {status}."));
+                diagnosis
+                    .add(Fault::Refused, format!("The look-up was refused with status {status}."));
             }
             _ => {}
         }
@@ -51,7 +53,7 @@ impl Story {
         let copies = || self.steps.iter().filter(|step| step.kind == Some(kind));
         let answer = [Kind::Rep, Kind::Rej, Kind::SidrRep]
             .into_iter()
-            .find_map(|kind| self.all(kind).find(|step| !step.from_active));
+            .find_map(|kind| self.all(kind).find(|step| step.from == Side::Passive));
         let is_before_answer =
             |step: &&Step| answer.is_none_or(|it| self.position(step) < self.position(it));
         Exchange {
@@ -63,7 +65,8 @@ impl Story {
                 if let Gist::Mra(MraSubject::REQ, time) = step.gist { Some(time) } else { None }
             }),
             went_on: self.steps.iter().any(|step| {
-                step.from_active && matches!(step.kind, None | Some(Kind::Rtu | Kind::Dreq))
+                step.from == Side::Active
+                    && matches!(step.kind, None | Some(Kind::Rtu | Kind::Dreq))
             }),
         }
     }
@@ -74,8 +77,8 @@ impl Story {
         match exchange {
             Exchange { answer: None, mra: None, went_on: false, is_repeated, .. } => {
                 let of_network = self.network.causes_of_silence(self.ends).into_iter();
-                causes.extend(of_network.filter(|it| *is_repeated || it.name == "wrong_mac"));
-                causes.extend(self.reuses_id_of.map(|old| Finding { name: "reused_comm_id", words: format!(
+                causes.extend(of_network.filter(|it| *is_repeated || it.fault == Fault::WrongMac));
+                causes.extend(self.reuses_id_of.map(|old| Finding { fault: Fault::ReusedCommId, words: format!(
                     "Its comm ID is that of connection {old}, which the passive side still holds, and so takes this request for a repeat. A board must choose new comm IDs after a reboot."
                 ) }));
             }
@@ -91,22 +94,22 @@ impl Story {
     fn diagnose_wait(&self, exchange: &Exchange<'_>, diagnosis: &mut Diagnosis) {
         let &Exchange { kind, ref sent, answer, mra, went_on, .. } = exchange;
         let early = self.early_repeat(kind);
-        let has_cause = diagnosis.findings.iter().any(|it| it.name != "vlan_priority");
+        let has_cause = diagnosis.findings.iter().any(|it| it.fault != Fault::VlanPriority);
         match (answer, mra) {
             (Some(step), Some(_)) if early.is_some() && step.time < LATE => {
                 diagnosis.notes.push(format!("The {kind} was repeated early, and drew an MRA, which is no fault."));
             }
             (None, None) if went_on => diagnosis.notes.push("The capture has missed the REP.".into()),
-            (None, None) if has_cause => diagnosis.add("no_answer", format!("The {kind} was sent {sent} and got no answer.")),
+            (None, None) if has_cause => diagnosis.add(Fault::NoAnswer, format!("The {kind} was sent {sent} and got no answer.")),
             (_, Some(asked)) => {
                 let came = answer.map_or("No answer followed".into(), |step| format!("It answered after {}", text::time(step.time)));
                 let words = format!("The listener was slow: its CM asked for {} more with an MRA. {came}.", text::time(asked));
-                diagnosis.add("slow_listener", words);
+                diagnosis.add(Fault::SlowListener, words);
             }
-            (None, None) if !self.steps.iter().any(|step| step.repeat) && self.rejection().is_none() => diagnosis.add("no_answer", format!(
+            (None, None) if !self.steps.iter().any(|step| step.repeat) && self.rejection().is_none() => diagnosis.add(Fault::NoAnswer, format!(
                 "The capture has no answer to the {kind}, and no repeat of it, so it may only have ended too soon."
             )),
-            (None, None) => diagnosis.add("no_answer", format!(
+            (None, None) => diagnosis.add(Fault::NoAnswer, format!(
                 "The {kind} was sent {sent} and got no answer: it did not reach a CM, the CM dropped it, or the backlog was full. Or the capture has only this direction."
             )),
             (Some(_), None) if early.is_some() => diagnosis.notes.push(format!(
@@ -114,7 +117,7 @@ impl Story {
                 text::time(early.unwrap_or_default())
             )),
             (Some(_), None) if self.all(kind).any(|step| step.repeat) => {
-                diagnosis.add("repeated_request", format!("The {kind} was sent {sent}: it or its answer was lost or late."));
+                diagnosis.add(Fault::RepeatedRequest, format!("The {kind} was sent {sent}: it or its answer was lost or late."));
             }
             (Some(_), None) => {}
         }

@@ -5,6 +5,7 @@ use rdma_cep::mad::CommId;
 use super::{Gist, Story, offered_qpn};
 use crate::capture::{Data, Item};
 use crate::explain::finding::Finding;
+use crate::explain::side::Side;
 use crate::explain::traffic::{Agreed, Moment};
 use crate::explain::unannounced::Pair;
 
@@ -16,7 +17,13 @@ impl Story {
     pub(in crate::explain) fn of_pair(number: usize, pair: Pair, sees_answers: bool) -> Self {
         let mut story = Self::blank(number, pair.ends, CommId::UNKNOWN);
         let own = pair.qpns.0.map_or(String::new(), |qpn| format!("from QPN {qpn} "));
-        story.push(pair.first, true, None, Gist::None, format!("{own}to QPN {}", pair.qpns.1));
+        story.push(
+            pair.first,
+            Side::Active,
+            None,
+            Gist::None,
+            format!("{own}to QPN {}", pair.qpns.1),
+        );
         (story.data_packets, story.has_both_ways) =
             (pair.traffic.packets.iter().sum(), sees_answers);
         story.traffic = Some(pair.traffic.into());
@@ -24,7 +31,7 @@ impl Story {
     }
 
     /// What was agreed for the requests of one side. A starting PSN is what its sender will receive.
-    pub(in crate::explain) fn agreed(&self, from_active: bool) -> Option<Agreed> {
+    pub(in crate::explain) fn agreed(&self, from: Side) -> Option<Agreed> {
         let req = self.req().filter(|_| self.cut_to.is_none_or(|len| len >= NEEDED_OF_REQ))?;
         let rep = self.reply.as_deref()?;
         let offers = [
@@ -36,11 +43,11 @@ impl Story {
                 rep.rnr_retry_count(),
             ),
         ];
-        let (qpn, psn, reads, rnr_retry_count) = offers[usize::from(from_active)];
+        let (qpn, psn, reads, rnr_retry_count) = offers[!from];
         Some(Agreed {
             qpn,
             psn,
-            own_psn: offers[usize::from(!from_active)].1,
+            own_psn: offers[from].1,
             mtu: req.mtu().bytes(),
             traffic_class: req.primary_path().traffic_class(),
             pkey: req.pkey(),
@@ -51,8 +58,8 @@ impl Story {
         })
     }
 
-    pub(in crate::explain) fn has_data_from(&self, active: bool) -> bool {
-        self.traffic.as_ref().is_some_and(|traffic| traffic.has_begun(active))
+    pub(in crate::explain) fn has_data_from(&self, side: Side) -> bool {
+        self.traffic.as_ref().is_some_and(|traffic| traffic.has_begun(side))
     }
 
     /// Gives `false` if the handshake is not known well enough to follow the data here.
@@ -60,19 +67,19 @@ impl Story {
         &mut self,
         item: &Item<'_>,
         data: &Data<'_>,
-        from_active: bool,
+        from: Side,
     ) -> bool {
         self.data_packets += 1;
         if self.data_packets == 1 {
-            self.push(Moment::of(item), from_active, None, Gist::None, "the first packet".into());
+            self.push(Moment::of(item), from, None, Gist::None, "the first packet".into());
         }
-        self.network.note_frame(item, from_active);
-        let Some(agreed) = self.agreed(from_active) else { return false };
+        self.network.note_frame(item, from);
+        let Some(agreed) = self.agreed(from) else { return false };
         let is_closing = self.ended_at.is_some_and(|time| item.time.is_none_or(|now| time <= now));
         self.traffic.get_or_insert_default().take(
             Moment::of(item),
             data,
-            from_active,
+            from,
             Some(&agreed),
             is_closing,
         );

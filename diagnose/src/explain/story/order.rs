@@ -9,11 +9,10 @@ use crate::explain::twins::Twins;
 impl Story {
     /// `seen_twice` has the frames of the messages that were captured again later, in order.
     pub(in crate::explain) fn finish(&mut self, seen_twice: &[u64], twins: Option<&Twins>) {
-        let [active, passive] = self.ends;
         for step in &mut self.steps {
             step.is_seen_twice = seen_twice.binary_search(&step.frame).is_ok();
             if let Some(twins) = twins.filter(|_| !step.is_seen_twice && step.kind.is_some()) {
-                let way = if step.from_active { [active, passive] } else { [passive, active] };
+                let way = step.from.first(self.ends);
                 step.time = step.time.saturating_sub(duration(twins.lateness(way)));
             }
         }
@@ -31,8 +30,7 @@ impl Story {
         for index in 0..self.steps.len() {
             let (earlier, [step, ..]) = self.steps.split_at_mut(index) else { break };
             step.time = step.time.saturating_sub(start);
-            step.repeat =
-                earlier.iter().any(|it| (it.kind, it.from_active) == (step.kind, step.from_active));
+            step.repeat = earlier.iter().any(|it| (it.kind, it.from) == (step.kind, step.from));
         }
     }
 }

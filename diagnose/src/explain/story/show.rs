@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::{Gist, Story, offered_qpn};
 use crate::capture::Address;
+use crate::explain::side::Side;
 use crate::output::json::Object;
 use crate::output::ladder::{Ladder, Rung};
 use crate::output::text;
@@ -73,7 +74,7 @@ impl Story {
             Rung {
                 frame: step.frame,
                 time: self.has_times.then_some(step.time),
-                rightward: step.from_active,
+                rightward: step.from == Side::Active,
                 label: flags.into_iter().flatten().fold(name.into(), |label, flag| label + flag),
                 detail: step.detail.to_string(),
                 troubled: step.repeat
@@ -102,8 +103,11 @@ impl Story {
             .and_then(|request| request.requested_service())
             .filter(|service| service.port().is_none());
         let service = service.map(|service| format!(", service {service}")).unwrap_or_default();
-        let title =
-            format!("Connection {}{service}: {}", self.number, diagnosis.outcome.replace('_', " "));
+        let title = format!(
+            "Connection {}{service}: {}",
+            self.number,
+            diagnosis.outcome.name().replace('_', " ")
+        );
         Ladder { title, ends: self.names(), rungs: rungs.collect(), notes }
     }
 
@@ -111,20 +115,20 @@ impl Story {
     pub fn json(&self) -> Object {
         let (diagnosis, [active, passive]) = (self.diagnose(), self.names());
         let messages = self.steps.iter().filter_map(|step| {
-            let sender = if step.from_active { "active" } else { "passive" };
+            let sender = step.from.to_string();
             Some(json!({ "frame": step.frame, "time": step.time.as_secs_f64(), "message": step.kind?.name(), "from": sender }))
         });
         let findings = diagnosis
             .findings
             .iter()
-            .map(|finding| json!({ "name": finding.name, "text": finding.words }));
+            .map(|finding| json!({ "name": finding.fault.name(), "text": finding.words }));
         let mut object = Object::new();
         object
             .value("type", "connection")
             .value("connection", self.number)
             .value("active", active)
             .value("passive", passive);
-        object.value("outcome", diagnosis.outcome).value("data_packets", self.data_packets);
+        object.value("outcome", diagnosis.outcome.name()).value("data_packets", self.data_packets);
         if let Some(service) = self.request.as_ref().and_then(|request| request.requested_service())
         {
             object.field("service_id", service.into());

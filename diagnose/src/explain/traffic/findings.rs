@@ -5,7 +5,9 @@ use rdma_cep::mad::{Psn, RetryCount};
 
 use super::progress::{Progress, Stall};
 use super::requests::{Agreed, Requests};
-use crate::explain::finding::Finding;
+use super::reuse::Reuse;
+use crate::explain::finding::{Fault, Finding};
+use crate::explain::side::Side;
 use crate::output::text;
 
 const HALF_OF_PSNS: u32 = 1 << 23;
@@ -15,18 +17,24 @@ fn ahead(psn: Psn, from: Psn) -> u32 {
     Psn::masked(psn.get().wrapping_sub(from.get())).get()
 }
 
-/// A finding's name, and what follows the words "The active side".
-type Fact = Option<(&'static str, String)>;
+/// A finding's kind, and what follows the words "The active side".
+type Fact = Option<(Fault, String)>;
 
 impl Requests {
     pub(super) fn findings(
         &self,
-        side: &str,
+        side: Side,
         agreed: Option<&Agreed>,
         sees_answers: bool,
     ) -> Vec<Finding> {
         let bad_icrc = self.bad_icrc.filter(|_| !self.is_answered).map(|frame| {
-            ("data_bad_icrc", format!("'s data has a wrong ICRC, from frame {frame} on, so its peer drops it in silence."))
+            (Fault::DataBadIcrc, format!("'s data has a wrong ICRC, from frame {frame} on, so its peer drops it in silence."))
+        });
+        let flaw = self.flaw.as_deref().filter(|_| !self.is_answered).map(|(frame, objection)| {
+            (
+                Fault::LinuxWouldDrop,
+                format!("'s data in frame {frame} would be dropped by Linux: {objection}."),
+            )
         });
         let first_psn = agreed.and_then(|agreed| self.first_psn(agreed));
         let breaches = agreed.into_iter().flat_map(|agreed| self.breaches(agreed));
@@ -39,11 +47,11 @@ impl Requests {
             self.rnr_stalls(),
             self.repeats(sees_answers),
         ];
-        let causes = [first_psn, bad_icrc].into_iter().chain(breaches);
+        let causes = [first_psn, flaw, bad_icrc, self.reused_psn()].into_iter().chain(breaches);
         causes
             .chain(effects)
             .flatten()
-            .map(|(name, words)| Finding { name, words: format!("The {side} side{words}") })
+            .map(|(fault, words)| Finding { fault, words: format!("The {side} side{words}") })
             .collect()
     }
 
@@ -68,7 +76,19 @@ impl Requests {
         let words = format!(
             "'s first packet, in frame {frame}, has PSN {psn}, and its peer expects {wanted}: that is {how}."
         );
-        Some(("psn_mismatch", words))
+        Some((Fault::PsnMismatch, words))
+    }
+
+    fn reused_psn(&self) -> Fact {
+        let Reuse { frame, psn, earlier_frame, earlier_span } = self.reuse?;
+        let rule = match earlier_span {
+            1 => "Each packet takes the next PSN.".into(),
+            span => format!("That READ takes {span} PSNs, one for each packet of its response."),
+        };
+        let words = format!(
+            "'s new request in frame {frame} has the PSN {psn}, which the request in frame {earlier_frame} has used, so its peer takes it for a duplicate and never carries it out. {rule}"
+        );
+        Some((Fault::PsnReused, words))
     }
 
     fn refusal(&self, agreed: Option<&Agreed>) -> Fact {
@@ -90,7 +110,7 @@ impl Requests {
             0x63 => "a remote operational error".into(),
             _ => format!("syndrome {syndrome:#x}"),
         };
-        Some(("nak", format!("'s data drew a NAK in frame {frame}: {why}.")))
+        Some((Fault::Nak, format!("'s data drew a NAK in frame {frame}: {why}.")))
     }
 
     /// A packet that has not got through by the end of the capture.
@@ -108,7 +128,7 @@ impl Requests {
             let end = gives_up(agreed.map(|it| it.rnr_retry_count), "RNR retry count");
             let tries = text::count(stall.tries, "time");
             return Some((
-                "nak",
+                Fault::Nak,
                 format!(
                     "'s data drew a NAK in frame {frame}: no receive was posted (RNR). It was sent {tries} in {time}.{end}"
                 ),
@@ -118,7 +138,7 @@ impl Requests {
             && (stall.request.is_none() || self.progress.largest_acknowledged.is_none())
         {
             return Some((
-                "nak",
+                Fault::Nak,
                 format!(
                     "'s data drew a NAK in frame {frame}: a sequence error, where PSN {psn} was expected."
                 ),
@@ -143,7 +163,7 @@ impl Requests {
             "'s {which} was sent {} times in {time}, and never {fate}. See frame {frame}.{size}{end}",
             stall.tries
         );
-        Some(("never_acknowledged", words))
+        Some((Fault::NeverAcknowledged, words))
     }
 
     fn rnr_stalls(&self) -> Fact {
@@ -158,7 +178,7 @@ impl Requests {
             rnr.frame,
             text::time(rnr.cost)
         );
-        Some(("rnr_stall", words))
+        Some((Fault::RnrStall, words))
     }
 
     fn repeats(&self, sees_answers: bool) -> Fact {
@@ -187,7 +207,7 @@ impl Requests {
                 text::count(gaps.count, "gap")
             ),
         };
-        Some(("retransmitted", words))
+        Some((Fault::Retransmitted, words))
     }
 
     /// Where the data does not keep to the handshake.
@@ -198,30 +218,30 @@ impl Requests {
         [
             self.wrong_qpn.filter(|_| !self.has_right_qpn).map(|(frame, qpn)| {
                 let words = format!("'s data, from frame {frame} on, has this connection's PSN but goes to QPN {qpn}, not to {}.", agreed.qpn);
-                ("data_to_wrong_qpn", words)
+                (Fault::DataToWrongQpn, words)
             }),
             self.excess_read.filter(|_| is_refused).map(|(frame, count)| {
                 let words = format!(
                     "'s READs and atomics have a depth of {count} in frame {frame}, and its peer offered {} responder resources: raise those, or keep the initiator depth within them.",
                     agreed.reads
                 );
-                ("reads_not_offered", words)
+                (Fault::ReadsNotOffered, words)
             }),
             self.wrong_type.zip(agreed.qp_type).map(|((frame, own), wanted)| {
-                ("data_type", format!(" sends a packet of {} in frame {frame}, and the REQ is for {}.", own.name(), wanted.name()))
+                (Fault::DataType, format!(" sends a packet of {} in frame {frame}, and the REQ is for {}.", own.name(), wanted.name()))
             }),
             self.wrong_pkey.map(|(frame, pkey)| {
-                ("data_pkey", format!("'s data has the P_Key {pkey} in frame {frame}, and the REQ has {}.", agreed.pkey))
+                (Fault::DataPkey, format!("'s data has the P_Key {pkey} in frame {frame}, and the REQ has {}.", agreed.pkey))
             }),
             self.wrong_size.zip(agreed.mtu).map(|((frame, len), mtu)| {
-                ("data_mtu", format!(" does not keep to the path MTU of {mtu} bytes: frame {frame} carries {len}."))
+                (Fault::DataMtu, format!(" does not keep to the path MTU of {mtu} bytes: frame {frame} carries {len}."))
             }),
             self.wrong_class.map(|(frame, class)| {
                 let words = format!(
                     "'s data has traffic class {class} in frame {frame}, and the REQ has {}: on a lossless fabric it takes another queue.",
                     agreed.traffic_class
                 );
-                ("data_traffic_class", words)
+                (Fault::DataTrafficClass, words)
             }),
         ]
     }

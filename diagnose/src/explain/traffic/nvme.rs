@@ -3,7 +3,8 @@
 use rdma_cep::mad::roce::{DataPacket, Opcode};
 
 use crate::capture::Data;
-use crate::explain::finding::Finding;
+use crate::explain::finding::{Fault, Finding};
+use crate::explain::side::Side;
 use crate::output::text;
 
 const COMMAND_LEN: usize = 64;
@@ -23,7 +24,7 @@ pub(super) enum Connect {
 }
 
 impl Connect {
-    pub(super) fn take(&mut self, frame: u64, data: &Data<'_>, from_active: bool) {
+    pub(super) fn take(&mut self, frame: u64, data: &Data<'_>, from: Side) {
         if matches!(self, Self::Over | Self::Refused(_)) {
             return;
         }
@@ -36,17 +37,17 @@ impl Connect {
             return;
         };
         let next = (data.psn.get() + 1) & 0xff_ffff;
-        match (&mut *self, from_active, bytes) {
-            (Self::Awaited, true, [0x7f, _, _, _, 1, ..]) => {
+        match (&mut *self, from, bytes) {
+            (Self::Awaited, Side::Active, [0x7f, _, _, _, 1, ..]) => {
                 *self = Self::Sent(Vec::with_capacity(CAPSULE_LEN), data.psn.get());
-                self.take(frame, data, from_active);
+                self.take(frame, data, from);
             }
-            (Self::Sent(capsule, psn), true, _) if *psn == data.psn.get() => {
+            (Self::Sent(capsule, psn), Side::Active, _) if *psn == data.psn.get() => {
                 capsule.extend(bytes.iter().take(CAPSULE_LEN - capsule.len()));
                 *psn = next;
             }
-            (Self::Sent(..), true, _) => {}
-            (Self::Sent(capsule, _), false, _) => {
+            (Self::Sent(..), Side::Active, _) => {}
+            (Self::Sent(capsule, _), Side::Passive, _) => {
                 *self = refusal(frame, capsule, bytes)
                     .map_or(Self::Over, |it| Self::Refused(it.into()));
             }
@@ -79,7 +80,7 @@ fn refusal(frame: u64, capsule: &[u8], completion: &[u8]) -> Option<Finding> {
     let words = format!(
         "The handshake is good, but NVMe's Connect command fails in frame {frame}, with status type {kind}, code {code:#x}{why}."
     );
-    Some(Finding { name: "service_refused", words })
+    Some(Finding { fault: Fault::ServiceRefused, words })
 }
 
 /// Where a parameter is, what it is, and its value if the capsule has that.

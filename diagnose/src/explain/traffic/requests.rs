@@ -2,12 +2,15 @@
 
 use std::collections::VecDeque;
 
+use rdma_cep::mad::linux::Objection;
 use rdma_cep::mad::roce::{Aeth, Opcode};
 use rdma_cep::mad::{PKey, Psn, QpType, Qpn, RetryCount};
 
 use super::packet::{data_len, nak_of, operation, qp_type, request_of};
 use super::progress::{Moment, Progress, Request};
-use crate::capture::Data;
+use super::reuse::{Recent, Reuse};
+use crate::capture::{Data, Link};
+use crate::explain::lint;
 
 /// An ICRC is costly, and a wrong one shows at once.
 const CHECKED_ICRCS: u32 = 8;
@@ -47,6 +50,10 @@ pub(super) struct Requests {
     pub(super) wrong_qpn: Option<(u64, Qpn)>,
     pub(super) has_right_qpn: bool,
     pub(super) bad_icrc: Option<u64>,
+    /// A header that Linux would not take.
+    pub(super) flaw: Option<Box<(u64, Objection)>>,
+    recent: Recent,
+    pub(super) reuse: Option<Reuse>,
     pub(super) wrong_size: Option<(u64, usize)>,
     pub(super) wrong_class: Option<(u64, u8)>,
     pub(super) wrong_pkey: Option<(u64, PKey)>,
@@ -67,12 +74,26 @@ impl Requests {
         if self.requests <= CHECKED_ICRCS && data.has_bad_icrc() {
             self.bad_icrc.get_or_insert(at.frame);
         }
+        // Of a packet that the capture has cut short, the lengths and checksums say nothing.
+        if self.requests <= CHECKED_ICRCS && self.flaw.is_none() && data.bytes.len() == data.len {
+            let objection = lint::headers(Link::default(), data.ip_packet);
+            self.flaw =
+                objection.filter(|it| !it.may_be_offloaded()).map(|it| Box::new((at.frame, it)));
+        }
         if let Some(agreed) = agreed {
             self.compare(at.frame, data, request, agreed);
         }
         if qp_type(data) != QpType::Uc && !is_closing {
-            self.progress.on_request(at, request);
+            match self.recent.take(at.frame, data, request) {
+                Some(reuse) => _ = self.reuse.get_or_insert(reuse),
+                None => self.progress.on_request(at, request),
+            }
         }
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        let flaw = self.flaw.as_deref().map_or(0, size_of_val);
+        self.reads.capacity() * size_of::<Psn>() + self.recent.heap_bytes() + flaw
     }
 
     fn compare(&mut self, frame: u64, data: &Data<'_>, request: Request, agreed: &Agreed) {

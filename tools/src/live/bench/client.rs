@@ -10,7 +10,6 @@ use rdma_cep::{
 use rustc_hash::FxHashMap;
 
 use super::payload;
-use crate::cli::next_qpn;
 use rdma_cep_diagnose::check::random_qpn;
 
 /// Long enough for a few lost packets, and short enough to notice a wrong address.
@@ -64,7 +63,7 @@ impl Client {
         // If nothing at all has worked, the rest would only take as long to fail.
         let hopeless = self.done == 0 && self.failed > 0;
         while self.unstarted > 0 && self.running.len() < self.window && !hopeless {
-            self.qpn = next_qpn(self.qpn);
+            self.qpn = self.qpn.next_connectable();
             let params =
                 ConnectParams::new(self.qpn).pdata(payload::of(Kind::Req)).timeout(CONNECT_TIMEOUT);
             self.running.insert(manager.connect(now, &self.target, &params)?, Some(now));

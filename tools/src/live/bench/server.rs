@@ -9,7 +9,6 @@ use rdma_cep::{
 };
 
 use super::payload;
-use crate::cli::next_qpn;
 
 pub(super) type AnyDriver = Driver<Box<dyn Transport>>;
 
@@ -47,7 +46,7 @@ impl Server {
         match kind {
             EventKind::Request if manager.state(cid)? == State::ReqReceived => {
                 compare(manager, Kind::Req);
-                self.qpn = next_qpn(self.qpn);
+                self.qpn = self.qpn.next_connectable();
                 manager.accept(
                     now,
                     cid,
