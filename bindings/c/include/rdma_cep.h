@@ -18,6 +18,9 @@
 // What a manager with a keepalive needs besides. It is as lasting.
 #define RCEP_KEEPALIVE_MEMORY(connections) (512 + 128 * (connections))
 
+// The room that any data packet needs: its BTH, its other headers, and the largest path MTU.
+#define RCEP_MAX_DATA 4172
+
 // RoCEv2 from a plain UDP socket.
 #define RCEP_VIA_UDP 1
 
@@ -142,6 +145,9 @@
 // In `rcep_params.psn`: draw one.
 #define RCEP_RANDOM_PSN 4294967295
 
+// In `rcep_params.ack_timeout`, `packet_life` and `service_level`: what the path gives.
+#define RCEP_FROM_PATH 255
+
 // Reliable connected, the default.
 #define RCEP_QP_RC 0
 
@@ -199,7 +205,44 @@ typedef struct rcep_params {
   uint8_t traffic_class;
   // Connect: one of `RCEP_QP_`.
   uint8_t qp_type;
+  // Connect: how long both QPs wait for an ACK, as 4.096 us times two to this power. Default
+  // `RCEP_FROM_PATH`: it follows from the packet life and the adapters' ACK delays.
+  uint8_t ack_timeout;
+  // Connect: how long a packet can live on the path, as such a power. Default `RCEP_FROM_PATH`,
+  // which on RoCE is 16, 268 ms.
+  uint8_t packet_life;
+  // Connect: the service level, which on a VLAN is the priority. Default `RCEP_FROM_PATH`.
+  uint8_t service_level;
+  // Whether we have end-to-end flow control. Default 1.
+  uint8_t flow_control;
+  // Whether our QP uses a shared receive queue. Default 0.
+  uint32_t srq;
 } rcep_params;
+
+// The addresses of the packet round a MAD, from our end whichever way it goes. Begin with zeros, and
+// set `size`.
+typedef struct rcep_route {
+  // The size of this structure.
+  uint32_t size;
+  // The flow label.
+  uint32_t flow_label;
+  // Our GID, which on RoCEv2 is an IP address.
+  uint8_t local_gid[16];
+  // The peer's, or zeros for an InfiniBand packet that has no global route header.
+  uint8_t remote_gid[16];
+  // Our LID, or 0 on RoCE.
+  uint16_t local_lid;
+  // The peer's LID, or 0 on RoCE.
+  uint16_t remote_lid;
+  // The partition. 0 stands for the default one.
+  uint16_t pkey;
+  // The service level.
+  uint8_t service_level;
+  // The traffic class.
+  uint8_t traffic_class;
+  // The hop limit of a global route header.
+  uint32_t hop_limit;
+} rcep_route;
 
 // The settings of a manager. Begin with `rcep_config_init`.
 typedef struct rcep_config {
@@ -227,6 +270,18 @@ typedef struct rcep_config {
   // 1 repeats a REQ or a DREQ after a few round trips, once the peer has been timed, and 0 only at the
   // protocol's interval. Default 1.
   uint16_t repeats_early;
+  // The most requests that may wait for an answer at each listener. By default 0, which is 4096.
+  uint32_t backlog;
+  // The code of the wait that our QPs' RNR NAKs ask for, up to 31. Default 0, which is 655 ms.
+  uint8_t min_rnr_timer;
+  // How long our adapter may take to acknowledge a packet, as a power of two like
+  // `response_timeout`. Default 15, 134 ms.
+  uint8_t ca_ack_delay;
+  // 1 sends an MRA when a peer repeats a message that you have not answered yet. With 0, only
+  // `rcep_delay` sends one. Default 1.
+  uint8_t sends_mra;
+  // The time that such an MRA asks for, as a power of two. Default 24, 69 s.
+  uint8_t service_timeout;
 } rcep_config;
 
 // Something happened to a connection. Later releases may add kinds and outcomes.
@@ -246,31 +301,6 @@ typedef struct rcep_event {
   // Always 0.
   uint32_t reserved;
 } rcep_event;
-
-// The addresses of the packet round a MAD, from our end whichever way it goes. Begin with zeros, and
-// set `size`.
-typedef struct rcep_route {
-  // The size of this structure.
-  uint32_t size;
-  // The flow label.
-  uint32_t flow_label;
-  // Our GID, which on RoCEv2 is an IP address.
-  uint8_t local_gid[16];
-  // The peer's, or zeros for an InfiniBand packet that has no global route header.
-  uint8_t remote_gid[16];
-  // Our LID, or 0 on RoCE.
-  uint16_t local_lid;
-  // The peer's LID, or 0 on RoCE.
-  uint16_t remote_lid;
-  // The partition. 0 stands for the default one.
-  uint16_t pkey;
-  // The service level.
-  uint8_t service_level;
-  // The traffic class.
-  uint8_t traffic_class;
-  // The hop limit of a global route header.
-  uint32_t hop_limit;
-} rcep_route;
 
 // What the handshake settles about our QP, named as in `ibv_qp_attr`. What does not apply to its type is 0.
 typedef struct rcep_qp_attrs {
@@ -352,6 +382,10 @@ int rcep_accept(struct rcep_manager *manager, uint64_t now, rcep_cid cid, const 
 // Confirms a reply with an RTU, once the QP is ready. The connection is then up.
 int rcep_confirm(struct rcep_manager *manager, uint64_t now, rcep_cid cid);
 
+// Sends an MRA at once: the answer to the peer's request or reply may take 4.096 us times two to the
+// power `service_timeout`.
+int rcep_delay(struct rcep_manager *manager, uint64_t now, rcep_cid cid, uint8_t service_timeout);
+
 // Says that data has arrived on an accepted connection, whose RTU may be lost.
 int rcep_notify_established(struct rcep_manager *manager, uint64_t now, rcep_cid cid);
 
@@ -380,6 +414,26 @@ int rcep_set_user(struct rcep_manager *manager, rcep_cid cid, void *user);
 // this once, and it never fails for lack of room.
 int rcep_destroy(struct rcep_manager *manager, uint64_t now, rcep_cid cid);
 
+// Linux only. Shares an endpoint's UDP port with a data path. From now on, `rcep_process` keeps up to
+// `max_waiting` packets that are for other QPs than the CM's, and drops any more.
+int rcep_share_port(struct rcep_manager *manager, uint32_t max_waiting);
+
+// Linux only. Gives the next data packet and its length, or 0 if there is none. It has its BTH, its other
+// headers and its data, but no padding and no ICRC, which was right. `size` is at least `RCEP_MAX_DATA`.
+int rcep_poll_data(struct rcep_manager *manager,
+                   struct rcep_route *route,
+                   size_t route_size,
+                   void *packet,
+                   size_t size);
+
+// Linux only. Sends a data packet of that form at once, along a route of `rcep_get_route` or
+// `rcep_poll_data`. It adds the padding, the pad count and the ICRC. While the socket's buffer is full,
+// it gives `RCEP_ERR_NO_ROOM`.
+int rcep_send_data(struct rcep_manager *manager,
+                   const struct rcep_route *route,
+                   const void *packet,
+                   size_t len);
+
 // Linux only. Opens an endpoint on a local address, which may be a wildcard and whose port is
 // ignored. `via` is one of `RCEP_VIA_`, and a null `config` gives the defaults. `rcep_process` then
 // carries its packets and keeps its time, so the `now` of other calls is ignored.
@@ -387,6 +441,14 @@ int rcep_open(struct rcep_manager **manager,
               int via,
               struct rcep_address local,
               const struct rcep_config *config);
+
+// Linux only. The same, and records the CM's packets in the pcap file `path`, unless that is null. The
+// file is whole after each call, and replaces an older one only if the endpoint opens.
+int rcep_open_recording(struct rcep_manager **manager,
+                        int via,
+                        struct rcep_address local,
+                        const struct rcep_config *config,
+                        const char *path);
 
 // Sends what the calls have queued, then serves the packets and timers. If there are none, it first
 // waits for up to `timeout_ms`, or with -1 for ever. Poll the events after it.
@@ -472,6 +534,14 @@ int rcep_poll_mad(struct rcep_manager *manager,
                   size_t route_size,
                   void *mad,
                   size_t size);
+
+// Completes a whole IP packet of your data path, which ends with four bytes of room for its ICRC. It
+// writes that and the checksums. Any packet that is not RoCEv2 is left alone, and gives `RCEP_ERR_NOT_CM`.
+int rcep_seal_data(void *packet, size_t len);
+
+// Checks the ICRC of a whole IP packet for any QP, and gives where in it the BTH begins. It fails with
+// `RCEP_ERR_BAD_ICRC`, or for a packet that is not RoCEv2 with `RCEP_ERR_NOT_CM`.
+int rcep_check_data(const void *packet, size_t len);
 
 // Serves some of the timers that are due. Give it the packets that came before `now` first.
 int rcep_handle_timeout(struct rcep_manager *manager, uint64_t now);

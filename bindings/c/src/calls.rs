@@ -4,10 +4,10 @@ use core::ffi::{c_int, c_void};
 use core::net::SocketAddr;
 
 use rdma_cep::mad::sa::PathRecord;
-use rdma_cep::mad::{RejectReason, ServiceId};
+use rdma_cep::mad::{RejectReason, ServiceId, TimeExponent};
 use rdma_cep::{CallError, Cid, Instant, ListenParams, Manager, RejectParams, State, Target};
 
-use crate::error::{Error, RCEP_ERR_NO_ROOM, Result};
+use crate::error::{Error, Field, RCEP_ERR_NO_ROOM, Result};
 use crate::handle::{Inner, enter, rcep_manager};
 use crate::pointers::{self, NULL};
 use crate::types::{Params, rcep_address, rcep_cid, rcep_params};
@@ -169,6 +169,23 @@ pub unsafe extern "C" fn rcep_confirm(
     unsafe {
         enter(manager, |it| it.call(now, cid, |manager, now, cid| manager.confirm(now, cid, &[])))
     }
+}
+
+/// Sends an MRA at once: the answer to the peer's request or reply may take 4.096 us times two to the
+/// power `service_timeout`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_delay(
+    manager: *mut rcep_manager,
+    now: u64,
+    cid: rcep_cid,
+    service_timeout: u8,
+) -> c_int {
+    let delay = |it: &mut rcep_manager| {
+        let time = Field::service_timeout.fits(TimeExponent::new(service_timeout))?;
+        it.call(now, cid, |manager, now, cid| manager.delay(now, cid, time, &[]))
+    };
+    // SAFETY: as the header demands.
+    unsafe { enter(manager, delay) }
 }
 
 /// Says that data has arrived on an accepted connection, whose RTU may be lost.

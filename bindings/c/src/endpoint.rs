@@ -1,19 +1,23 @@
 //! A manager that has a transport and a clock of its own. It has no thread.
 
-use core::ffi::c_int;
+use core::ffi::{CStr, c_char, c_int};
 use core::net::SocketAddr;
 use core::ptr;
 use core::time::Duration;
 use std::boxed::Box;
+use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::time::Instant;
 
 use rdma_cep::CLOSE_LIMIT;
-use rdma_cep::transport::{UdpOptions, Via};
+use rdma_cep::transport::{OutputFile, Tap, Transport, UdpOptions, Via};
 
 use crate::error::{Error, Result, invalid};
 use crate::handle::{Driver, Inner, enter, guarded, rcep_manager};
 use crate::pointers::{self, NULL};
+use crate::shared_port::SharedPort;
 use crate::types::{rcep_address, rcep_config};
 
 /// RoCEv2 from a plain UDP socket.
@@ -40,7 +44,23 @@ pub unsafe extern "C" fn rcep_open(
     local: rcep_address,
     config: *const rcep_config,
 ) -> c_int {
+    // SAFETY: as the header demands.
+    unsafe { rcep_open_recording(manager, via, local, config, ptr::null()) }
+}
+
+/// Linux only. The same, and records the CM's packets in the pcap file `path`, unless that is null. The
+/// file is whole after each call, and replaces an older one only if the endpoint opens.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_open_recording(
+    manager: *mut *mut rcep_manager,
+    via: c_int,
+    local: rcep_address,
+    config: *const rcep_config,
+    path: *const c_char,
+) -> c_int {
     let open = || {
+        // SAFETY: as the header demands.
+        let path = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) });
         // SAFETY: as the header demands.
         let (manager, config) = unsafe {
             let config =
@@ -58,10 +78,23 @@ pub unsafe extern "C" fn rcep_open(
         }
         let (udp, config) =
             (max_mtu.into_iter().fold(udp, UdpOptions::max_mtu), config.to_config()?);
-        let transport = via.open(SocketAddr::from(local).ip(), &udp, None)?;
+        let ip = SocketAddr::from(local).ip();
+        let (mut transport, shared_port): (Box<dyn Transport>, _) = if via == Via::Udp {
+            let mut udp = udp.bind(ip)?;
+            let shared_port = Box::new(SharedPort::of(&mut udp));
+            (Box::new(udp), Some(shared_port))
+        } else {
+            (via.open(ip, &udp, None)?, None)
+        };
+        if let Some(path) = path {
+            let (file, writer) = OutputFile::create(Path::new(OsStr::from_bytes(path.to_bytes())))?;
+            transport = Box::new(Tap::of(transport, writer)?);
+            file.keep()?;
+        }
         let inner = Inner::Endpoint(Driver::new(transport, config)?);
-        *manager =
-            Box::into_raw(Box::new(rcep_manager::new(inner, ptr::null_mut(), u32::MAX, max_mtu)));
+        let mut handle = Box::new(rcep_manager::new(inner, ptr::null_mut(), u32::MAX, max_mtu));
+        handle.shared_port = shared_port;
+        *manager = Box::into_raw(handle);
         Ok(0)
     };
     guarded(open).unwrap_or_else(Error::without_manager)

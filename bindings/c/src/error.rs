@@ -33,12 +33,37 @@ pub const RCEP_ERR_IO: c_int = -11;
 /// A fault in this library. The manager can only be closed.
 pub const RCEP_ERR_INTERNAL: c_int = -12;
 
+/// Declares the fields of the header's structures that have a range.
+macro_rules! fields {
+    ($($name:ident)*) => {
+        /// It is no string, so that firmware which never asks for an error's words holds none of them.
+        #[derive(Debug, Clone, Copy, PartialEq)]
+        pub(crate) enum Field { $($name,)* }
+
+        impl Field {
+            pub(crate) fn name(self) -> &'static str {
+                match self { $(Self::$name => stringify!($name),)* }
+            }
+        }
+    };
+}
+fields!(qpn psn retry_count rnr_retry_count service_level flow_label ack_timeout packet_life
+    response_timeout max_cm_retries min_rnr_timer service_timeout ca_ack_delay);
+
+impl Field {
+    /// Blames this field if its value is out of range.
+    pub(crate) fn fits<T>(self, value: core::result::Result<T, RangeError>) -> Result<T> {
+        value.map_err(|error| Error::Range(self, error))
+    }
+}
+
 /// A failure, kept so that its words can be asked for later.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Error {
     Code(c_int),
     Call(CallError),
-    Range(RangeError),
+    /// The field with this name is out of range.
+    Range(Field, RangeError),
 }
 
 pub(crate) type Result<T> = core::result::Result<T, Error>;
@@ -59,7 +84,7 @@ impl Error {
             Self::Call(CallError::TooLong(_)) => RCEP_ERR_TOO_LONG,
             Self::Call(CallError::Busy(_)) => RCEP_ERR_NO_ROOM,
             Self::Call(CallError::ServiceInUse(_)) => RCEP_ERR_IN_USE,
-            Self::Call(_) | Self::Range(_) => RCEP_ERR_INVALID,
+            Self::Call(_) | Self::Range(..) => RCEP_ERR_INVALID,
         }
     }
 }
@@ -90,12 +115,6 @@ pub(crate) fn invalid(why: &'static str) -> Error {
 impl From<CallError> for Error {
     fn from(error: CallError) -> Self {
         Self::Call(error)
-    }
-}
-
-impl From<RangeError> for Error {
-    fn from(error: RangeError) -> Self {
-        Self::Range(error)
     }
 }
 

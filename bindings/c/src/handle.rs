@@ -52,6 +52,9 @@ pub struct rcep_manager {
     pub(crate) spare_listeners: u32,
     pub(crate) max_mtu: Option<Mtu>,
     pub(crate) last_error: Error,
+    /// For an endpoint over UDP.
+    #[cfg(feature = "linux")]
+    pub(crate) shared_port: Option<std::boxed::Box<crate::shared_port::SharedPort>>,
 }
 
 impl rcep_manager {
@@ -61,7 +64,15 @@ impl rcep_manager {
         spare_listeners: u32,
         max_mtu: Option<Mtu>,
     ) -> Self {
-        Self { inner, heap, spare_listeners, max_mtu, last_error: Error::Code(0) }
+        Self {
+            inner,
+            heap,
+            spare_listeners,
+            max_mtu,
+            last_error: Error::Code(0),
+            #[cfg(feature = "linux")]
+            shared_port: None,
+        }
     }
 
     pub(crate) fn manager(&mut self) -> &mut Manager {

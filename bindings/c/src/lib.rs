@@ -13,6 +13,8 @@ extern crate std;
 mod arena;
 mod calls;
 #[cfg(feature = "linux")]
+mod data_path;
+#[cfg(feature = "linux")]
 mod endpoint;
 mod error;
 mod events;
@@ -21,9 +23,12 @@ mod lookups;
 mod packets;
 mod pointers;
 mod queries;
+#[cfg(feature = "linux")]
+mod shared_port;
 mod text;
 mod types;
 mod udp;
+mod wording;
 
 #[cfg(not(feature = "linux"))]
 #[panic_handler]

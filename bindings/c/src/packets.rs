@@ -4,10 +4,10 @@ use core::ffi::{c_int, c_void};
 
 use rdma_cep::Instant;
 use rdma_cep::mad::Route;
-use rdma_cep::mad::roce::Packet;
+use rdma_cep::mad::roce::{self, Packet};
 
-use crate::error::Result;
-use crate::handle::{enter, rcep_manager};
+use crate::error::{Error, Result};
+use crate::handle::{enter, guarded, rcep_manager};
 use crate::pointers::{self, Growable, Output};
 use crate::types::rcep_route;
 
@@ -105,6 +105,28 @@ pub unsafe extern "C" fn rcep_poll_mad(
             )
         })
     }
+}
+
+/// Completes a whole IP packet of your data path, which ends with four bytes of room for its ICRC. It
+/// writes that and the checksums. Any packet that is not RoCEv2 is left alone, and gives `RCEP_ERR_NOT_CM`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_seal_data(packet: *mut c_void, len: usize) -> c_int {
+    // SAFETY: as the header demands.
+    let seal = || Ok(roce::seal(unsafe { pointers::changeable(packet.cast(), len) }?).map(|()| 0)?);
+    guarded(seal).unwrap_or_else(Error::code)
+}
+
+/// Checks the ICRC of a whole IP packet for any QP, and gives where in it the BTH begins. It fails with
+/// `RCEP_ERR_BAD_ICRC`, or for a packet that is not RoCEv2 with `RCEP_ERR_NOT_CM`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rcep_check_data(packet: *const c_void, len: usize) -> c_int {
+    let check = || {
+        // SAFETY: as the header demands.
+        let packet = unsafe { pointers::input(packet.cast(), len) }?;
+        let (_, data) = roce::receive_data(packet)?;
+        Ok((data.as_bytes().as_ptr().addr() - packet.as_ptr().addr()) as c_int)
+    };
+    guarded(check).unwrap_or_else(Error::code)
 }
 
 /// Serves some of the timers that are due. Give it the packets that came before `now` first.

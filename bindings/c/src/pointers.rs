@@ -25,6 +25,16 @@ pub(crate) unsafe fn input<'a>(bytes: *const u8, len: usize) -> Result<&'a [u8]>
     }
 }
 
+/// # Safety
+/// As for [`input`], and the bytes are writable, and in no other use.
+pub(crate) unsafe fn changeable<'a>(bytes: *mut u8, len: usize) -> Result<&'a mut [u8]> {
+    // SAFETY: the caller promises the bytes, and `input` has refused what is no slice.
+    unsafe {
+        let is_empty = input(bytes, len)?.is_empty();
+        Ok(if is_empty { &mut [] } else { slice::from_raw_parts_mut(bytes, len) })
+    }
+}
+
 /// Room that the caller has for a result. It is checked first, so that no result is lost.
 pub(crate) struct Output {
     start: *mut u8,

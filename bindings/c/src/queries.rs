@@ -10,6 +10,7 @@ use crate::handle::{enter, rcep_manager};
 use crate::pointers::{Growable, NULL, Output};
 use crate::text::Text;
 use crate::types::{RCEP_QP_RC, RCEP_QP_UC, RCEP_QP_XRC, rcep_address, rcep_cid, rcep_route};
+use crate::wording;
 
 /// The longest private data that `rcep_get_pdata` gives.
 #[allow(dead_code, reason = "it is for the header")]
@@ -221,8 +222,8 @@ pub unsafe extern "C" fn rcep_last_error(
         #[cfg(feature = "linux")]
         Error::Code(RCEP_ERR_IO) => error::LAST_IO_ERROR.with_borrow(|why| output.write_bytes(why)),
         Error::Code(code) => output.write_bytes(error::text(code).to_bytes()),
-        Error::Call(error) => write!(output, "{error}"),
-        Error::Range(error) => write!(output, "{error}"),
+        Error::Call(error) => wording::write(&mut output, error),
+        Error::Range(field, error) => write!(output, "{}: {error}", field.name()),
     };
     text
 }

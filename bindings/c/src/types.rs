@@ -5,12 +5,12 @@ use core::net::SocketAddr;
 use core::time::Duration;
 
 use rdma_cep::mad::{
-    CmRetries, FlowLabel, Gid, Guid, Lid, Mtu, PKey, Psn, QpType, RetryCount, Route, ServiceLevel,
-    TimeExponent,
+    CmRetries, FlowLabel, Gid, Guid, Lid, Mtu, PKey, Psn, QpType, RetryCount, RnrTimer, Route,
+    ServiceLevel, TimeExponent,
 };
 use rdma_cep::{AcceptParams, AnswerParams, Config, ConnectParams, Qpn, ResolveParams};
 
-use crate::error::{Result, invalid};
+use crate::error::{Field, Result, invalid};
 use crate::pointers::{self, Growable, Output};
 
 /// Names a connection or a listener. It is never 0, and a stale one is an error.
@@ -18,6 +18,8 @@ pub type rcep_cid = u64;
 
 /// In `rcep_params.psn`: draw one.
 pub const RCEP_RANDOM_PSN: u32 = 0xffff_ffff;
+/// In `rcep_params.ack_timeout`, `packet_life` and `service_level`: what the path gives.
+pub const RCEP_FROM_PATH: u8 = 0xff;
 /// Reliable connected, the default.
 pub const RCEP_QP_RC: u8 = 0;
 /// Unreliable connected.
@@ -81,11 +83,30 @@ pub struct rcep_config {
     /// 1 repeats a REQ or a DREQ after a few round trips, once the peer has been timed, and 0 only at the
     /// protocol's interval. Default 1.
     pub repeats_early: u16,
+    /// The most requests that may wait for an answer at each listener. By default 0, which is 4096.
+    pub backlog: u32,
+    /// The code of the wait that our QPs' RNR NAKs ask for, up to 31. Default 0, which is 655 ms.
+    pub min_rnr_timer: u8,
+    /// How long our adapter may take to acknowledge a packet, as a power of two like
+    /// `response_timeout`. Default 15, 134 ms.
+    pub ca_ack_delay: u8,
+    /// 1 sends an MRA when a peer repeats a message that you have not answered yet. With 0, only
+    /// `rcep_delay` sends one. Default 1.
+    pub sends_mra: u8,
+    /// The time that such an MRA asks for, as a power of two. Default 24, 69 s.
+    pub service_timeout: u8,
 }
 
 impl Default for rcep_config {
     fn default() -> Self {
-        let Config { response_timeout, max_cm_retries, .. } = Config::default();
+        let Config {
+            response_timeout,
+            max_cm_retries,
+            min_rnr_timer,
+            ca_ack_delay,
+            service_timeout,
+            ..
+        } = Config::default();
         Self {
             size: size_of::<Self>() as u32,
             max_connections: 0,
@@ -97,6 +118,11 @@ impl Default for rcep_config {
             keepalive_ms: 0,
             max_mtu: 0,
             repeats_early: 1,
+            backlog: 0,
+            min_rnr_timer: min_rnr_timer.get(),
+            ca_ack_delay: ca_ack_delay.get(),
+            sends_mra: 1,
+            service_timeout: service_timeout.unwrap_or_default().get(),
         }
     }
 }
@@ -109,8 +135,17 @@ impl rcep_config {
     pub(crate) fn to_config(self) -> Result<Config> {
         let mut config = Config::default();
         config.ca_guid = (self.ca_guid != 0).then_some(Guid::new(self.ca_guid));
-        config.response_timeout = TimeExponent::new(self.response_timeout)?;
-        config.max_cm_retries = CmRetries::new(self.max_cm_retries)?;
+        config.response_timeout =
+            Field::response_timeout.fits(TimeExponent::new(self.response_timeout))?;
+        config.max_cm_retries = Field::max_cm_retries.fits(CmRetries::new(self.max_cm_retries))?;
+        config.min_rnr_timer = Field::min_rnr_timer.fits(RnrTimer::new(self.min_rnr_timer))?;
+        config.ca_ack_delay = Field::ca_ack_delay.fits(TimeExponent::new(self.ca_ack_delay))?;
+        let service_timeout =
+            Field::service_timeout.fits(TimeExponent::new(self.service_timeout))?;
+        config.service_timeout = (self.sends_mra != 0).then_some(service_timeout);
+        if self.backlog != 0 {
+            config.backlog = self.backlog as usize;
+        }
         config.repeats_early = self.repeats_early != 0;
         config.keepalive =
             (self.keepalive_ms != 0).then(|| Duration::from_millis(self.keepalive_ms.into()));
@@ -170,6 +205,18 @@ pub struct rcep_params {
     pub traffic_class: u8,
     /// Connect: one of `RCEP_QP_`.
     pub qp_type: u8,
+    /// Connect: how long both QPs wait for an ACK, as 4.096 us times two to this power. Default
+    /// `RCEP_FROM_PATH`: it follows from the packet life and the adapters' ACK delays.
+    pub ack_timeout: u8,
+    /// Connect: how long a packet can live on the path, as such a power. Default `RCEP_FROM_PATH`,
+    /// which on RoCE is 16, 268 ms.
+    pub packet_life: u8,
+    /// Connect: the service level, which on a VLAN is the priority. Default `RCEP_FROM_PATH`.
+    pub service_level: u8,
+    /// Whether we have end-to-end flow control. Default 1.
+    pub flow_control: u8,
+    /// Whether our QP uses a shared receive queue. Default 0.
+    pub srq: u32,
 }
 
 impl Default for rcep_params {
@@ -189,6 +236,11 @@ impl Default for rcep_params {
             rnr_retry_count: retries,
             traffic_class: 0,
             qp_type: RCEP_QP_RC,
+            ack_timeout: RCEP_FROM_PATH,
+            packet_life: RCEP_FROM_PATH,
+            service_level: RCEP_FROM_PATH,
+            flow_control: 1,
+            srq: 0,
         }
     }
 }
@@ -225,7 +277,7 @@ impl Params<'_> {
     }
 
     fn psn(&self) -> Result<Option<Psn>> {
-        Ok((self.0.psn != RCEP_RANDOM_PSN).then(|| Psn::new(self.0.psn)).transpose()?)
+        (self.0.psn != RCEP_RANDOM_PSN).then(|| Field::psn.fits(Psn::new(self.0.psn))).transpose()
     }
 
     pub(crate) fn connect(&self) -> Result<ConnectParams<'_>> {
@@ -236,18 +288,32 @@ impl Params<'_> {
             RCEP_QP_XRC => QpType::Xrc,
             _ => return Err(invalid("qp_type must be one of RCEP_QP_")),
         };
-        let mut params = ConnectParams::new(Qpn::new(given.qpn)?)
+        let mut params = ConnectParams::new(Field::qpn.fits(Qpn::new(given.qpn))?)
             .pdata(pdata)
+            .flow_control(given.flow_control != 0)
+            .srq(given.srq != 0)
             .qp_type(qp_type)
             .responder_resources(given.responder_resources)
             .initiator_depth(given.initiator_depth)
-            .retry_count(RetryCount::new(given.retry_count)?)
-            .rnr_retry_count(RetryCount::new(given.rnr_retry_count)?);
+            .retry_count(Field::retry_count.fits(RetryCount::new(given.retry_count))?)
+            .rnr_retry_count(Field::rnr_retry_count.fits(RetryCount::new(given.rnr_retry_count))?);
         if let Some(mtu) = mtu_of(given.mtu.into())? {
             params = params.mtu(mtu);
         }
         if given.timeout_ms != 0 {
             params = params.timeout(Duration::from_millis(given.timeout_ms.into()));
+        }
+        if given.ack_timeout != RCEP_FROM_PATH {
+            params =
+                params.ack_timeout(Field::ack_timeout.fits(TimeExponent::new(given.ack_timeout))?);
+        }
+        if given.packet_life != RCEP_FROM_PATH {
+            params =
+                params.packet_life(Field::packet_life.fits(TimeExponent::new(given.packet_life))?);
+        }
+        if given.service_level != RCEP_FROM_PATH {
+            params = params
+                .service_level(Field::service_level.fits(ServiceLevel::new(given.service_level))?);
         }
         if given.traffic_class != 0 {
             params = params.traffic_class(given.traffic_class);
@@ -264,16 +330,18 @@ impl Params<'_> {
     }
 
     pub(crate) fn answer(&self) -> Result<AnswerParams<'_>> {
-        Ok(AnswerParams::resolved(Qpn::new(self.0.qpn)?).pdata(self.1))
+        Ok(AnswerParams::resolved(Field::qpn.fits(Qpn::new(self.0.qpn))?).pdata(self.1))
     }
 
     pub(crate) fn accept(&self) -> Result<AcceptParams<'_>> {
         let Self(given, pdata) = *self;
-        let params = AcceptParams::new(Qpn::new(given.qpn)?)
+        let params = AcceptParams::new(Field::qpn.fits(Qpn::new(given.qpn))?)
             .pdata(pdata)
+            .flow_control(given.flow_control != 0)
+            .srq(given.srq != 0)
             .responder_resources(given.responder_resources)
             .initiator_depth(given.initiator_depth)
-            .rnr_retry_count(RetryCount::new(given.rnr_retry_count)?);
+            .rnr_retry_count(Field::rnr_retry_count.fits(RetryCount::new(given.rnr_retry_count))?);
         Ok(self.psn()?.map_or(params, |psn| params.psn(psn)))
     }
 }
@@ -314,8 +382,8 @@ impl rcep_route {
         let mut route = Route::ip(Gid::new(self.local_gid).ip(), Gid::new(self.remote_gid).ip());
         (route.local_lid, route.remote_lid) = (Lid::new(self.local_lid), Lid::new(self.remote_lid));
         route.pkey = if self.pkey == 0 { PKey::DEFAULT } else { PKey::new(self.pkey) };
-        route.service_level = ServiceLevel::new(self.service_level)?;
-        route.flow_label = FlowLabel::new(self.flow_label)?;
+        route.service_level = Field::service_level.fits(ServiceLevel::new(self.service_level))?;
+        route.flow_label = Field::flow_label.fits(FlowLabel::new(self.flow_label))?;
         route.traffic_class = self.traffic_class;
         route.hop_limit = self.hop_limit.try_into().or(Err(invalid("hop_limit is over 255")))?;
         Ok(route)

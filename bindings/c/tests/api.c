@@ -114,7 +114,7 @@ static void each_mistake_has_its_code_and_its_words(void) {
     CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &params, &cid) == RCEP_ERR_TOO_LONG);
     params = offer(1 << 24, "");
     CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &params, &cid) == RCEP_ERR_INVALID);
-    CHECK(strstr(rcep_last_error(a.cm, text, sizeof text), "QPN") && strlen(rcep_last_error(a.cm, text, 4)) == 3);
+    CHECK(strstr(rcep_last_error(a.cm, text, sizeof text), "qpn: ") && strlen(rcep_last_error(a.cm, text, 4)) == 3);
 
     // A program that was built for a later release works, until it sets a field that is new.
     struct { rcep_params known; uint64_t newer; } later;
@@ -300,7 +300,125 @@ static void an_endpoint_is_polled_and_passes_on_a_refusal(void) {
     CHECK(rcep_close(cm) == 0);
 }
 
+static void the_timers_reach_both_qps_and_errors_have_the_names_of_c(void) {
+    side a = bare(1, 1, 0), p = bare(2, 1, 1);
+    rcep_params request = offer(0x11, ""), reply = offer(0x22, "");
+    rcep_cid listener, active;
+    rcep_qp_attrs attrs;
+    char text[200];
+    request.ack_timeout = 32;
+    CHECK(rcep_listen(p.cm, SERVER, &listener) == 0 && rcep_connect(a.cm, 0, CLIENT, SERVER, &request, &active) == RCEP_ERR_INVALID);
+    CHECK(strstr(rcep_last_error(a.cm, text, sizeof text), "ack_timeout: "));
+    request.ack_timeout = 9, request.packet_life = 8, request.service_level = 3;
+    CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &request, &active) == 0 && carry(a, p, 0) == 1);
+    CHECK(rcep_next_deadline(a.cm) < 44 * SECOND / 10);  // With the default packet life, it is 4.8 s.
+    CHECK(rcep_confirm(a.cm, 0, active) == RCEP_ERR_WRONG_STATE);
+    CHECK(!strcmp(rcep_last_error(a.cm, text, sizeof text),
+                  "cannot confirm now: wait for the RCEP_EVENT_REPLY event, or withdraw the request with rcep_reject"));
+    CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &request, &listener) == RCEP_ERR_NO_ROOM);
+    CHECK(strstr(rcep_last_error(a.cm, text, sizeof text), "rcep_config.max_connections"));
+    rcep_cid asked = next(p.cm, RCEP_EVENT_REQUEST).cid;
+    CHECK(rcep_get_qp_attrs(p.cm, asked, &attrs, sizeof attrs) == 0 && attrs.timeout == 9 && attrs.sl == 3);
+    CHECK(rcep_accept(p.cm, 0, asked, &reply) == 0 && carry(p, a, 0) == 1);
+    CHECK(rcep_get_qp_attrs(a.cm, active, &attrs, sizeof attrs) == 0 && attrs.timeout == 9 && attrs.sl == 3);
+    free(a.memory), free(p.memory);
+}
+
+static void every_connection_of_a_full_manager_can_be_delayed(void) {
+    side a = bare(1, 8, 0), p = bare(2, 8, 1);
+    rcep_cid listener, active[8], asked[8];
+    CHECK(rcep_listen(p.cm, SERVER, &listener) == 0);
+    for (int n = 0; n < 8; n++) {
+        rcep_params request = offer(0x11 + n, "");
+        CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &request, &active[n]) == 0 && carry(a, p, 0) == 1);
+        asked[n] = next(p.cm, RCEP_EVENT_REQUEST).cid;
+        CHECK(rcep_delay(p.cm, 0, asked[n], 23) == 0 && carry(p, a, 0) == 1);
+    }
+    CHECK(rcep_next_deadline(a.cm) > 34 * SECOND);
+    for (int n = 0; n < 8; n++) {
+        rcep_params reply = offer(0x22 + n, "");
+        CHECK(rcep_accept(p.cm, 0, asked[n], &reply) == 0 && carry(p, a, 0) == 1);
+        next(a.cm, RCEP_EVENT_REPLY);
+        CHECK(rcep_delay(a.cm, 0, active[n], 23) == 0 && carry(a, p, 0) == 1);
+    }
+    for (int n = 0; n < 8; n++) {
+        CHECK(rcep_confirm(a.cm, 0, active[n]) == 0 && carry(a, p, 0) == 1);
+        next(a.cm, RCEP_EVENT_ESTABLISHED), next(p.cm, RCEP_EVENT_ESTABLISHED);
+    }
+    free(a.memory), free(p.memory);
+}
+
+static void a_backlog_holds_and_an_mra_can_be_withheld(uint8_t sends_mra) {
+    static char memory[RCEP_MEMORY(8, 1)];
+    uint8_t seed[16] = {2};
+    side a = bare(1, 8, 0), p = {NULL, NULL};
+    rcep_params first = offer(0x11, ""), second = offer(0x12, "");
+    rcep_config config;
+    rcep_qp_attrs attrs;
+    rcep_event event;
+    rcep_cid cid;
+    rcep_config_init(&config, sizeof config);
+    config.backlog = 1, config.min_rnr_timer = 12, config.sends_mra = sends_mra;
+    CHECK(rcep_manager_init(&p.cm, &config, seed, memory, sizeof memory) == 0 && rcep_listen(p.cm, SERVER, &cid) == 0);
+    CHECK(rcep_connect(a.cm, 0, CLIENT, SERVER, &first, &cid) == 0 && carry(a, p, 0) == 1);
+    CHECK(rcep_connect(a.cm, SECOND, CLIENT, SERVER, &second, &cid) == 0 && carry(a, p, SECOND) == 1);
+    cid = next(p.cm, RCEP_EVENT_REQUEST).cid;
+    CHECK(rcep_poll_event(p.cm, &event, sizeof event) == 0);
+    CHECK(rcep_get_qp_attrs(p.cm, cid, &attrs, sizeof attrs) == 0 && attrs.min_rnr_timer == 12);
+    uint64_t now = rcep_next_deadline(a.cm);
+    CHECK(rcep_handle_timeout(a.cm, now) == 0 && carry(a, p, now) == 1 && carry(p, a, now) == sends_mra);
+    free(a.memory);
+}
+
+// A SEND of "hello" to QP 0x22.
+static const uint8_t SEND[] = {4, 0, 0xff, 0xff, 0, 0, 0, 0x22, 0x80, 0, 0, 7, 'h', 'e', 'l', 'l', 'o'};
+
+static void a_data_packet_is_sealed_and_checked(void) {
+    uint8_t packet[52] = {0x45, 0, 0, 52, 0x12, 0x34, 0, 0, 64, 17, 0, 0, 192, 0, 2, 1, 192, 0, 2, 2, 0xc0, 0, 0x12, 0xb7, 0, 32, 9, 9};
+    memcpy(packet + 28, SEND, sizeof SEND);
+    packet[29] = 3 << 4;
+    CHECK(rcep_check_data(packet, sizeof packet) == RCEP_ERR_BAD_ICRC && rcep_seal_data(packet, sizeof packet) == 0);
+    CHECK(rcep_check_data(packet, sizeof packet) == 28 && packet[26] == 0 && packet[27] == 0);
+    unsigned sum = 0;
+    for (int n = 0; n < 20; n += 2) sum += packet[n] << 8 | packet[n + 1];
+    CHECK(sum % 0xffff == 0 && rcep_seal_data(packet, 40) == RCEP_ERR_NOT_CM && rcep_seal_data(NULL, 52) == RCEP_ERR_NULL);
+}
+
+static void an_endpoint_records_and_shares_its_port(void) {
+    rcep_address here = rcep_ipv4(127, 0, 0, 1, 7471);
+    rcep_params params = offer(0x11, "");
+    rcep_manager *cm;
+    rcep_config config;
+    rcep_route route, from;
+    rcep_cid listener, cid;
+    uint8_t packet[RCEP_MAX_DATA];
+    const char *path = "api-test.pcap";
+    rcep_config_init(&config, sizeof config);
+    config.udp_port = 0;
+    CHECK(rcep_open_recording(&cm, RCEP_VIA_UDP, here, &config, "no/such/folder") == RCEP_ERR_IO);
+    CHECK(rcep_open_recording(&cm, RCEP_VIA_UDP, here, &config, path) == 0 && rcep_listen(cm, here, &listener) == 0);
+    CHECK(rcep_poll_data(cm, &from, sizeof from, packet, sizeof packet) == RCEP_ERR_INVALID && rcep_share_port(cm, 2) == 0);
+    CHECK(rcep_connect(cm, 0, here, here, &params, &cid) == 0 && rcep_get_route(cm, cid, &route, sizeof route) == 0);
+    CHECK(rcep_send_data(cm, &route, SEND, 11) == RCEP_ERR_INVALID);
+    for (int n = 0; n < 3; n++) CHECK(rcep_send_data(cm, &route, SEND, sizeof SEND) == 0);
+    polled(cm, RCEP_EVENT_REQUEST);
+    for (int n = 0; n < 2; n++) {
+        CHECK(rcep_poll_data(cm, &from, sizeof from, packet, sizeof packet) == sizeof SEND);
+        CHECK(!memcmp(packet + 2, SEND + 2, sizeof SEND - 2) && !memcmp(from.remote_gid, here.ip, 16));
+    }
+    CHECK(rcep_poll_data(cm, &from, sizeof from, packet, sizeof packet) == 0);
+    // The file has its header, and the REQ as it left and as it arrived.
+    FILE *file = fopen(path, "rb");
+    CHECK(file && fread(packet, 1, sizeof packet, file) == 24 + 2 * (16 + 308));
+    CHECK(fclose(file) == 0 && remove(path) == 0 && rcep_close(cm) == 0);
+}
+
 int main(void) {
+    the_timers_reach_both_qps_and_errors_have_the_names_of_c();
+    every_connection_of_a_full_manager_can_be_delayed();
+    a_backlog_holds_and_an_mra_can_be_withheld(0), a_backlog_holds_and_an_mra_can_be_withheld(1);
+    a_data_packet_is_sealed_and_checked();
+    an_endpoint_records_and_shares_its_port();
     a_lost_request_is_repeated_and_the_connection_comes_up_and_ends();
     each_mistake_has_its_code_and_its_words();
     const uint32_t sizes[][2] = {{1, 1}, {3, 5}, {8, 1}, {9, 2}, {17, 33}, {129, 1}, {1025, 1}};

@@ -140,7 +140,12 @@ impl Manager {
         self.refuse_at(self.is_outbox_full().then_some(Counter::SendQueueFull))?;
         self.call_and_write(now, cid, Call::Delay, |mra| {
             compose::fill_mra(mra, service_timeout, pdata)
-        })
+        })?;
+        // Reserved tables have no room for MRAs, so a repeat asks for the configuration's time.
+        if self.is_reserved {
+            self.messages.forget(&mut self.ceps[cid.slot].cep.history, Direction::Sent, Kind::Mra);
+        }
+        Ok(())
     }
 
     /// Says that data arrived on an accepted connection, which proves that the RTU was sent.
