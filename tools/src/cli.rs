@@ -14,7 +14,7 @@ use rdma_cep::transport::Mac;
 use rdma_cep::{Qpn, SocketCm};
 use rdma_cep_diagnose::check::random_qpn;
 
-use crate::live::program::Program;
+use crate::program::Program;
 
 pub(crate) use self::offer::{Mra, PdataArgs, QpArgs, fitting, parse_hex, parse_qpn};
 pub(crate) use self::reading::{DecodeArgs, EncodeArgs, ExplainArgs, FilterArgs};

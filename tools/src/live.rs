@@ -10,7 +10,6 @@ pub(crate) mod log;
 mod memory;
 pub(crate) mod metrics;
 pub(crate) mod ports;
-pub(crate) mod program;
 mod qpns;
 pub(crate) mod report;
 pub(crate) mod runtime;

@@ -3,6 +3,7 @@
 mod check;
 mod cli;
 mod live;
+mod program;
 mod reading;
 mod serve;
 

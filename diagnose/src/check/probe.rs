@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use rdma_cep::mad::linux::{self, Objection};
 use rdma_cep::mad::{
-    CmRetries, CommId, Datagram, Drep, Field, Guid, Kind, MAD_LEN, Mad, Message, Qpn, Rep, Req,
-    Route, TimeExponent,
+    CmRetries, CommId, Datagram, Drep, Field, Guid, Kind, MAD_LEN, Mad, Message, ParseError, Qpn,
+    Rep, Req, Route, TimeExponent,
 };
 use rdma_cep::{Config, ConnectParams, Manager, Target};
 
@@ -53,8 +53,8 @@ pub(super) struct Probe {
     is_listening: bool,
     has_peer: bool,
     inbox: VecDeque<Mad>,
-    /// The latest message that had a wrong class, version or method, with those mended, and what they were.
-    misheaded: Option<(Mad, Vec<u8>)>,
+    /// The latest message that had a wrong class, version or method, with those mended, and what was wrong.
+    misheaded: Option<(Mad, ParseError)>,
     /// What the running case has begun, and whether it sent the RTU.
     open: Vec<(Attempt, bool)>,
     /// What the running case has sent, in words.
@@ -273,11 +273,13 @@ impl Probe {
             return;
         }
         self.has_heard = true;
-        let Ok(mad) = Mad::parse(&bytes) else {
-            let given = bytes[CLASS_BYTES].to_vec();
-            bytes[CLASS_BYTES].copy_from_slice(&Field::blank(Kind::Req)[CLASS_BYTES]);
-            self.misheaded = Mad::parse(&bytes).ok().map(|mad| (*mad, given));
-            return;
+        let mad = match Mad::parse(&bytes) {
+            Ok(mad) => mad,
+            Err(error) => {
+                bytes[CLASS_BYTES].copy_from_slice(&Field::blank(Kind::Req)[CLASS_BYTES]);
+                self.misheaded = Mad::parse(&bytes).ok().map(|mad| (*mad, error));
+                return;
+            }
         };
         if self.inbox.len() < MAX_INBOX {
             self.inbox.push_back(*mad);
@@ -291,13 +293,9 @@ impl Probe {
 
     /// An answer to `attempt` that no CM could read, in words.
     fn misheaded_answer(&self, attempt: &Attempt) -> Option<String> {
-        let (mad, given) =
+        let (mad, error) =
             self.misheaded.as_ref().filter(|it| it.0.remote_comm_id() == attempt.id())?;
-        Some(format!(
-            "{} in a MAD that begins with {}, not 01070203",
-            describe(mad),
-            const_hex::encode(given)
-        ))
+        Some(format!("{}, in which {error}", describe(mad)))
     }
 
     pub(super) fn fail<T>(&self, expected: &str, got: impl Into<String>) -> Result<T, Halt> {

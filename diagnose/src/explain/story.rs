@@ -53,6 +53,23 @@ pub(super) struct Step {
     detail: Box<str>,
 }
 
+impl Step {
+    /// The messages that this one shows its sender to have received.
+    pub(super) fn answers(&self) -> &'static [Kind] {
+        match (self.kind, self.gist) {
+            // A side that gives up may have heard nothing.
+            (_, Gist::Rej(RejSubject::OTHER, _)) => &[],
+            (Some(Kind::Rep | Kind::Rej | Kind::Mra), _) if self.from == Side::Passive => {
+                &[Kind::Req]
+            }
+            (Some(Kind::Rtu | Kind::Rej | Kind::Mra), _) => &[Kind::Rep],
+            (Some(Kind::Drep), _) => &[Kind::Dreq],
+            (Some(Kind::SidrRep), _) => &[Kind::SidrReq],
+            _ => &[],
+        }
+    }
+}
+
 /// A message whose headers Linux would not take.
 pub(super) struct Flaw {
     pub(super) frame: u64,
@@ -235,7 +252,7 @@ impl Story {
             step.is_flawed = objection.is_some();
             step.bad_icrc = matches!(seen.icrc, Icrc::Bad { .. });
         }
-        self.note_answer(mad.kind(), from);
+        self.note_answer();
     }
 
     fn take_request(&mut self, item: &Item<'_>, seen: &Seen<'_>) {
@@ -268,8 +285,10 @@ impl Story {
     }
 
     /// An answer to a message whose every copy had a wrong ICRC shows that its sender checks none.
-    fn note_answer(&mut self, answer: Kind, from: Side) {
-        let asked = asked_by(answer, from);
+    fn note_answer(&mut self) {
+        let Some((from, asked)) = self.steps.last().map(|step| (step.from, step.answers())) else {
+            return;
+        };
         let is_asked =
             |step: &&Step| step.from != from && step.kind.is_some_and(|it| asked.contains(&it));
         let mut questions = self.steps.iter().filter(is_asked).peekable();
@@ -371,17 +390,6 @@ impl Story {
             is_flawed: false,
             detail: detail.into(),
         });
-    }
-}
-
-/// The messages that an `answer` from one side shows that side to have received.
-pub(super) fn asked_by(answer: Kind, from: Side) -> &'static [Kind] {
-    match answer {
-        Kind::Rep | Kind::Rej | Kind::Mra if from == Side::Passive => &[Kind::Req],
-        Kind::Rtu | Kind::Rej | Kind::Mra => &[Kind::Rep],
-        Kind::Drep => &[Kind::Dreq],
-        Kind::SidrRep => &[Kind::SidrReq],
-        _ => &[],
     }
 }
 

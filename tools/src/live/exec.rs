@@ -9,9 +9,9 @@ use rdma_cep::transport::Neighbours;
 use rdma_cep::{DisconnectReason, Endpoint, FlatQpAttrs, Outcome, Qpn};
 use rdma_cep_diagnose::output::json::Object;
 
-use super::program::Program;
 use super::report::{self, Report, Subject};
 use crate::cli::{Mra, fitting, parse_hex, parse_qpn};
+use crate::program::Program;
 
 pub(super) struct Exec {
     pub(super) program: Program,

@@ -7,7 +7,7 @@ use super::result::Diagnosis;
 use crate::capture::Address;
 use crate::explain::lint;
 use crate::explain::side::Side;
-use crate::explain::story::{Flaw, Step, Story, asked_by};
+use crate::explain::story::{Flaw, Step, Story};
 
 impl Story {
     pub(super) fn diagnose_headers(&self, from: Side, diagnosis: &mut Diagnosis) {
@@ -37,9 +37,11 @@ impl Story {
             let mut copies = self.steps.iter().filter(is_copy).peekable();
             copies.peek().is_some() && copies.all(|step| step.is_flawed)
         };
-        let answers =
-            self.steps.iter().filter(|step| step.from != from).filter_map(|step| step.kind);
-        answers.flat_map(|answer| asked_by(answer, !from)).any(is_wholly_flawed)
+        self.steps
+            .iter()
+            .filter(|step| step.from != from)
+            .flat_map(Step::answers)
+            .any(is_wholly_flawed)
     }
 
     /// Whether a `kind` of message seems not to have arrived: it wants an answer, or the other side
