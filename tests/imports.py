@@ -71,7 +71,9 @@ def circles(folder: Path) -> Iterator[list[str]]:
     graph: dict[str, set[str]] = defaultdict(set)
     for module, names in imports.items():
         for other in map(origin, names):
-            depth = next((at for at, pair in enumerate(zip(module, other, strict=False)) if pair[0] != pair[1]), None)
+            depth = next(
+                (at for at, pair in enumerate(zip(module, other, strict=False)) if pair[0] != pair[1]), None
+            )
             if depth is not None:
                 graph["::".join(module[: depth + 1])].add("::".join(other[: depth + 1]))
     while True:

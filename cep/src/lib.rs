@@ -19,6 +19,8 @@
 //!
 //! | Layer | Start at | Feature |
 //! |---|---|---|
+//! | Connections with QPs and memory in software, blocking or async | `Device` | `stack` |
+//! | The same with no I/O | `stack::Stack` | `stack` |
 //! | Listen and connect by address, blocking or async | `Endpoint` | `std`, the default |
 //! | A manager joined to a transport, on your thread | `Driver` | `std` |
 //! | The protocol alone: no I/O, no clock, no lock | [`Manager`] | none: `no_std` with `alloc` |
@@ -41,6 +43,8 @@ mod manager;
 mod path;
 pub mod rdma_cm;
 
+#[cfg(feature = "stack")]
+pub mod device;
 #[cfg(feature = "std")]
 mod driver;
 #[cfg(feature = "std")]
@@ -49,6 +53,8 @@ mod endpoint;
 pub mod sim;
 #[cfg(feature = "spin")]
 mod spin_lock;
+#[cfg(feature = "stack")]
+pub mod stack;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 
@@ -56,7 +62,7 @@ pub mod verbs;
 #[doc(hidden)]
 pub use endpoint::fuzz_socket_codec;
 pub use manager::Manager;
-pub use path::{PathClient, PathError};
+pub use path::PathClient;
 pub use rdma_mad::{self as mad, Qpn};
 #[cfg(feature = "spin")]
 pub use spin_lock::SharedManager;
@@ -70,10 +76,13 @@ pub use values::outcome::{DisconnectReason, Outcome};
 pub use values::params::{
     AcceptParams, AnswerParams, ConnectParams, ListenParams, RejectParams, ResolveParams,
 };
+pub use values::path_error::PathError;
 pub use values::pdata::PrivateData;
 pub use values::qp::{QpAttrs, QpStage};
 pub use values::target::Target;
 pub use values::time::Instant;
+#[cfg(feature = "stack")]
+pub use {device::Device, values::work_error::WorkError};
 #[cfg(feature = "std")]
 pub use {
     driver::{CLOSE_LIMIT, Driver},

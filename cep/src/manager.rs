@@ -144,6 +144,12 @@ impl Manager {
         }
     }
 
+    /// A source of numbers for whatever is built on this manager, so that one seed serves both.
+    #[cfg(feature = "stack")]
+    pub(crate) fn split_entropy(&self) -> Entropy {
+        self.entropy.split()
+    }
+
     /// The next MAD to send.
     #[inline]
     pub fn poll_transmit(&mut self) -> Option<Datagram> {

@@ -2,10 +2,8 @@
 
 mod cache;
 mod client;
-mod error;
 
 pub use client::PathClient;
-pub use error::PathError;
 
 use rdma_mad::sa::PathRecord;
 

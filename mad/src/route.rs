@@ -38,7 +38,8 @@ pub struct Route {
     /// A transport gives it where it matters: for a REQ, and for a route that it is asked for.
     pub max_mtu: Option<Mtu>,
     /// Why our InfiniBand port cannot serve the REQ that came by this route: it names a GID or a
-    /// partition that the port lacks. Only a transport knows the port's tables.
+    /// partition that the port lacks. Only a transport knows the port's tables. A stack that judges as
+    /// Linux does gives Linux's reason here.
     pub refusal: Option<RejectReason>,
 }
 

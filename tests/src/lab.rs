@@ -22,13 +22,14 @@ pub use process::{Line, Process};
 const PATIENCE: Duration = Duration::from_secs(150);
 const INSIDE: &str = "RDMA_CEP_LAB_INSIDE";
 /// The programs of this workspace that run in the lab, under the build's folder.
-const PROGRAMS: [&str; 11] = [
+const PROGRAMS: [&str; 12] = [
     "cepctl",
     "examples/agent",
     "examples/cep-peer",
     "examples/client",
     "examples/custom_stack",
     "examples/loads",
+    "examples/nvme",
     "examples/own_socket",
     "examples/rping",
     "examples/soft_rping",

@@ -18,4 +18,5 @@ pub fn raise_descriptor_limit() {
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/guide.md")]
 #[doc = include_str!("../../docs/data-path.md")]
+#[doc = include_str!("../../docs/stack.md")]
 struct Manual;

@@ -1,6 +1,6 @@
 """The InfiniBand and RoCE connection manager, for testbenches.
 
-`Endpoint` connects and listens, and `rdma_cep.aio` has the same for asyncio. On simulated time, `Host` is
+`Endpoint` connects and listens, and `rdma_cep.aio` has the same for asyncio. `Device` also moves data. On simulated time, `Host` is
 a whole peer with QPs, `Check` tests a design's CM, and `Manager` is the protocol alone. `Message` parses
 and builds packets, and `explain` reads a capture.
 """
@@ -9,12 +9,13 @@ from ._blocking import Connection, Endpoint, Listener, LookupListener, Reply, Re
 from ._check import Check, Verdict
 from ._ethernet import Ethernet, Recording
 from ._handles import Lookup
-from ._host import Host
-from ._link import Link, Received
+from ._host import Host, Incoming
+from ._link import Link
 from ._manager import Event, EventKind, Manager, Outcome
 from ._messages import Message, explain, ip_cm_header
 from ._simulation import Node, Pending, Wire
 from ._values import (
+    Access,
     Answer,
     BadIcrc,
     CallError,
@@ -26,6 +27,7 @@ from ._values import (
     NoPath,
     PacketError,
     QpAttrs,
+    Received,
     Refused,
     Rejected,
     TimedOut,
@@ -34,8 +36,10 @@ from ._values import (
     Why,
     WorkError,
 )
+from .device import Device
 
 __all__ = [
+    "Access",
     "Answer",
     "BadIcrc",
     "CallError",
@@ -44,6 +48,7 @@ __all__ = [
     "ConnectError",
     "Connection",
     "DataPacket",
+    "Device",
     "Endpoint",
     "Error",
     "Ethernet",
@@ -51,6 +56,7 @@ __all__ = [
     "EventKind",
     "Garbage",
     "Host",
+    "Incoming",
     "Link",
     "Listener",
     "Lookup",

@@ -3,30 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import time
-from typing import TypeVar
 
 from . import _native
-from ._handles import BaseConnection, BaseEndpoint, BaseListener, Lookup, Peer
+from ._handles import BaseConnection, BaseEndpoint, BaseListener, Lookup, Offer
 from ._values import Address, Answer, Closed, Data, QpType, host_and_port, keywords, to_bytes
-
-T = TypeVar("T")
-# Python handles a signal only between two of these.
-_SLICE_SECONDS = 0.05
-
-
-def _wait(wait: _native.Wait[T], timeout: float | None = None) -> T:
-    deadline = math.inf if timeout is None else time.monotonic() + timeout
-    try:
-        while True:
-            left = max(deadline - time.monotonic(), 0)
-            if results := wait.block(min(left, _SLICE_SECONDS)):
-                return results[0]
-            if left == 0:
-                raise TimeoutError(f"nothing came in {timeout} s")
-    finally:
-        wait.cancel()
+from ._waiting import block
 
 
 class Connection(BaseConnection):
@@ -34,14 +15,14 @@ class Connection(BaseConnection):
 
     def disconnect(self, timeout: float | None = None) -> None:
         """Disconnects, and waits for the peer to answer."""
-        _wait(self._native.disconnect(), timeout)
+        block(self._native.disconnect(), timeout)
 
     def wait_closed(self, timeout: float | None = None) -> None:
         """Waits until either side disconnects."""
-        _wait(self._native.disconnected(), timeout)
+        block(self._native.disconnected(), timeout)
 
 
-class Request(Peer[_native.Request]):
+class Request(Offer[_native.Request]):
     """A peer's request to connect."""
 
     def accept(
@@ -58,20 +39,14 @@ class Request(Peer[_native.Request]):
     ) -> Connection:
         """Accepts, and waits for the peer to confirm. Ready the QP first."""
         options = keywords(Request.accept, locals())
-        return Connection(_wait(self._native.accept(qpn, to_bytes(pdata), options)))
-
-    def reject(self, pdata: Data = b"") -> None:
-        self._native.reject(to_bytes(pdata))
+        return Connection(block(self._native.accept(qpn, to_bytes(pdata), options)))
 
 
-class Reply(Peer[_native.Reply]):
+class Reply(Offer[_native.Reply]):
     """A peer's acceptance of our request."""
 
     def confirm(self) -> Connection:
         return Connection(self._native.confirm())
-
-    def reject(self, pdata: Data = b"") -> None:
-        self._native.reject(to_bytes(pdata))
 
 
 class Listener(BaseListener[_native.Listener]):
@@ -79,7 +54,7 @@ class Listener(BaseListener[_native.Listener]):
 
     def request(self, timeout: float | None = None) -> Request:
         """Waits for the next, or raises `TimeoutError`."""
-        return Request(_wait(self._native.request(), timeout))
+        return Request(block(self._native.request(), timeout))
 
 
 class LookupListener(BaseListener[_native.LookupListener]):
@@ -87,7 +62,7 @@ class LookupListener(BaseListener[_native.LookupListener]):
 
     def lookup(self, timeout: float | None = None) -> Lookup:
         """Waits for the next, or raises `TimeoutError`."""
-        return Lookup(_wait(self._native.lookup(), timeout))
+        return Lookup(block(self._native.lookup(), timeout))
 
 
 class Endpoint(BaseEndpoint):
@@ -121,7 +96,7 @@ class Endpoint(BaseEndpoint):
         """Connects, or raises a `ConnectError`."""
         options = keywords(Endpoint.connect, locals())
         wait = self._native.connect(host_and_port(address), qpn, to_bytes(pdata), options)
-        return Connection(_wait(wait))
+        return Connection(block(wait))
 
     def start_connect(
         self,
@@ -147,7 +122,7 @@ class Endpoint(BaseEndpoint):
         """Connects as far as the peer's reply, so that a QP can be readied before the confirm."""
         options = keywords(Endpoint.start_connect, locals())
         wait = self._native.start_connect(host_and_port(address), qpn, to_bytes(pdata), options)
-        return Reply(_wait(wait))
+        return Reply(block(wait))
 
     def listen_for_lookups(self, address: Address) -> LookupListener:
         """As `listen`, for a datagram service."""
@@ -155,12 +130,12 @@ class Endpoint(BaseEndpoint):
 
     def resolve(self, address: Address, pdata: Data = b"", *, timeout: float | None = None) -> Answer:
         """Finds the QP of a datagram service, or raises a `ConnectError`."""
-        return Answer(*_wait(self._native.resolve(host_and_port(address), to_bytes(pdata), timeout)))
+        return Answer(*block(self._native.resolve(host_and_port(address), to_bytes(pdata), timeout)))
 
     def close(self) -> None:
         """Rejects or disconnects everything, and frees the port. It waits briefly for the peers."""
         with contextlib.suppress(TimeoutError, Closed):
-            _wait(self._native.close())
+            block(self._native.close())
 
     def __enter__(self) -> Endpoint:
         return self

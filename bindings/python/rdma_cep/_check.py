@@ -77,10 +77,11 @@ class Check(Pending[list[Verdict]]):
         # A case's last packets leave in one step, and the reset comes in the next.
         is_between_cases = self._native.next_case() is not None
         latest = self.dropped[-1] if self.dropped else None
-        for packet in self._port.receive(now, received):
-            self._native.handle_packet(now, packet)
+        packets = self._port.receive(now, received)
         if self.dropped and self.dropped[-1] is not latest:
             self._native.note_dropped(str(self.dropped[-1]))
+        for packet in packets:
+            self._native.handle_packet(now, packet)
         if is_between_cases:
             if self._reset:
                 self._reset()

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 from . import _native
-from ._values import RDMA_CM_QKEY, Data, QpAttrs, Why, keywords, to_bytes
+from ._values import CONSUMER, RDMA_CM_QKEY, Data, QpAttrs, Why, keywords, to_bytes
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 Native = TypeVar("Native", _native.Request, _native.Reply, _native.Connection)
+Answerable = TypeVar("Answerable", _native.Request, _native.Reply)
 Listening = TypeVar("Listening", _native.Listener, _native.LookupListener)
 
 
@@ -30,6 +31,8 @@ class BaseEndpoint:
         max_cm_retries: int | None = None,
         ca_ack_delay: int | None = None,
         repeats_early: bool | None = None,
+        sends_mra: bool | None = None,
+        min_rnr_timer: int | None = None,
         backlog: int | None = None,
         max_connections: int | None = None,
         keepalive: float | None = None,
@@ -106,6 +109,18 @@ class Peer(Generic[Native]):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} between {self.local} and {self.peer}>"
+
+
+class Offer(Peer[Answerable]):
+    """A request or a reply, which waits for our answer."""
+
+    def reject(self, pdata: Data = b"", *, reason: int = CONSUMER) -> None:
+        """Answers with a REJ."""
+        self._native.reject(to_bytes(pdata), reason)
+
+    def delay(self) -> None:
+        """Sends an MRA, which tells the peer that the answer may take a minute."""
+        self._native.delay()
 
 
 class BaseConnection(Peer[_native.Connection]):

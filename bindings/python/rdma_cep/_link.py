@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from . import _native
 from ._simulation import Pending
-from ._values import Data, QpAttrs, Why, WorkError, to_bytes
+from ._values import Access, Data, QpAttrs, Received, Why, WorkError, old_value, to_bytes
 
 T = TypeVar("T")
-# With so many messages unread, the next draws an RNR NAK.
-_MAX_UNREAD = 1024
-
-
-@dataclass(frozen=True)
-class Received:
-    """A SEND of the peer, or with no `data` its WRITE with immediate data."""
-
-    data: bytes
-    immediate: int | None
+# Gives posted work its bytes, or why it has failed.
+Completion = Callable[[bytes, str | None], None]
 
 
 class Queue(Generic[T]):
@@ -46,74 +36,101 @@ class Queue(Generic[T]):
         return pending
 
 
+class Shared:
+    """What a host shares with its links and requests."""
+
+    def __init__(self, stack: _native.Stack) -> None:
+        self.stack = stack
+        # A call that needs the time waits for the next step.
+        self.calls: deque[Callable[[int], None]] = deque()
+        self.completions: dict[int, Completion] = {}
+
+
 class Link:
     """A connection with a QP. `pdata` is what the peer sent, and `qpn` and `attrs` are our QP's.
 
     Work is sent at the host's next step. If it fails, its `result` raises a `WorkError`.
     """
 
-    def __init__(
-        self,
-        qp: _native.Qp,
-        qpn: int,
-        attrs: QpAttrs,
-        peer: tuple[str, int],
-        pdata: bytes,
-        disconnect: Callable[[], None],
-    ) -> None:
-        self.qpn, self.attrs, self.peer, self.pdata = qpn, attrs, peer, pdata
+    def __init__(self, shared: Shared, id: int, qpn: int, attrs: QpAttrs) -> None:
+        self.qpn, self.attrs = qpn, attrs
+        self.peer, self.pdata = shared.stack.peer(id)
         self.closed = Pending[Why | None]()
-        self._qp, self._disconnect, self._ids = qp, disconnect, itertools.count(1)
-        self._work: dict[int, Pending[bytes]] = {}
-        self._inbox = Queue[Received]()
+        self._shared, self._id, self._inbox = shared, id, Queue[Received]()
+        # Why the QP has stopped, once all its messages are in the inbox.
+        self._failure: WorkError | None = None
 
     def write(self, address: int, rkey: int, data: Data, *, immediate: int | None = None) -> Pending[bytes]:
         """Writes to the peer's memory."""
-        return self._post(lambda id: self._qp.write(id, address, rkey, to_bytes(data), immediate))
+        return self._post(_native.Work.write((address, rkey), to_bytes(data), immediate), bytes)
 
     def read(self, address: int, rkey: int, size: int) -> Pending[bytes]:
         """Reads the peer's memory."""
-        return self._post(lambda id: self._qp.read(id, address, rkey, size))
+        return self._post(_native.Work.read((address, rkey), size), bytes)
 
-    def send(self, data: Data, *, immediate: int | None = None) -> Pending[bytes]:
-        return self._post(lambda id: self._qp.send(id, to_bytes(data), immediate))
+    def send(
+        self, data: Data, *, immediate: int | None = None, invalidate: int | None = None
+    ) -> Pending[bytes]:
+        """Sends a message, which may also `invalidate` the peer's window with that key."""
+        return self._post(_native.Work.send(to_bytes(data), immediate, invalidate), bytes)
+
+    def fetch_add(self, address: int, rkey: int, add: int) -> Pending[int]:
+        """Adds to 8 aligned bytes of the peer's memory, and gives their old value."""
+        return self._post(_native.Work.fetch_add((address, rkey), add), old_value)
+
+    def compare_swap(self, address: int, rkey: int, compare: int, swap: int) -> Pending[int]:
+        """Replaces 8 aligned bytes of the peer's memory if they are `compare`, and gives their old value."""
+        return self._post(_native.Work.compare_swap((address, rkey), compare, swap), old_value)
 
     def receive(self) -> Pending[Received]:
         """The peer's next message. One may come before this is called."""
         pending = self._inbox.take()
-        self._fail_receives()
+        self._serve_receives()
         return pending
+
+    def expose(self, rkey: int, address: int, size: int, access: Access) -> int:
+        """Opens a window on some bytes of a region for this peer alone, and gives its key. Its addresses count from 0."""
+        return self._shared.stack.expose(self._id, rkey, address, address + size, access)
+
+    def invalidate(self, key: int) -> None:
+        """Closes a window."""
+        self._shared.stack.invalidate(self._id, key)
 
     def disconnect(self) -> Pending[Why | None]:
         """Stops the QP, disconnects, and gives `closed`, which is done when either side has ended the connection."""
-        self._qp.stop()
-        self._disconnect()
+
+        def disconnect(now: int) -> None:
+            if not self.closed.done:
+                self._shared.stack.disconnect(now, self._id)
+
+        self._shared.calls.append(disconnect)
         return self.closed
 
-    def _post(self, post: Callable[[int], None]) -> Pending[bytes]:
-        pending, id = Pending[bytes](), next(self._ids)
-        if failure := self._qp.failure():
-            pending._fail(WorkError(failure))
-        else:
-            post(id)
-            self._work[id] = pending
+    def _post(self, work: _native.Work, convert: Callable[[bytes], T]) -> Pending[T]:
+        pending = Pending[T]()
+
+        def complete(data: bytes, failure: str | None) -> None:
+            if failure:
+                pending._fail(WorkError(failure))
+            else:
+                pending._succeed(convert(data))
+
+        try:
+            if self._failure:
+                raise self._failure
+            self._shared.completions[self._shared.stack.post(self._id, work)] = complete
+        except WorkError as error:
+            pending._fail(error)
         return pending
 
-    def _handle_packet(self, now: int, packet: bytes) -> None:
-        self._qp.handle_packet(now, packet, len(self._inbox.values) < _MAX_UNREAD)
-
-    def _run(self, now: int) -> list[bytes]:
-        packets, ended = self._qp.run(now)
-        for id, data, immediate, failure in ended:
-            if id and failure:
-                self._work.pop(id)._fail(WorkError(failure))
-            elif id:
-                self._work.pop(id)._succeed(data)
-            elif not failure:
-                self._inbox.put(Received(data, immediate))
-        self._fail_receives()
-        return packets
-
-    def _fail_receives(self) -> None:
-        while self._inbox.takers and (failure := self._qp.failure()):
-            self._inbox.takers.popleft()._fail(WorkError(failure))
+    def _serve_receives(self, *, is_ending: bool = False) -> None:
+        """Messages stay in the stack until they are asked for, since it makes a peer wait while many are unread."""
+        try:
+            while (is_ending or self._inbox.takers) and not self._failure:
+                if not (message := self._shared.stack.receive(self._id)):
+                    return
+                self._inbox.put(Received(*message))
+        except WorkError as error:
+            self._failure = error
+        while self._failure and self._inbox.takers:
+            self._inbox.takers.popleft()._fail(self._failure)

@@ -10,7 +10,9 @@ from typing import Literal
 from . import _native
 from ._messages import Message
 from ._values import (
+    CONSUMER,
     RDMA_CM_QKEY,
+    SERVICE_TIMEOUT,
     Address,
     Answer,
     Data,
@@ -50,7 +52,7 @@ class Manager:
 
     `now` is in nanoseconds on your clock. With the same `seed`, the same calls give the same packets.
     The settings are those of the Rust `Config`. `keepalive` is in seconds, and the other times are exponents:
-    4.096 µs times two to that power.
+    4.096 µs times two to that power. With `sends_mra=False`, a peer that repeats itself draws no MRA.
     """
 
     def __init__(
@@ -62,6 +64,8 @@ class Manager:
         max_cm_retries: int | None = None,
         ca_ack_delay: int | None = None,
         repeats_early: bool | None = None,
+        sends_mra: bool | None = None,
+        min_rnr_timer: int | None = None,
         backlog: int | None = None,
         max_connections: int | None = None,
         keepalive: float | None = None,
@@ -125,9 +129,13 @@ class Manager:
         """Answers a reply with an RTU."""
         self._native.confirm(now, cid, to_bytes(pdata))
 
-    def reject(self, now: int, cid: int, pdata: Data = b"") -> None:
+    def reject(self, now: int, cid: int, pdata: Data = b"", *, reason: int = CONSUMER) -> None:
         """Answers a request or a reply with a REJ."""
-        self._native.reject(now, cid, to_bytes(pdata))
+        self._native.reject(now, cid, to_bytes(pdata), reason)
+
+    def delay(self, now: int, cid: int, service_timeout: int = SERVICE_TIMEOUT, pdata: Data = b"") -> None:
+        """Sends an MRA, which tells the peer that the answer to its request or reply may take that long."""
+        self._native.delay(now, cid, service_timeout, to_bytes(pdata))
 
     def disconnect(self, now: int, cid: int, pdata: Data = b"") -> None:
         """Sends a DREQ, or answers the peer's."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
@@ -15,6 +17,33 @@ Address = str | tuple[str, int]
 QpType = Literal["RC", "UC", "XRC"]
 Why = Literal["peer", "us", "no_answer", "stale", "keepalive"]
 RDMA_CM_QKEY = 0x01234567
+# The reason of a REJ that the application itself sends.
+CONSUMER = 28
+# The time that an MRA asks for, unless another is given: 4.096 µs times two to this power is 69 s.
+SERVICE_TIMEOUT = 24
+
+
+class Access(enum.IntFlag):
+    """What a peer may do with a region or a window."""
+
+    NONE = 0
+    REMOTE_WRITE = 2
+    REMOTE_READ = 4
+    REMOTE_ATOMIC = 8
+
+
+@dataclass(frozen=True)
+class Received:
+    """A SEND of the peer, or with no `data` its WRITE with immediate data. It may have `invalidated` a window of ours."""
+
+    data: bytes
+    immediate: int | None
+    invalidated: int | None = None
+
+
+def old_value(result: bytes) -> int:
+    """What an atomic has found."""
+    return int.from_bytes(result, sys.byteorder)
 
 
 def host_and_port(address: Address) -> tuple[str, int]:
@@ -28,7 +57,7 @@ def host_and_port(address: Address) -> tuple[str, int]:
 
 def to_bytes(data: Data) -> bytes:
     """Unlike `bytes`, this does not take a number for so many zeros."""
-    return bytes(memoryview(data))
+    return data if type(data) is bytes else bytes(memoryview(data))
 
 
 def keywords(function: Callable[..., object], arguments: Mapping[str, object]) -> dict[str, object]:
@@ -132,12 +161,12 @@ class Unresolved(ConnectError):
 
 
 class WorkError(Error):
-    """A SEND, a WRITE, a READ or a receive has failed, and so has its QP."""
+    """A SEND, a WRITE, a READ, an atomic or a receive has failed, and so has its QP."""
 
 
 def exception(name: str, words: str, reason: int | None, pdata: bytes) -> Error:
-    if name in ("call", "closed"):
-        return (CallError if name == "call" else Closed)(words)
+    if plain := {"call": CallError, "closed": Closed, "work": WorkError}.get(name):
+        return plain(words)
     kinds: dict[str, type[ConnectError]] = {
         "rejected": Rejected,
         "refused": Refused,

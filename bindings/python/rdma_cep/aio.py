@@ -2,54 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 from . import _native
-from ._handles import BaseConnection, BaseEndpoint, BaseListener, Lookup, Peer
+from ._handles import BaseConnection, BaseEndpoint, BaseListener, Lookup, Offer
 from ._values import Address, Answer, Closed, Data, QpType, host_and_port, keywords, to_bytes
+from ._waiting import sleep_on
 
 __all__ = ["Connection", "Endpoint", "Listener", "LookupListener", "Reply", "Request"]
-T = TypeVar("T")
-
-
-class _Sleepers:
-    """All the waits of one event loop, behind one descriptor."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.notifier = _native.Notifier()
-        self.events: dict[int, asyncio.Event] = {}
-        loop.add_reader(self.notifier.fileno(), self._wake)
-
-    def _wake(self) -> None:
-        for key in self.notifier.take():
-            if event := self.events.get(key):
-                event.set()
-
-
-_sleepers: WeakKeyDictionary[asyncio.AbstractEventLoop, _Sleepers] = WeakKeyDictionary()
-
-
-async def _wait(wait: _native.Wait[T], timeout: float | None = None) -> T:
-    loop, woken = asyncio.get_running_loop(), asyncio.Event()
-    sleepers = _sleepers.get(loop) or _sleepers.setdefault(loop, _Sleepers(loop))
-    sleepers.events[id(woken)] = woken
-    timer = None if timeout is None else loop.call_later(timeout, woken.set)
-    try:
-        while not (results := wait.poll(sleepers.notifier, id(woken))):
-            # A timer may run a clock's tick early.
-            if timer and loop.time() + 0.001 >= timer.when():
-                raise TimeoutError(f"nothing came in {timeout} s")
-            await woken.wait()
-            woken.clear()
-        return results[0]
-    finally:
-        del sleepers.events[id(woken)]
-        wait.cancel()
-        if timer:
-            timer.cancel()
 
 
 class Connection(BaseConnection):
@@ -57,14 +17,14 @@ class Connection(BaseConnection):
 
     async def disconnect(self, timeout: float | None = None) -> None:
         """Disconnects, and waits for the peer to answer."""
-        await _wait(self._native.disconnect(), timeout)
+        await sleep_on(self._native.disconnect(), timeout)
 
     async def wait_closed(self, timeout: float | None = None) -> None:
         """Waits until either side disconnects."""
-        await _wait(self._native.disconnected(), timeout)
+        await sleep_on(self._native.disconnected(), timeout)
 
 
-class Request(Peer[_native.Request]):
+class Request(Offer[_native.Request]):
     """A peer's request to connect."""
 
     async def accept(
@@ -81,20 +41,14 @@ class Request(Peer[_native.Request]):
     ) -> Connection:
         """Accepts, and waits for the peer to confirm. Ready the QP first."""
         options = keywords(Request.accept, locals())
-        return Connection(await _wait(self._native.accept(qpn, to_bytes(pdata), options)))
-
-    def reject(self, pdata: Data = b"") -> None:
-        self._native.reject(to_bytes(pdata))
+        return Connection(await sleep_on(self._native.accept(qpn, to_bytes(pdata), options)))
 
 
-class Reply(Peer[_native.Reply]):
+class Reply(Offer[_native.Reply]):
     """A peer's acceptance of our request."""
 
     def confirm(self) -> Connection:
         return Connection(self._native.confirm())
-
-    def reject(self, pdata: Data = b"") -> None:
-        self._native.reject(to_bytes(pdata))
 
 
 class Listener(BaseListener[_native.Listener]):
@@ -102,7 +56,7 @@ class Listener(BaseListener[_native.Listener]):
 
     async def request(self, timeout: float | None = None) -> Request:
         """Waits for the next, or raises `TimeoutError`."""
-        return Request(await _wait(self._native.request(), timeout))
+        return Request(await sleep_on(self._native.request(), timeout))
 
 
 class LookupListener(BaseListener[_native.LookupListener]):
@@ -110,7 +64,7 @@ class LookupListener(BaseListener[_native.LookupListener]):
 
     async def lookup(self, timeout: float | None = None) -> Lookup:
         """Waits for the next, or raises `TimeoutError`."""
-        return Lookup(await _wait(self._native.lookup(), timeout))
+        return Lookup(await sleep_on(self._native.lookup(), timeout))
 
 
 class Endpoint(BaseEndpoint):
@@ -144,7 +98,7 @@ class Endpoint(BaseEndpoint):
         """Connects, or raises a `ConnectError`."""
         options = keywords(Endpoint.connect, locals())
         wait = self._native.connect(host_and_port(address), qpn, to_bytes(pdata), options)
-        return Connection(await _wait(wait))
+        return Connection(await sleep_on(wait))
 
     async def start_connect(
         self,
@@ -170,7 +124,7 @@ class Endpoint(BaseEndpoint):
         """Connects as far as the peer's reply, so that a QP can be readied before the confirm."""
         options = keywords(Endpoint.start_connect, locals())
         wait = self._native.start_connect(host_and_port(address), qpn, to_bytes(pdata), options)
-        return Reply(await _wait(wait))
+        return Reply(await sleep_on(wait))
 
     def listen_for_lookups(self, address: Address) -> LookupListener:
         """As `listen`, for a datagram service."""
@@ -178,12 +132,12 @@ class Endpoint(BaseEndpoint):
 
     async def resolve(self, address: Address, pdata: Data = b"", *, timeout: float | None = None) -> Answer:
         """Finds the QP of a datagram service, or raises a `ConnectError`."""
-        return Answer(*await _wait(self._native.resolve(host_and_port(address), to_bytes(pdata), timeout)))
+        return Answer(*await sleep_on(self._native.resolve(host_and_port(address), to_bytes(pdata), timeout)))
 
     async def close(self) -> None:
         """Rejects or disconnects everything, and frees the port. It waits briefly for the peers."""
         with contextlib.suppress(TimeoutError, Closed):
-            await _wait(self._native.close())
+            await sleep_on(self._native.close())
 
     async def __aenter__(self) -> Endpoint:
         return self

@@ -1,53 +1,13 @@
 //! The endpoint and its handles. Closing one drops what it holds.
 
-use std::sync::{Arc, Mutex};
-
 use pyo3::prelude::*;
 use rdma_cep::mad::PKey;
 use rdma_cep::transport::{OutputFile, Tap, UdpOptions, Via};
-use rdma_cep::{CLOSE_LIMIT, CallError, DatagramPeer, Error, RejectParams};
+use rdma_cep::{CLOSE_LIMIT, DatagramPeer};
 
+use crate::held::Held;
 use crate::values::{self, Address, Options, invalid, outcome_name, pair, raise};
-use crate::wait::{Wait, lock};
-
-/// A handle that can be closed. It is used and dropped without the GIL, because a call that ends a
-/// connection waits for its `on_end` callback, which needs the GIL.
-struct Held<T: Send + Sync>(Mutex<Option<Arc<T>>>);
-
-impl<T: Send + Sync> Held<T> {
-    fn new(handle: T) -> Self {
-        Self(Mutex::new(Some(Arc::new(handle))))
-    }
-
-    fn with<U: Send>(
-        &self,
-        py: Python<'_>,
-        work: impl FnOnce(&T) -> Result<U, Error> + Send,
-    ) -> PyResult<U> {
-        let handle = lock(&self.0).clone().ok_or(Error::Closed).map_err(raise)?;
-        py.detach(move || work(&handle)).map_err(raise)
-    }
-
-    fn take(&self) -> PyResult<T> {
-        let mut held = lock(&self.0);
-        let taken =
-            held.take().map(Arc::try_unwrap).transpose().map_err(|shared| *held = Some(shared));
-        drop(held);
-        let taken = taken.map_err(|()| raise(CallError::Invalid("another thread is using it")))?;
-        taken.ok_or_else(|| raise(CallError::Invalid("it has been answered or closed")))
-    }
-
-    fn close(&self, py: Python<'_>) {
-        let handle = lock(&self.0).take();
-        py.detach(|| drop(handle));
-    }
-}
-
-impl<T: Send + Sync> Drop for Held<T> {
-    fn drop(&mut self) {
-        Python::try_attach(|py| self.close(py));
-    }
-}
+use crate::wait::Wait;
 
 #[pyclass(frozen)]
 pub(crate) struct Endpoint(rdma_cep::Endpoint);
@@ -235,14 +195,18 @@ peer_handle!(Request {
     fn accept(&self, qpn: u32, pdata: &[u8], options: Options<'_>) -> PyResult<Wait> {
         let params = values::accept_params(qpn, pdata, &options)?;
         let accepting = self.held.take()?.try_accept(&params).map_err(|refused| {
-            *lock(&self.held.0) = Some(Arc::new(refused.handle));
+            self.held.put_back(refused.handle);
             raise(refused.error)
         })?;
         Ok(Wait::new(accepting, Connection::new))
     }
 
-    fn reject(&self, py: Python<'_>, pdata: &[u8]) -> PyResult<()> {
-        self.held.with(py, |it| it.reject(&RejectParams::new().pdata(pdata))).map(|()| self.close(py))
+    fn reject(&self, py: Python<'_>, pdata: &[u8], reason: u16) -> PyResult<()> {
+        self.held.with(py, |it| it.reject(&values::reject_params(pdata, reason))).map(|()| self.close(py))
+    }
+
+    fn delay(&self, py: Python<'_>) -> PyResult<()> {
+        self.held.with(py, |it| it.delay())
     }
 });
 
@@ -252,8 +216,12 @@ peer_handle!(Reply {
         py.detach(|| reply.confirm()).map(Connection::new).map_err(raise)
     }
 
-    fn reject(&self, py: Python<'_>, pdata: &[u8]) -> PyResult<()> {
-        self.held.with(py, |it| it.reject(&RejectParams::new().pdata(pdata))).map(|()| self.close(py))
+    fn reject(&self, py: Python<'_>, pdata: &[u8], reason: u16) -> PyResult<()> {
+        self.held.with(py, |it| it.reject(&values::reject_params(pdata, reason))).map(|()| self.close(py))
+    }
+
+    fn delay(&self, py: Python<'_>) -> PyResult<()> {
+        self.held.with(py, |it| it.delay())
     }
 });
 

@@ -9,11 +9,12 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 use rdma_cep::mad::roce::{self, FrameError};
 use rdma_cep::mad::{
-    CmRetries, Guid, Mtu, Psn, QKey, QpType, RetryCount, ServiceLevel, SidrStatus, TimeExponent,
+    CmRetries, Guid, Mtu, Psn, QKey, QpType, RejectReason, RetryCount, RnrTimer, ServiceLevel,
+    SidrStatus, TimeExponent,
 };
 use rdma_cep::{
     AcceptParams, AnswerParams, CallError, Config, ConnectParams, Counters, Error, FlatQpAttrs,
-    Outcome, Qpn, ResolveParams,
+    Outcome, Qpn, RejectParams, ResolveParams,
 };
 
 pub(crate) type Options<'py> = Bound<'py, PyDict>;
@@ -54,7 +55,11 @@ fn fold<'py, T>(
 }
 
 pub(crate) fn config(options: &Options<'_>) -> PyResult<Config> {
-    fold(Config::default(), options, |mut config, name, value| {
+    config_from(Config::default(), options)
+}
+
+pub(crate) fn config_from(defaults: Config, options: &Options<'_>) -> PyResult<Config> {
+    fold(defaults, options, |mut config, name, value| {
         match name {
             "ca_guid" => config.ca_guid = Some(Guid::new(value.extract()?)),
             "response_timeout" => config.response_timeout = exponent(&value)?,
@@ -63,6 +68,11 @@ pub(crate) fn config(options: &Options<'_>) -> PyResult<Config> {
             }
             "ca_ack_delay" => config.ca_ack_delay = exponent(&value)?,
             "repeats_early" => config.repeats_early = value.extract()?,
+            "sends_mra" if value.extract()? => {}
+            "sends_mra" => config.service_timeout = None,
+            "min_rnr_timer" => {
+                config.min_rnr_timer = RnrTimer::new(value.extract()?).map_err(invalid)?
+            }
             "backlog" => config.backlog = value.extract()?,
             "max_connections" => config.max_connections = value.extract()?,
             "keepalive" => config.keepalive = Some(seconds(value.extract()?)?),
@@ -92,7 +102,20 @@ macro_rules! params {
 }
 
 fn exponent(value: &Bound<'_, PyAny>) -> PyResult<TimeExponent> {
-    TimeExponent::new(value.extract()?).map_err(invalid)
+    time_exponent(value.extract()?)
+}
+
+pub(crate) fn time_exponent(value: u8) -> PyResult<TimeExponent> {
+    TimeExponent::new(value).map_err(invalid)
+}
+
+pub(crate) fn reject_params(pdata: &[u8], reason: u16) -> RejectParams<'_> {
+    RejectParams::new().reason(RejectReason::masked(reason)).pdata(pdata)
+}
+
+/// The QPN to give a stack, which chooses one if that is 0.
+pub(crate) fn wanted_qpn(qpn: Option<u32>) -> PyResult<u32> {
+    if qpn == Some(0) { Err(invalid(Qpn::CONNECTABLE)) } else { Ok(qpn.unwrap_or(0)) }
 }
 
 fn retries(value: &Bound<'_, PyAny>) -> PyResult<RetryCount> {
@@ -195,6 +218,11 @@ pub(crate) fn refuse_packet(packet: &[u8], error: FrameError) -> PyErr {
         }
         _ => ("Garbage", error.to_string(), None),
     };
+    packet_error(name, words, qpn)
+}
+
+/// The kind of `PacketError` with this name.
+pub(crate) fn packet_error(name: &str, words: String, qpn: Option<u32>) -> PyErr {
     made_by(|values| {
         values.call_method1(name, (words,)).and_then(|it| it.setattr("qpn", qpn).and(Ok(it)))
     })
@@ -219,6 +247,7 @@ pub(crate) fn raise(error: impl Into<Error>) -> PyErr {
             let reason = reason_of(ending.outcome);
             (outcome_name(ending.outcome), reason, ending.pdata.map(|pdata| pdata.data().to_vec()))
         }
+        Error::Work(_) => ("work", None, None),
         Error::Closed | Error::Cancelled | Error::Forked => ("closed", None, None),
         _ => ("call", None, None),
     };

@@ -26,18 +26,39 @@ trait Pending: Send {
     fn poll(&mut self, waker: &Waker) -> Option<Finish>;
 }
 
-struct Mapped<T, U>(rdma_cep::Wait<T>, fn(T) -> U);
+/// A wait of an endpoint or of a device.
+pub(crate) trait Source<T>:
+    Future<Output = Result<T, Error>> + Unpin + Send + 'static
+{
+    fn block(&mut self, time: Duration) -> Option<Result<T, Error>>;
+}
 
-impl<T: Send + 'static, U: for<'py> IntoPyObject<'py> + 'static> Mapped<T, U> {
+impl<T: Send + 'static> Source<T> for rdma_cep::Wait<T> {
+    fn block(&mut self, time: Duration) -> Option<Result<T, Error>> {
+        self.wait_timeout(time)
+    }
+}
+
+impl<T: Send + 'static> Source<T> for rdma_cep::device::Wait<T> {
+    fn block(&mut self, time: Duration) -> Option<Result<T, Error>> {
+        self.wait_timeout(time)
+    }
+}
+
+struct Mapped<S, T, U>(S, fn(T) -> U);
+
+impl<S, T: Send + 'static, U: for<'py> IntoPyObject<'py> + 'static> Mapped<S, T, U> {
     fn finish(&self, result: Result<T, Error>) -> Finish {
         let map = self.1;
         Box::new(move |py| result.map(map).map_err(raise)?.into_py_any(py))
     }
 }
 
-impl<T: Send + 'static, U: for<'py> IntoPyObject<'py> + 'static> Pending for Mapped<T, U> {
+impl<S: Source<T>, T: Send + 'static, U: for<'py> IntoPyObject<'py> + 'static> Pending
+    for Mapped<S, T, U>
+{
     fn block(&mut self, time: Duration) -> Option<Finish> {
-        self.0.wait_timeout(time).map(|result| self.finish(result))
+        self.0.block(time).map(|result| self.finish(result))
     }
 
     fn poll(&mut self, waker: &Waker) -> Option<Finish> {
@@ -55,7 +76,7 @@ pub(crate) struct Wait(Mutex<Option<Box<dyn Pending>>>);
 
 impl Wait {
     pub(crate) fn new<T: Send + 'static, U: for<'py> IntoPyObject<'py> + 'static>(
-        wait: rdma_cep::Wait<T>,
+        wait: impl Source<T>,
         map: fn(T) -> U,
     ) -> Self {
         Self(Mutex::new(Some(Box::new(Mapped(wait, map)))))

@@ -1,29 +1,28 @@
-//! rping with no RDMA device and no root: a reliable QP in software, on the CM's own UDP socket.
+//! rping with no RDMA device and no root, on a `Device`.
 //!
-//! `cargo run -p rdma-cep --example soft_rping -- -c -a 192.0.2.2 -C 10 -v -V`
+//! `cargo run -p rdma-cep --features stack --example soft_rping -- -c -a 192.0.2.2 -C 10 -v -V`
 //!
 //! For each ping the client offers a buffer, which the server reads, and then a second, into which
 //! the server writes the same bytes back. An offer is a SEND that holds a RETH.
 
 #[path = "../rping/ping.rs"]
 mod ping;
-mod qp;
 
 use std::error::Error;
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::time::Duration;
-use std::{io, thread};
 
 use clap::Parser;
+use rdma_cep::device::Link;
 use rdma_cep::mad::roce::Reth;
+use rdma_cep::stack::{Access, Remote, Status};
 use rdma_cep::transport::Udp;
-use rdma_cep::{AcceptParams, Config, ConnectParams, Connection, DisconnectReason, Endpoint};
+use rdma_cep::{AcceptParams, ConnectParams, Device, DisconnectReason};
 use zerocopy::FromBytes;
 
 use crate::ping::{Args, show};
-use crate::qp::Qp;
 
 type Fallible<T = ()> = Result<T, Box<dyn Error>>;
 
@@ -38,18 +37,14 @@ fn main() -> ExitCode {
 }
 
 fn run(args: &Args) -> Fallible {
-    let mut udp = Udp::bind(if args.server { args.address } else { client_address(args)? })?;
-    // The two halves of sharing the port, before the endpoint takes the transport.
-    let qp = Arc::new(Qp::new(udp.data_sender())?);
-    let receiving = Arc::clone(&qp);
-    udp.on_data(move |route, packet| receiving.on_packet(route, packet));
-
-    let mut config = Config::default();
+    let udp = Udp::bind(if args.server { args.address } else { client_address(args)? })?;
+    let mut config = Device::default_config();
     config.keepalive = Some(Duration::from_secs(1));
-    let endpoint = Endpoint::with_config(udp, config)?;
-    let result = if args.server { serve(args, &endpoint, &qp) } else { ping(args, &endpoint, &qp) };
+    let (device, address) = (Device::with_config(udp, config)?, (args.address, args.port).into());
+    let result =
+        if args.server { serve(args, &device, address) } else { ping(args, &device, address) };
     // Linux answers a DREQ only when its application lets go, so none coming is no failure.
-    let _ = endpoint.shutdown(Duration::from_secs(5)).wait();
+    device.close(Duration::from_secs(5));
     result
 }
 
@@ -63,81 +58,61 @@ fn client_address(args: &Args) -> io::Result<IpAddr> {
     }
 }
 
-/// Stops the QP when the connection ends, which fails whatever waits on it.
-fn stop_with(
-    qp: &Arc<Qp>,
-    connection: impl FnOnce() -> Result<Connection, rdma_cep::Error> + Send + 'static,
-) -> thread::JoinHandle<Result<Option<DisconnectReason>, rdma_cep::Error>> {
-    let qp = Arc::clone(qp);
-    thread::spawn(move || {
-        let reason = connection().and_then(|connection| {
-            connection.disconnected().wait().map(|_| connection.disconnect_reason())
-        });
-        qp.stop();
-        reason
-    })
-}
-
-fn ping(args: &Args, endpoint: &Endpoint, qp: &Arc<Qp>) -> Fallible {
-    let params = ConnectParams::new(qp.qpn()).initiator_depth(1).responder_resources(1);
-    let reply = endpoint.start_connect(SocketAddr::new(args.address, args.port), &params).wait()?;
-    // The server may send as soon as it has our RTU, so the QP comes first.
-    qp.bring_up(|stage| reply.qp_attrs(stage))?;
-    let connection = reply.confirm()?;
-    stop_with(qp, || Ok(connection));
-
+fn ping(args: &Args, device: &Device, server: SocketAddr) -> Fallible {
     let size = usize::from(args.size);
-    let (source, sink) = (0..size, size..2 * size);
+    let source = device.register(vec![0; size], Access::REMOTE_READ)?;
+    let sink = device.register(vec![0; size], Access::REMOTE_WRITE)?;
+    let params = ConnectParams::default().initiator_depth(1).responder_resources(1);
+    let link = device.connect(server, &params).wait()?;
     for (number, text) in args.pings() {
-        qp.with_memory(|memory| memory[source.clone()].copy_from_slice(&text));
-        for area in [&source, &sink] {
-            qp.send(qp.offer(area).as_bytes())?;
-            qp.receive()?;
+        source.write(0, &text)?;
+        for region in [&source, &sink] {
+            link.send(Reth::new(0, region.key(), args.size.into()).as_bytes()).wait()?;
+            link.receive().wait()?;
         }
-        args.check_echo(number, &text, &qp.with_memory(|memory| memory[sink.clone()].to_vec()))?;
+        args.check_echo(number, &text, &sink.read(0..size)?)?;
     }
     Ok(())
 }
 
-fn serve(args: &Args, endpoint: &Endpoint, qp: &Arc<Qp>) -> Fallible {
-    let listener = endpoint.listen(SocketAddr::new(args.address, args.port))?;
+fn serve(args: &Args, device: &Device, address: SocketAddr) -> Fallible {
+    let listener = device.listen(address)?;
     eprintln!("listening on {}", listener.local_addr());
-    let request = listener.request().wait()?;
+    let link = listener.request().wait()?.accept(&AcceptParams::default()).wait()?;
     drop(listener);
-    // The client may send as soon as it has our REP, so the QP comes first.
-    qp.bring_up(|stage| request.qp_attrs(stage))?;
-    let cid = request.cid();
-    let accepting = request.accept(&AcceptParams::new(qp.qpn()));
-    let watcher = stop_with(qp, || accepting.wait());
-
-    let next_offer = || {
-        let invalid = |_| io::Error::other("the client's message is not the offer of a buffer");
-        Reth::read_from_bytes(&qp.receive()?).map_err(invalid)
-    };
-    let echo = || {
-        let source = next_offer()?;
-        // Data proves that the RTU was sent, even if that was lost. It fails once the client is gone.
-        let _ = endpoint.notify_established(cid);
-        let text = qp.read(&source)?;
-        if args.verbose {
-            show("server ping data", &text);
-        }
-        qp.send(source.as_bytes())?;
-        let sink = next_offer()?;
-        qp.write(&sink, &text)?;
-        qp.send(sink.as_bytes())
-    };
     loop {
-        match echo() {
-            Ok(()) => {}
-            Err(error) if error.kind() == io::ErrorKind::NotConnected => break,
-            Err(error) => return Err(error.into()),
+        let Err(error) = echo(args, &link) else { continue };
+        // Work is flushed when the connection ends, and any other failure is one of our own.
+        match error.downcast_ref() {
+            Some(rdma_cep::Error::Work(work)) if work.status == Status::Flushed => break,
+            _ => return Err(error),
         }
     }
-    match watcher.join().expect("the watcher does not panic")? {
+    let end = link.disconnect().wait()?;
+    match end.why {
         Some(DisconnectReason::ByPeer) => println!("disconnected"),
         Some(reason) => return Err(format!("disconnected {reason}").into()),
-        None => return Err("the transport failed".into()),
+        None => return Err(end.outcome.into()),
     }
     Ok(())
+}
+
+fn echo(args: &Args, link: &Link) -> Fallible {
+    let next_offer = || -> Fallible<(Reth, Remote)> {
+        let message = link.receive().wait()?;
+        let offer = Reth::read_from_bytes(&message.data)
+            .or(Err("the client's message is not the offer of a buffer"))?;
+        Ok((offer, Remote { address: offer.address(), key: offer.rkey() }))
+    };
+    let (offer, source) = next_offer()?;
+    // The stock rping's pings are shorter than 64 KiB too.
+    let len = u16::try_from(offer.dma_len()).or(Err("the client's buffer is over 65,535 bytes"))?;
+    let text = link.read(source, len.into()).wait()?;
+    if args.verbose {
+        show("server ping data", &text);
+    }
+    link.send(offer.as_bytes()).wait()?;
+    let (offer, sink) = next_offer()?;
+    link.write(sink, text).wait()?;
+    Ok(link.send(offer.as_bytes()).wait()?)
 }

@@ -16,10 +16,10 @@ use crate::{AcceptParams, Config, ConnectParams, Target};
 pub(crate) fn check_req(route: &Route, req: &Req) -> Result<(), RejectReason> {
     // Older InfiniBand hosts send every MAD in the default partition, whatever the connection's.
     let vouched_for = !route.is_roce() && route.pkey.same_partition(PKey::DEFAULT);
-    if req.qp_type().is_none() {
-        Err(RejectReason::INVALID_TRANSPORT_TYPE)
-    } else if let Some(reason) = route.refusal {
+    if let Some(reason) = route.refusal {
         Err(reason)
+    } else if req.qp_type().is_none() {
+        Err(RejectReason::INVALID_TRANSPORT_TYPE)
     } else if !req.pkey().same_partition(route.pkey) && !vouched_for {
         Err(RejectReason::INVALID_GID)
     } else if route.is_roce() && req.alternate_path().is_some() {

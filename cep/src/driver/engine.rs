@@ -22,19 +22,27 @@ pub(crate) struct Engine {
     shutdown: Option<Shutdown>,
 }
 
+/// Makes a manager with the transport's GUID, and a seed from the operating system.
+pub(crate) fn new_manager(
+    transport: &mut impl Transport,
+    mut config: Config,
+) -> io::Result<Manager> {
+    // The first call starts the reports, before there is a packet to report on.
+    transport.poll_unreachable();
+    let mut seed = [0; 16];
+    getrandom::fill(&mut seed)?;
+    config.ca_guid = config.ca_guid.or(transport.ca_guid());
+    let mut manager = Manager::new(config, u128::from_ne_bytes(seed));
+    transport.subnet().into_iter().for_each(|subnet| manager.set_subnet(subnet));
+    Ok(manager)
+}
+
 impl Engine {
-    /// Makes a manager with the transport's GUID, and a seed from the operating system.
     pub(crate) fn for_transport(
         transport: &mut impl Transport,
-        mut config: Config,
+        config: Config,
     ) -> io::Result<Self> {
-        // The first call starts the reports, before there is a packet to report on.
-        transport.poll_unreachable();
-        let mut seed = [0; 16];
-        getrandom::fill(&mut seed)?;
-        config.ca_guid = config.ca_guid.or(transport.ca_guid());
-        let mut manager = Manager::new(config, u128::from_ne_bytes(seed));
-        transport.subnet().into_iter().for_each(|subnet| manager.set_subnet(subnet));
+        let manager = new_manager(transport, config)?;
         let (catch_up, trim, shutdown) = Default::default();
         Ok(Self { manager, clock: Clock::new(), catch_up, trim, shutdown })
     }

@@ -17,6 +17,10 @@ pub enum Error {
     /// The call was refused.
     #[error(transparent)]
     Call(#[from] CallError),
+    /// Work on a QP has failed.
+    #[cfg(feature = "stack")]
+    #[error(transparent)]
+    Work(#[from] crate::WorkError),
     /// The system refused, or the transport is dead.
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -24,7 +28,7 @@ pub enum Error {
     #[error("the wait was cancelled")]
     Cancelled,
     /// The listener was dropped, or the endpoint was shut down.
-    #[error("the listener or its endpoint is closed: open a new one")]
+    #[error("the listener, the endpoint or the device is closed: open a new one")]
     Closed,
     /// The endpoint was opened by this process's parent, whose thread did not survive the `fork`.
     #[error("the endpoint belongs to the parent process: open a new one after the fork")]
@@ -49,6 +53,8 @@ impl From<Error> for io::Error {
             Error::Call(CallError::ServiceInUse(_)) => io::ErrorKind::AddrInUse,
             Error::Call(CallError::Busy(_)) => io::ErrorKind::ResourceBusy,
             Error::Call(_) => io::ErrorKind::InvalidInput,
+            #[cfg(feature = "stack")]
+            Error::Work(_) => io::ErrorKind::BrokenPipe,
             Error::Cancelled => io::ErrorKind::ConnectionAborted,
             Error::Closed | Error::Forked => io::ErrorKind::NotConnected,
         };

@@ -40,6 +40,12 @@ impl Notifier {
         let _ = rustix::io::read(self, &mut [0; 8]);
     }
 
+    /// Makes the descriptor readable.
+    #[cfg(feature = "stack")]
+    pub(crate) fn notify(&self) {
+        self.0.wake_by_ref();
+    }
+
     pub(super) fn waker(&self) -> Waker {
         Arc::clone(&self.0).into()
     }

@@ -32,6 +32,14 @@ impl Entropy {
         })
     }
 
+    /// Another source, whose numbers tell nothing of this one's, and which changes none of them.
+    #[cfg(feature = "stack")]
+    pub(crate) fn split(&self) -> Self {
+        // The count of draws never reaches these.
+        let secret = [u64::MAX, u64::MAX - 1].map(|count| siphash(self.secret, [count]));
+        Self { secret, draws: 0, spare: None }
+    }
+
     /// A hash function with a new secret.
     pub(crate) fn keyed_hash(&mut self) -> KeyedHash {
         KeyedHash { secret: [self.draw(), self.draw()], last: None }

@@ -8,9 +8,10 @@ use core::time::Duration;
 use rdma_mad::sa::{PathRecord, SaMad, SaStatus, Subnet};
 use rdma_mad::{Datagram, Lid, Route};
 
+use super::Wanted;
 use super::cache::Cache;
-use super::{PathError, Wanted};
 use crate::Instant;
+use crate::PathError;
 
 /// The most queries that are unanswered at once. Others wait their turn. Linux lets 16 sends wait
 /// for the subnet administrator, and a query has two: its first copy, and its newest repeat.

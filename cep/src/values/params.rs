@@ -135,6 +135,22 @@ impl<'a> ConnectParams<'a> {
     }
 }
 
+/// For a stack or a device, which then chooses the QPN.
+#[cfg(feature = "stack")]
+impl Default for ConnectParams<'_> {
+    fn default() -> Self {
+        Self::new(Qpn::default())
+    }
+}
+
+/// For a stack or a device, which then chooses the QPN.
+#[cfg(feature = "stack")]
+impl Default for AcceptParams<'_> {
+    fn default() -> Self {
+        Self::new(Qpn::default())
+    }
+}
+
 /// The parameters of an accept.
 #[derive(Debug, Clone, Copy)]
 #[must_use]

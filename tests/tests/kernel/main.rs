@@ -2,6 +2,7 @@
 
 mod bindings;
 mod card;
+mod designs;
 mod faults;
 mod handshake;
 mod hosts;
@@ -71,6 +72,7 @@ fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
     let slow = cases![Meeting: faults::each_message_is_dropped_once, faults::two_hundred_connections_under_loss];
     let programs = cases![Scene:
         network::soft_rping_meets_the_stock_one,
+        designs::our_verdict_on_each_defect_is_what_linux_does,
         handshake::counters_match_sysfs,
         programs::an_ordinary_user_reaches_rping,
         programs::check_passes,
@@ -89,6 +91,8 @@ fn trials(index: usize, kernel: &str, newest: bool) -> Vec<Trial> {
         network::every_message_has_the_traffic_class,
         network::the_keepalive_tells_a_live_guest_from_a_lost_one,
         network::a_path_mtu_that_the_link_cannot_carry_is_refused,
+        designs::the_nvme_example_writes_a_block_and_reads_it_back,
+        designs::a_python_device_meets_the_stock_rping,
         programs::cmtime_completes,
         programs::dtestcm_completes_over_cma,
         programs::dtestcm_completes_over_scm,
