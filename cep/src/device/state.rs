@@ -15,7 +15,7 @@ use super::inbox::{Inbox, Kind};
 use crate::driver::engine::new_manager;
 use crate::driver::with_drops;
 use crate::rdma_cm::RouteCache;
-use crate::stack::{Event, LinkId, Stack, WorkId};
+use crate::stack::{Burst, Event, LinkId, Stack, WorkId};
 use crate::{Cid, Config, Counters, Error, Instant, WorkError};
 
 /// What a wait is about.
@@ -114,10 +114,10 @@ impl State {
     /// Runs the stack, sends what it has, and notes whom its events concern.
     pub(super) fn advance(&mut self, now: Instant) {
         // A packet that the system refuses is lost, and its QP sends it again.
-        self.stack.run(now, |burst| {
-            for packet in burst.packets() {
-                let _ =
-                    self.sender.send(burst.path, packet.bth(), packet.extension(), packet.data());
+        self.stack.run(now, |Burst { path, mut bytes, packet_len }| {
+            while !bytes.is_empty() {
+                let Ok(sent) = self.sender.send_run(path, bytes, packet_len) else { break };
+                bytes = &mut bytes[sent..];
             }
         });
         while let Some(event) = self.stack.poll_event() {
