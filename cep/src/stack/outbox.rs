@@ -29,6 +29,7 @@ struct Held {
     path: Path,
     len: usize,
     packet_len: usize,
+    is_closed: bool,
 }
 
 /// All packets share one buffer, so a steady stream allocates nothing.
@@ -43,6 +44,9 @@ impl Outbox {
     const ENOUGH: usize = 1 << 16;
     /// An owner that never takes the packets loses those beyond this many bytes.
     const MAX_LEN: usize = 1 << 22;
+    /// A burst of so many packets ends at one that asks for an ACK. If a QP's whole window went as one
+    /// burst, each side would sit idle while the other worked.
+    const PART_OF_WINDOW: usize = 16;
 
     pub(super) fn has_enough(&self) -> bool {
         self.bytes.len() >= Self::ENOUGH
@@ -57,13 +61,21 @@ impl Outbox {
         let len = self.bytes.len() - start;
         match self.bursts.last_mut() {
             Some(last)
-                if len <= last.packet_len
+                if !last.is_closed
+                    && len <= last.packet_len
                     && last.len.is_multiple_of(last.packet_len)
                     && last.path == *packet.path =>
             {
-                last.len += len
+                last.len += len;
+                last.is_closed = packet.bth.ack_requested()
+                    && last.len >= Self::PART_OF_WINDOW * last.packet_len;
             }
-            _ => self.bursts.push(Held { path: *packet.path, len, packet_len: len }),
+            _ => self.bursts.push(Held {
+                path: *packet.path,
+                len,
+                packet_len: len,
+                is_closed: false,
+            }),
         }
     }
 
@@ -74,7 +86,7 @@ impl Outbox {
     /// Gives `send` all packets in order, and forgets them.
     pub(super) fn drain(&mut self, mut send: impl FnMut(Burst<'_>)) {
         let mut rest = &mut self.bytes[..];
-        for Held { path, len, packet_len } in self.bursts.drain(..) {
+        for Held { path, len, packet_len, .. } in self.bursts.drain(..) {
             let bytes = rest.split_off_mut(..len).expect("the bursts' lengths add up");
             send(Burst { path: &path, bytes, packet_len });
         }
