@@ -45,7 +45,9 @@ impl Work {
             (_, None) => stack::Work::Send { data, immediate },
             (None, Some(key)) => stack::Work::SendAndInvalidate { data, key },
             _ => {
-                return Err(invalid("a SEND has immediate data or invalidates a key, but not both"));
+                return Err(invalid(
+                    "a SEND has immediate data or invalidates a key, but not both",
+                ));
             }
         })))
     }
