@@ -100,7 +100,7 @@ unsafe fn next_entry(
 ) -> *mut c_char {
     let Some([_, ours]) = joined(stream) else { return read(stream) };
     let is_of_rdma = |entry: &*mut c_char| {
-    // SAFETY: the caller promises it.
+        // SAFETY: the caller promises it.
         unsafe { CStr::from_ptr(entry.add(name_offset)) }.to_bytes().starts_with(b"infiniband")
     };
     let entries =

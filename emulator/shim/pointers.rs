@@ -80,7 +80,7 @@ pub(crate) fn bring_in(start: u64, len: u64, usage: Use) -> Result<(), Errno> {
     let first = if len == 0 { end } else { start as usize & !(sys::page_size() - 1) };
     let advice = if usage == Use::Write { MADV_POPULATE_WRITE } else { MADV_POPULATE_READ };
     let populate = |first, len| {
-    // SAFETY: this advice changes no byte.
+        // SAFETY: this advice changes no byte.
         sys::keeping_errno(|| unsafe {
             sys::raw_call(call::MADVISE, [first, len, advice, 0, 0, 0])
         })
@@ -113,7 +113,7 @@ pub(crate) unsafe fn bytes_at<'a>(address: u64, len: usize) -> Result<&'a [u8], 
     Ok(if len == 0 {
         &[]
     } else {
-    // SAFETY: the bytes can be read, and the caller promises the rest.
+        // SAFETY: the bytes can be read, and the caller promises the rest.
         unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address as usize), len) }
     })
 }

@@ -224,7 +224,7 @@ impl Net {
         }
         for _ in 0..copies {
             match delay {
-                Some(delay) => self.delay(now + delay, Delayed::Mad(hop, *datagram)),
+                Some(delay) => self.delay(now + delay, Delayed::Mad(hop, Box::new(*datagram))),
                 None => self.pass_mad(hop, *datagram),
             }
         }
@@ -278,7 +278,7 @@ impl Sending<'_> {
         while let Some(entry) = self.net.delayed.first_entry().filter(|entry| entry.key().0 <= now)
         {
             match entry.remove() {
-                Delayed::Mad(hop, datagram) => self.net.pass_mad(hop, datagram),
+                Delayed::Mad(hop, datagram) => self.net.pass_mad(hop, *datagram),
                 Delayed::Data(envelope, bytes) => {
                     if let Ok(packet) = DataPacket::parse(&bytes) {
                         self.pass_data(now, &envelope, &packet, verbs);

@@ -34,11 +34,14 @@ const SLACK: usize = 256;
 /// What destroying a listener needs for a moment, for each connection.
 const SLACK_PER_CONNECTION: usize = 32;
 
+#[cfg(feature = "linux")]
+pub(crate) type Driver = rdma_cep::Driver<std::boxed::Box<dyn rdma_cep::transport::Transport>>;
+
 #[allow(clippy::large_enum_variant, reason = "without Linux there is only one")]
 pub(crate) enum Inner {
     Bare(Manager),
     #[cfg(feature = "linux")]
-    Endpoint(crate::endpoint::Driver),
+    Endpoint(Driver),
 }
 
 /// A connection manager: a bare one, or on Linux an endpoint.
@@ -49,6 +52,9 @@ pub struct rcep_manager {
     pub(crate) spare_listeners: u32,
     pub(crate) max_mtu: Option<Mtu>,
     pub(crate) last_error: Error,
+    /// For an endpoint over UDP.
+    #[cfg(feature = "linux")]
+    pub(crate) shared_port: Option<std::boxed::Box<crate::shared_port::SharedPort>>,
 }
 
 impl rcep_manager {
@@ -58,7 +64,15 @@ impl rcep_manager {
         spare_listeners: u32,
         max_mtu: Option<Mtu>,
     ) -> Self {
-        Self { inner, heap, spare_listeners, max_mtu, last_error: Error::Code(0) }
+        Self {
+            inner,
+            heap,
+            spare_listeners,
+            max_mtu,
+            last_error: Error::Code(0),
+            #[cfg(feature = "linux")]
+            shared_port: None,
+        }
     }
 
     pub(crate) fn manager(&mut self) -> &mut Manager {

@@ -6,21 +6,26 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
+use rdma_cep::mad::linux::{self, Objection};
 use rdma_cep::mad::{
-    CmRetries, CommId, Datagram, Drep, Field, Guid, Kind, MAD_LEN, Mad, Message, Qpn, Rep, Route,
-    TimeExponent,
+    CmRetries, CommId, Datagram, Drep, Field, Guid, Kind, MAD_LEN, Mad, Message, ParseError, Qpn,
+    Rep, Req, Route, TimeExponent,
 };
 use rdma_cep::{Config, ConnectParams, Manager, Target};
 
-use super::attempt::Attempt;
-use super::mailbox::{self, MAX_INBOX, Mailbox, Transmit, Unreadable};
-use super::{Case, Failure, Settings, Verdict, qpn_from};
+use super::attempt::{Attempt, qpn_from};
+use super::mailbox::{self, MAX_INBOX, Mailbox, Transmit};
+use super::settings::Settings;
+use super::verdict::{Failure, Verdict};
 use crate::output::text;
 
 /// How many timeouts a client has to begin, since a person may have to start it.
 const CLIENT_TIMEOUTS: u32 = 12;
 /// The bytes of a MAD that give its versions, its class and its method.
 const CLASS_BYTES: std::ops::Range<usize> = 0..4;
+
+/// So long that no repeat disturbs a case, and so few that a lost goodbye costs the listener little.
+pub(super) const SLOW: u8 = 21;
 
 /// Why a case stopped.
 pub(super) enum Halt {
@@ -48,12 +53,18 @@ pub(super) struct Probe {
     is_listening: bool,
     has_peer: bool,
     inbox: VecDeque<Mad>,
-    /// The latest message that had a wrong class, version or method, with those mended, and what they were.
-    misheaded: Option<(Mad, Vec<u8>)>,
+    /// The latest message that had a wrong class, version or method, with those mended, and what was wrong.
+    misheaded: Option<(Mad, ParseError)>,
     /// What the running case has begun, and whether it sent the RTU.
     open: Vec<(Attempt, bool)>,
     /// What the running case has sent, in words.
     sent: Vec<String>,
+    /// Whether the design has sent a MAD during the running case.
+    has_heard: bool,
+    /// How many cases in a row have found the design dead.
+    deaths: u8,
+    /// Whether the design was reset before the running case.
+    was_reset: bool,
 }
 
 fn guid_from(random: &mut fastrand::Rng) -> Guid {
@@ -82,13 +93,41 @@ impl Probe {
             misheaded: None,
             open: Vec::new(),
             sent: Vec::new(),
+            has_heard: false,
+            deaths: 0,
+            was_reset: false,
         }
     }
 
-    /// Runs a case, then closes whatever it left open.
-    pub(super) async fn run(&mut self, case: &Case) -> Verdict {
-        (self.misheaded, self.mailbox.borrow_mut().unreadable) = (None, None);
-        let result = (case.run)(self).await;
+    pub(super) fn begin_case(&mut self, was_reset: bool) {
+        (self.misheaded, self.mailbox.borrow_mut().dropped) = (None, None);
+        (self.has_heard, self.was_reset) = (false, was_reset);
+        if was_reset {
+            self.forget_requests();
+        }
+    }
+
+    /// Whether further cases would only meet silence. A reset may revive a design that one case
+    /// has killed, so then it takes two such cases.
+    pub(super) fn is_design_dead(&self) -> bool {
+        self.deaths > u8::from(self.was_reset)
+    }
+
+    /// Whether the design has sent anything during the case, or else answers a plain request now.
+    async fn is_design_alive(&mut self) -> bool {
+        if !self.has_heard && !self.is_listening {
+            let mut attempt = self.attempt(SLOW, 2);
+            if self.knock(&mut attempt).await.is_ok() {
+                self.confirm(&attempt);
+            }
+        }
+        self.has_heard || self.mailbox.borrow().dropped.is_some()
+    }
+
+    /// Closes whatever the case has left open.
+    pub(super) async fn end_case(&mut self, result: Result<(), Halt>) -> Verdict {
+        let is_dead = matches!(result, Err(Halt::Failed(_))) && !self.is_design_alive().await;
+        self.deaths = if is_dead { self.deaths + 1 } else { 0 };
         if let Some(goodbye) = self.goodbye.take() {
             self.send("", goodbye.as_bytes());
         }
@@ -111,7 +150,7 @@ impl Probe {
     }
 
     /// A client that is reset has forgotten its requests, and may make the same ones again.
-    pub(super) fn forget_requests(&mut self) {
+    fn forget_requests(&mut self) {
         self.taken.clear();
         self.inbox.clear();
         self.mailbox.borrow_mut().incoming.clear();
@@ -200,9 +239,10 @@ impl Probe {
         let Some(request) = request else {
             return self.fail(
                 "a new REQ, from a client that connects again and again",
-                format!("nothing in {}", text::time(limit)),
+                self.instead_of_silence(format!("nothing in {}", text::time(limit))),
             );
         };
+        self.has_heard = true;
         self.taken.push_front(request);
         // Its repeats so far are not the case's doing.
         self.inbox.retain(|mad| mad.message() != request.message());
@@ -232,11 +272,14 @@ impl Probe {
         if route.remote_gid != self.route.remote_gid {
             return;
         }
-        let Ok(mad) = Mad::parse(&bytes) else {
-            let given = bytes[CLASS_BYTES].to_vec();
-            bytes[CLASS_BYTES].copy_from_slice(&Field::blank(Kind::Req)[CLASS_BYTES]);
-            self.misheaded = Mad::parse(&bytes).ok().map(|mad| (*mad, given));
-            return;
+        self.has_heard = true;
+        let mad = match Mad::parse(&bytes) {
+            Ok(mad) => mad,
+            Err(error) => {
+                bytes[CLASS_BYTES].copy_from_slice(&Field::blank(Kind::Req)[CLASS_BYTES]);
+                self.misheaded = Mad::parse(&bytes).ok().map(|mad| (*mad, error));
+                return;
+            }
         };
         if self.inbox.len() < MAX_INBOX {
             self.inbox.push_back(*mad);
@@ -250,13 +293,9 @@ impl Probe {
 
     /// An answer to `attempt` that no CM could read, in words.
     fn misheaded_answer(&self, attempt: &Attempt) -> Option<String> {
-        let (mad, given) =
+        let (mad, error) =
             self.misheaded.as_ref().filter(|it| it.0.remote_comm_id() == attempt.id())?;
-        Some(format!(
-            "{} in a MAD that begins with {}, not 01070203",
-            describe(mad),
-            const_hex::encode(given)
-        ))
+        Some(format!("{}, in which {error}", describe(mad)))
     }
 
     pub(super) fn fail<T>(&self, expected: &str, got: impl Into<String>) -> Result<T, Halt> {
@@ -282,21 +321,19 @@ impl Probe {
     }
 
     fn instead_of_answer(&self, attempt: &Attempt) -> String {
-        let stray = self.inbox.back().filter(|mad| mad.kind() != Kind::Mra);
-        match (self.misheaded_answer(attempt), self.mailbox.borrow().unreadable, stray) {
-            (Some(words), ..) => words,
-            (_, Some(Unreadable::BadIcrc), _) => "a packet with a wrong ICRC".into(),
-            (_, Some(Unreadable::NoMad), _) => "a packet that is not a MAD for QP 1".into(),
-            (.., Some(it)) => {
-                format!(
-                    "{} for comm ID {}, not {}",
-                    describe(it),
-                    it.remote_comm_id(),
-                    attempt.id()
-                )
-            }
-            _ => format!("nothing in {}", text::time(self.timeout)),
-        }
+        let stray = self.inbox.back().filter(|mad| mad.kind() != Kind::Mra).map(|it| {
+            format!("{} for comm ID {}, not {}", describe(it), it.remote_comm_id(), attempt.id())
+        });
+        let silence = stray.unwrap_or_else(|| format!("nothing in {}", text::time(self.timeout)));
+        self.misheaded_answer(attempt).unwrap_or_else(|| self.instead_of_silence(silence))
+    }
+
+    /// The packet that was dropped during the case, in words, or if none was, `silence`.
+    pub(super) fn instead_of_silence(&self, silence: String) -> String {
+        let dropped = &self.mailbox.borrow().dropped;
+        dropped
+            .as_ref()
+            .map_or(silence, |why| format!("a packet that Linux's CM would not get: {why}"))
     }
 
     pub(super) async fn expect_silence(
@@ -350,13 +387,22 @@ impl Probe {
         let rep = self.expect(attempt, "a REP with a comm ID other than 0", is_rep).await?;
         (attempt.peer_id, attempt.peer_qpn) =
             (rep.local_comm_id(), rep.get().map(Rep::local_qpn).unwrap_or_default());
-        Ok(rep)
+        let both = attempt.req.get::<Req>().zip(rep.get::<Rep>());
+        match both.and_then(|(req, rep)| linux::against_reply(req.initiator_depth(), rep)) {
+            Some(objection) => self.fail("a REP that Linux would take", objected("one", objection)),
+            None => Ok(rep),
+        }
     }
 
     pub(super) fn confirm(&mut self, attempt: &Attempt) {
         self.track(attempt, true);
         self.send("the RTU", attempt.rtu().as_bytes());
     }
+}
+
+/// `what` is a message that Linux has an `objection` to.
+pub(super) fn objected(what: &str, objection: Objection) -> String {
+    format!("{what} that it would {}: {objection}", objection.fate())
 }
 
 pub(super) fn describe(mad: &Mad) -> String {

@@ -162,12 +162,12 @@ impl Server {
             }
             Request::Resignal => Ok(Vec::new()),
             Request::Fetch(file) => {
-self.send_file(key, file, attached.first());
-return Some(());
-}
+                self.send_file(key, file, attached.first());
+                return Some(());
+            }
             Request::Tell(deed @ Deed::SetsOff { .. }) => {
-self.world.tell(channel, deed);
-return Some(());
+                self.world.tell(channel, deed);
+                return Some(());
             }
             Request::Tell(deed) => {
                 self.world.tell(channel, deed);
