@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::abi::caller::Command;
 use crate::abi::codes::Errno;
 use crate::abi::codes::code::*;
-use crate::abi::codes::errno::{EBADF, EFAULT, EINVAL};
+use crate::abi::codes::errno::{EFAULT, EINVAL};
 use crate::abi::protocol::{MAX_OPTION, Request, Role};
 use crate::channel::Channel;
 use crate::pointers::{self, Use};
@@ -68,14 +68,10 @@ pub(crate) unsafe fn write(channel: Channel, bytes: &[u8]) -> Result<(), Errno> 
 /// Holds back, for a second, the failure of a wait for an event on a channel that is closed.
 ///
 /// rping closes its channel and exits while another thread goes back to wait, and it exits with a
-/// failure if that wait fails first. Our slower calls make that race likelier. librdmacm reads `fd`
+/// failure if that wait fails first. Our slower calls make that race likelier. librdmacm reads the descriptor
 /// from memory that it has freed, so it may be any number.
-pub(crate) fn linger_if_closed(fd: RawFd, bytes: &[u8], result: Option<Result<(), Errno>>) {
+pub(crate) fn linger(bytes: &[u8]) {
     if Command::parse(bytes).is_some_and(|command| command.code == GET_EVENT) {
-        sys::undisturbed(|| {
-            if result.map_or(!sys::is_open(fd), |result| result == Err(EBADF)) {
-                std::thread::sleep(Duration::from_secs(1));
-            }
-        });
+        sys::undisturbed(|| std::thread::sleep(Duration::from_secs(1)));
     }
 }

@@ -10,7 +10,7 @@ use crate::abi::codes::Errno;
 use crate::abi::codes::errno::{EBADF, EINVAL, EIO, EPROTONOSUPPORT};
 use crate::abi::protocol::{EVENTS_MODE, MAX_COMMAND, Role, STAND_IN, take};
 use crate::channel::{self, Channel};
-use crate::replacing::replace;
+use crate::replacing::{errno, replace};
 use crate::{cm, contexts, pointers, process, settings, sys, verbs};
 
 /// The lower half of `RDMA_VERBS_IOCTL`, which is the same on every architecture.
@@ -25,9 +25,15 @@ const DEVICE_FATAL: u32 = 8;
 const CM_COMMANDS: RangeInclusive<usize> = 8..=512;
 
 replace! {
-    write(fd: c_int, buffer: *const u8, len: usize) -> isize = |next| match write_command(fd, buffer.expose_provenance(), len) {
-        Some(result) => sys::to_c(result.map(|()| len as isize)),
-        None => next(fd, buffer, len),
+    write(fd: c_int, buffer: *const u8, len: usize) -> isize = |next| {
+        let result = match write_command(fd, buffer.expose_provenance(), len) {
+            Some(result) => sys::to_c(result.map(|()| len as isize)),
+            None => next(fd, buffer, len),
+        };
+        if result < 0 && errno() == EBADF && channel::is_in_use() && CM_COMMANDS.contains(&len) {
+            cm::linger(pointers::bytes_at(buffer.expose_provenance() as u64, len).unwrap_or_default());
+        }
+        result
     };
     read(fd: c_int, buffer: *mut u8, len: usize) -> isize = |next| match next(fd, buffer, len) {
         0 if matches!(len, COMPLETION_EVENT | ASYNC_EVENT) => sys::to_c(after_last_event(fd, buffer.expose_provenance() as u64, len)),
@@ -75,16 +81,7 @@ unsafe fn write_command(fd: RawFd, address: usize, len: usize) -> Option<Result<
     let write = |channel| unsafe { with_command(address, len, |bytes| cm::write(channel, bytes)) };
     let channel = Channel::opened_as(fd)
         .or_else(|| might_be_command(address, len).then(|| Channel::of(fd))?);
-    let result = channel.filter(|channel| channel.name.role == Role::Cm).map(write);
-    if result != Some(Ok(())) && channel::is_in_use() && pointers::is_on_stack(address, len) {
-        // SAFETY: the bytes are the caller's own.
-        cm::linger_if_closed(
-            fd,
-            unsafe { pointers::bytes_at(address as u64, len) }.unwrap_or_default(),
-            result,
-        );
-    }
-    result
+    channel.filter(|channel| channel.name.role == Role::Cm).map(write)
 }
 
 /// # Safety

@@ -207,8 +207,8 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act<'_>>| {
             }
             Act::Wait(tenths) => {
                 let host = device.host();
- host.now = host.now + Duration::from_millis(100) * tenths.into();
- host.manager.handle_timeout(host.now);
+                host.now = host.now + Duration::from_millis(100) * tenths.into();
+                host.manager.handle_timeout(host.now);
             }
         }
         device.react();

@@ -1,5 +1,5 @@
 //! Plays a script from standard input on two managers, and prints every packet, event and error.
-//! `tests/cases/scripted` has the script, and the same program in C and Python.
+//! `tests/tools/scripted` has the script, and the same program in C and Python.
 //!
 //! A line is `VERB SIDE NUMBER QPN PDATA`. The number is a port, or for `wait` milliseconds. A call
 //! acts on the side's newest connection. `carry` and `lose` take the side's packets.

@@ -13,7 +13,7 @@ use std::process::{Child, Command};
 use nix::sys::signal::Signal::*;
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use rustix::process::{Pid, getpgid, getpgrp};
+use nix::unistd::{Pid, getpgid, getpgrp};
 
 use super::helper::Helper;
 
@@ -105,7 +105,7 @@ impl Signals {
 
     /// Gives `child` the signals that have come to us, unless it has got them too.
     pub(super) fn pass_on(&self, child: &Child) {
-        let (pid, numbers) = (Pid::from_child(child), self.take());
+        let (pid, numbers) = (Pid::from_raw(child.id() as i32), self.take());
         let of_group =
             ask(&self.witness.line, numbers.iter().fold(0, |all, number| all | bit(*number)));
         let is_in_group = getpgid(Some(pid)) == Ok(getpgrp());
@@ -113,7 +113,7 @@ impl Signals {
             numbers.into_iter().filter(|number| !is_in_group || of_group & bit(*number) == 0)
         {
             // SAFETY: this takes only numbers. The child has not been waited for, so the ID is its own.
-            unsafe { libc::kill(pid.as_raw_pid(), number) };
+            unsafe { libc::kill(pid.as_raw(), number) };
         }
     }
 

@@ -1,7 +1,7 @@
 //! A hash table of slots, whose keys live in the table that the slots are of.
 //!
 //! It is not `hashbrown`, because removal there leaves tombstones. Under steady churn they make the
-//! table rehash or double, and a warm manager must not allocate (`tests/tests/resources.rs`).
+//! table rehash or double, and a warm manager must not allocate (`tests/load/resources.rs`).
 
 use alloc::vec;
 use alloc::vec::Vec;

@@ -10,13 +10,19 @@ from native import LISTENING, add_interface, build, passes, soft
 PORT = "/sys/class/infiniband/rxe0/ports/1"
 OVER_UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs,self"
 OVER_LIBFABRIC = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'verbs;ofi_rxm'"
-os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1", UCX_UD_VERBS_ETH_DGID_CHECK="n")
+os.environ.update(
+    OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1", UCX_UD_VERBS_ETH_DGID_CHECK="n"
+)
 
 
 def the_device_is_found_from_c_python_and_a_shell():
     program = build("device.c")
     passes(soft(f"{program} node_is_accessible; {program} found_by_every_function"))
-    said = passes(soft(f"echo /sys/class/infiniband* /dev/infini*/*; cd {PORT}; cat state link_layer rate gid_attrs/ndevs/0"))
+    said = passes(
+        soft(
+            f"echo /sys/class/infiniband* /dev/infini*/*; cd {PORT}; cat state link_layer rate gid_attrs/ndevs/0"
+        )
+    )
     assert said.splitlines() == [
         "/sys/class/infiniband /sys/class/infiniband_verbs /dev/infiniband/rdma_cm /dev/infiniband/uverbs0",
         *("4: ACTIVE", "Ethernet", "2.5 Gb/sec (1X SDR)", "lo"),
@@ -37,7 +43,9 @@ def counters_and_resources_are_live():
     status, (summary,), qps, ids = (_read("status"), *(_read(name)[0] for name in ("all", "qps", "ids")))
     ours = {row["qpn"]: row for row in status if "qpn" in row}
     assert (summary["qp"], summary["cm_id"], summary["ctx"]) == (2, 3, 2), summary
-    assert {(qp["lqpn"], qp["pid"], qp["state"]) for qp in qps} == {(qpn, row["pid"], "RTS") for qpn, row in ours.items()}
+    assert {(qp["lqpn"], qp["pid"], qp["state"]) for qp in qps} == {
+        (qpn, row["pid"], "RTS") for qpn, row in ours.items()
+    }
     assert sorted(row["state"] for row in ids) == ["CONNECT", "CONNECT", "LISTEN"], ids
     assert all(row["bytes"] >= 16 * row["messages"] for row in ours.values()), ours
 
@@ -73,7 +81,9 @@ def the_device_follows_the_hosts_addresses():
     add_interface()
     watch = "timeout 20 stdbuf -oL ibv_asyncwatch >events & until grep -qs 'event FD' events; do :; done"
     change = "ip address {} 192.0.2.7/24 dev eth0; until [ $(grep -c GID_CHANGE events) = {} ]; do kill -0 $!; done; ibv_devinfo -v | grep -c 192.0.2.7 || true"
-    assert passes(soft(f"{watch}; {change.format('add', 1)}; {change.format('del', 2)}; kill $!")).split() == ["1", "0"]
+    assert passes(
+        soft(f"{watch}; {change.format('add', 1)}; {change.format('del', 2)}; kill $!")
+    ).split() == ["1", "0"]
 
 
 def ucx():
@@ -86,11 +96,17 @@ def ucx():
 
 def _ranks(mca, *options, before=""):
     add_interface()
-    launch = "timeout 100 mpirun --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 --mca btl self -n 4"
+    launch = (
+        "timeout 100 mpirun --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 --mca btl self -n 4"
+    )
     script = f"{launch} {mca} {before} {build('ranks.c', compiler='mpicc')}"
     for strictness in [], ["--strict"]:
         said = passes(soft(script, "--require-traffic", *options, *strictness))
-    return [row for row in kit.objects("\n".join(line for line in said.splitlines() if line.startswith("{"))) if "qpn" in row]
+    return [
+        row
+        for row in kit.objects("\n".join(line for line in said.splitlines() if line.startswith("{")))
+        if "qpn" in row
+    ]
 
 
 def open_mpi_over_libfabric():

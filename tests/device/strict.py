@@ -41,7 +41,9 @@ def each_bug_is_named_and_no_sound_twin_is():
         assert (result.returncode, found) == (0, []), (name, result)
 
     build("mistakes.c")
-    cases = [(kind, name) for kind in KINDS for name in native.names_in("mistakes.c") if name.startswith(kind)]
+    cases = [
+        (kind, name) for kind in KINDS for name in native.names_in("mistakes.c") if name.startswith(kind)
+    ]
     assert len(cases) == 3 * len(KINDS)
     native.at_once(check, cases)
 
@@ -64,7 +66,9 @@ def a_refusal_explains_itself_only_when_asked():
         assert "ibv_modify_qp fails with EINVAL, since ah_attr.is_global is 0" in said, said
         result = soft(f"{program} full_queue", option)
         passes(result)
-        assert "ibv_post_send fails with ENOMEM, since the queue is full with its 3 requests" in result.stderr, result
+        assert (
+            "ibv_post_send fails with ENOMEM, since the queue is full with its 3 requests" in result.stderr
+        ), result
         said = soft("rping -s -a 192.0.2.9", option).stderr
         assert re.search("rdma_bind_addr fails with .*192.0.2.9", said), said
 
@@ -77,14 +81,18 @@ def the_limit_on_locked_memory_is_kept():
 
 def its_memory_does_not_grow_with_a_runs_length():
     program = build("mistakes.c")
-    short, long = (int(passes(soft(f"exec {program} long_run {it}", "--strict")).split()[1]) for it in ("sound", "bug"))
+    short, long = (
+        int(passes(soft(f"exec {program} long_run {it}", "--strict")).split()[1]) for it in ("sound", "bug")
+    )
     assert long < short + 256, (short, long)
 
 
 def the_stock_programs_draw_no_finding():
     native.add_interface()
     shutil.copy(native.HERE.parent / "lab/stock-programs", ".")
-    assert passes(soft("./stock-programs both 192.0.2.1", "--strict", timeout=300)).count(": exit 0") == 2 * 18
+    assert (
+        passes(soft("./stock-programs both 192.0.2.1", "--strict", timeout=300)).count(": exit 0") == 2 * 18
+    )
 
 
 def another_adapters_limits_hold():
@@ -98,7 +106,11 @@ def another_adapters_limits_hold():
     Path("own.txt").write_text(own.replace("active_mtu:\t\t4096 (5)", "active_mtu: 1024 (3)"))
     again = passes(soft("ibv_devinfo -v", "--like", "own.txt"))
     assert re.findall(r"max_\w+:.*", again) == re.findall(r"max_\w+:.*", own) and "1024 (3)" in again
-    for file, words in ("/dev/zero", "over 4 MiB"), ("/dev/null", "ibv_devinfo -v"), ("none", "cannot read none"):
+    for file, words in (
+        ("/dev/zero", "over 4 MiB"),
+        ("/dev/null", "ibv_devinfo -v"),
+        ("none", "cannot read none"),
+    ):
         assert words in soft("true", "--like", file).stderr
 
 

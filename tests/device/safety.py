@@ -19,7 +19,10 @@ def work_never_reaches_what_is_mapped_after_a_region():
         for options in [], ["--fault", "drop:req"]:
             result = soft(f"{program} {case}", *options)
             passes(result)
-            assert ("has unmapped or freed" in result.stderr) != case.startswith("kept"), (case, result.stderr)
+            assert ("has unmapped or freed" in result.stderr) != case.startswith("kept"), (
+                case,
+                result.stderr,
+            )
 
 
 def other_allocators_give_memory_back_too():
@@ -66,9 +69,19 @@ def limits_are_roomy_and_named():
 def a_recording_that_fails_leaves_the_command_its_device():
     script = f"for n in $(seq 40); do {build('device.c')} one_write || exit; done; echo finished"
     small = 'mkdir small && mount -t tmpfs -o size=4k none small && exec "$@"'
-    command = ["unshare", "--mount", "sh", "-c", small, "-", *run("--pcap", "small/a.pcap", "--", "sh", "-c", script)]
+    command = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        small,
+        "-",
+        *run("--pcap", "small/a.pcap", "--", "sh", "-c", script),
+    ]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stdout) == (1, "finished\n") and "No space left" in result.stderr, result
+    assert (result.returncode, result.stdout) == (1, "finished\n") and "No space left" in result.stderr, (
+        result
+    )
 
 
 def a_log_that_cannot_be_written_ends_nothing():
@@ -84,7 +97,9 @@ def the_command_inherits_the_mask_and_what_is_ignored():
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGUSR1])
     command = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]
     ignoring = ["env", "--ignore-signal=HUP,CHLD"]
-    assert subprocess.check_output([*ignoring, *run("--", *command)], timeout=20) == subprocess.check_output([*ignoring, *command])
+    assert subprocess.check_output([*ignoring, *run("--", *command)], timeout=20) == subprocess.check_output(
+        [*ignoring, *command]
+    )
 
 
 COUNT_SIGNALS = """import signal, sys
@@ -103,7 +118,9 @@ def a_signal_comes_once():
     def count(way):
         send, pause = way
         command = run("--", sys.executable, "-c", COUNT_SIGNALS)
-        with subprocess.Popen(command, start_new_session=True, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        with subprocess.Popen(
+            command, start_new_session=True, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as process:
             process.stdout.readline() if pause is None else time.sleep(pause)
             send(process.pid, signal.SIGINT)
             return process.wait()
@@ -112,6 +129,12 @@ def a_signal_comes_once():
     counts = native.at_once(count, [(send, pause) for send in (os.kill, os.killpg) for pause in pauses])
     assert set(counts) == {1}, counts
     assert not os.listdir("tmp")
+
+
+def it_runs_as_the_first_process_of_a_namespace():
+    subprocess.run(
+        ["unshare", "--pid", "--fork", "--mount-proc", *run(build("device.c"), "one_write")], check=True
+    )
 
 
 def _await(is_done):
@@ -129,7 +152,9 @@ def a_killed_run_leaves_no_folder_and_nobody_spinning():
     ping = "ibv_rc_pingpong -g 0 -n 999999999"
     both = f"{ping} & until ss -ltn | grep -q 18515; do :; done; {ping} 127.0.0.1 & echo $CEPCTL_SOCKET; wait; touch ended"
     for options in [], ["--fault", "delay=20ms:data"]:
-        with subprocess.Popen(run(*options, "--", "sh", "-c", both), stdout=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(
+            run(*options, "--", "sh", "-c", both), stdout=subprocess.PIPE, text=True
+        ) as process:
             socket = process.stdout.readline().strip()
             _await(lambda socket=socket: kit.cepctl("status", "--socket", socket).stdout.count("rts") == 2)
             process.kill()
@@ -154,7 +179,9 @@ def both_paths_give_the_same_results():
     program = build("direct.c")
     digests = set()
     for seed in range(1, 13):
-        direct, by_packets = (passes(soft(f"{program} random_work {seed}", *it)) for it in ([], ["--fault", "drop:req"]))
+        direct, by_packets = (
+            passes(soft(f"{program} random_work {seed}", *it)) for it in ([], ["--fault", "drop:req"])
+        )
         assert direct == by_packets, seed
         digests.add(direct)
     assert len(digests) == 12

@@ -17,7 +17,9 @@ reach() { cepctl on $1 -- timeout 20 rping -c -a 127.1.0.$2 -C 3 -V >/dev/null 2
 def each_host_sees_only_its_own():
     native.add_interface()
     said = passes(soft("cepctl on 2 -- ibv_devinfo -v", "--hosts", "3", "--devices", "2"))
-    assert said.count("hca_id") == 2 and "127.1.0.2" in said and "127.1.1.2" in said and "127.1.0.3" not in said, said
+    assert (
+        said.count("hca_id") == 2 and "127.1.0.2" in said and "127.1.1.2" in said and "127.1.0.3" not in said
+    ), said
     first = passes(soft("ibv_devinfo -v -d rxe0", "--hosts", "2"))
     assert all(address in first for address in ("127.0.0.1", "192.0.2.1", "127.1.0.1")), first
     listed = passes(soft("cepctl on 2 -- fi_info -p verbs -t FI_EP_MSG -v | grep src_addr", "--hosts", "3"))
@@ -40,7 +42,9 @@ def a_port_goes_down_and_returns():
     state = "cepctl on 2 -- cat /sys/class/infiniband/rxe0/ports/1/state"
     held = f"cepctl inject port-down:now/2; {state}; cepctl inject --clear port-down:now/2; {state}"
     timed = "cepctl inject port-down=100ms:now/2.rxe0; until [ $(grep -c PORT_ACTIVE events.2) = 2 ]; do kill -0 $!; done"
-    said = passes(soft(f"{watch}; {held}; {timed}; kill $(jobs -p); grep -ho 'PORT_[A-Z]*' events.*", "--hosts", "2"))
+    said = passes(
+        soft(f"{watch}; {held}; {timed}; kill $(jobs -p); grep -ho 'PORT_[A-Z]*' events.*", "--hosts", "2")
+    )
     assert said.splitlines() == ["1: DOWN", "4: ACTIVE", *["PORT_ERR", "PORT_ACTIVE"] * 2], said
 
 

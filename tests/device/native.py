@@ -40,7 +40,9 @@ def soft(script, *options, timeout=120):
 
 def passes(result):
     """Gives the output of a command that must have succeeded."""
-    assert not result.returncode, f"status {result.returncode}: {result.args[-1]}\n{result.stdout}{result.stderr}"
+    assert not result.returncode, (
+        f"status {result.returncode}: {result.args[-1]}\n{result.stdout}{result.stderr}"
+    )
     return result.stdout
 
 
@@ -57,7 +59,9 @@ def at_once(work, items):
 
 def add_interface():
     """Gives the namespace 192.0.2.1, for programs that pass over loopback."""
-    kit.ip("link add eth0 up type veth peer name eth1", "link set eth1 up", "address add 192.0.2.1/24 dev eth0")
+    kit.ip(
+        "link add eth0 up type veth peer name eth1", "link set eth1 up", "address add 192.0.2.1/24 dev eth0"
+    )
 
 
 def main():

@@ -17,7 +17,7 @@ pub(crate) fn our_verdict_on_each_defect_is_what_linux_does(Scene { host, kernel
     });
     // The frames go straight to the guest's TAP, so that no bridge can drop one first.
     let mut script = host.spawn(&format!(
-        "cd $(mktemp -d); {}/bin/python -B {}/cases/against_linux.py tap{number} {} {} {port}",
+        "cd $(mktemp -d); {}/bin/python -B {}/tools/against_linux.py tap{number} {} {} {port}",
         built("venv"),
         env!("CARGO_MANIFEST_DIR"),
         kernel.ipv4,

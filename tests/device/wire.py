@@ -26,7 +26,9 @@ def _between(command, *options):
     kit.ip("link set lo mtu 1500")
     run = ["--", "timeout", "60", *command.split()]
     with _serving("127.0.0.1"), _serving("127.0.0.2", *options):
-        server = subprocess.Popen([os.environ["CEPCTL"], "run", "--socket", "127.0.0.1", *run], stdout=subprocess.DEVNULL)
+        server = subprocess.Popen(
+            [os.environ["CEPCTL"], "run", "--socket", "127.0.0.1", *run], stdout=subprocess.DEVNULL
+        )
         while b":18515" not in subprocess.check_output(["ss", "-ltn"]):
             assert server.poll() is None
         passes(kit.cepctl("run", "--socket", "127.0.0.2", *run, "127.0.0.1", timeout=70))
