@@ -180,8 +180,8 @@ def explain_names_each_fault_that_shows_on_the_wire():
         "drop:req": "no_answer",
         "drop:rep@1": "repeated_re",
         "drop:rep": "lost_rtu",
-        "drop:rtu": "RTU",
-        "drop:dreq@1": "DREQ",
+        "drop:rtu": "lost_rtu",
+        "drop:dreq": "lost_dreq",
         "drop:drep": "lost_drep",
         "drop:data@5": "retransmitted",
         "drop:data": "never_acknowledged",
@@ -193,7 +193,7 @@ def explain_names_each_fault_that_shows_on_the_wire():
         "reject=28:rep": "rejected the reply",
         "fail:rnr@2": "rnr_stall",
         "fail:access@1": "remote access error",
-        "disconnect:data@5": "DREQ",
+        "disconnect:data@5": "crossed_dreqs",
     }.items():
         script = f"timeout 5 rping -s -C 3 & {LISTENING}; timeout 3 rping -c -a 127.0.0.1 -C 3; kill $!; true"
         soft(script, "--fault", fault, "--time-scale", "0.01", "--pcap", "a.pcap")

@@ -97,6 +97,36 @@ pub(crate) fn stock_programs_survive_loss(Scene { host, kernel, .. }: Scene) {
     server.until("fault drop:data@");
 }
 
+/// The cases in which we follow hardware, each with Soft-RoCE's words and with ours in their place.
+const AS_HARDWARE: &[(&str, &str, &str)] = &[
+    ("huge CQ", "Invalid argument", "ok"),
+    ("short receive", "remote operation error", "remote invalid request error"),
+    ("short receive", "local QP operation", "local length"),
+    ("receive with a wrong key", "local QP operation", "local protection"),
+    ("receive that is read-only", "local QP operation", "local protection"),
+    ("wrong local key", "local QP operation", "local protection"),
+    ("local key of another domain", "local QP operation", "local protection"),
+    ("wrong remote key", "notified", "event 3 notified"),
+    ("remote key of another domain", "notified", "event 3 notified"),
+    ("write past the end", "notified", "event 3 notified"),
+    ("read that is not allowed", "notified", "event 3 notified"),
+    ("atomic that is not allowed", "notified", "event 3 notified"),
+    ("region under a window", "Invalid argument", "Device or resource busy"),
+    ("invalidate nothing", "local QP operation", "memory management operation"),
+    ("datagram that is too long", "success, opcode 0] state 3", "local length error] state 6"),
+    (
+        "datagram with no room for its header",
+        "state 3 state 3",
+        "state 3 [1: local length error] state 3",
+    ),
+];
+
+fn as_hardware(answer: &str) -> String {
+    let case = answer.split(':').next();
+    let changes = AS_HARDWARE.iter().filter(|(name, ..)| Some(*name) == case);
+    changes.fold(answer.to_owned(), |answer, (_, theirs, ours)| answer.replace(theirs, ours))
+}
+
 pub(crate) fn our_verbs_answers_are_soft_roces(Scene { kernel, other, .. }: Scene) {
     let script = format!("verbs-answers {}", kernel.ipv4);
     // This guest has a real device too, which the program must not see.
@@ -110,7 +140,7 @@ pub(crate) fn our_verbs_answers_are_soft_roces(Scene { kernel, other, .. }: Scen
     let theirs = theirs
         .lines()
         .zip(others.lines())
-        .map(|(line, other)| if is_wrong(line) { other } else { line });
+        .map(|(line, other)| as_hardware(if is_wrong(line) { other } else { line }));
     assert_as_linux(&theirs.collect::<Vec<_>>().join("\n"), &ours, 75);
     let ping = "rping -s -C 2 & until cepctl status | grep -q listening; do :; done; rping -c -a 127.0.0.1 -C 2 -V && wait $!";
     kernel.run(&format!("cepctl run --soft -- sh -c '{ping}'"));

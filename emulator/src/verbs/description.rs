@@ -127,9 +127,9 @@ impl Description {
         SHORTEST_GID_TABLE.max(self.gids.len() + 1)
     }
 
-    /// `enum ibv_port_state` and the physical state: active with its link up, or down and disabled.
+    /// `enum ibv_port_state` and the physical state: active with its link up, or down and polling for a link.
     pub fn port_states(&self) -> [u8; 2] {
-        if self.is_up { [4, 5] } else { [1, 3] }
+        if self.is_up { [4, 5] } else { [1, 2] }
     }
 
     pub(super) fn device_attributes(&self) -> DeviceAttributes {

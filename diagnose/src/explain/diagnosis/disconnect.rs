@@ -28,6 +28,11 @@ impl Story {
                 "The {} side's DREQ in frame {} was lost or dropped: the {} side stayed connected for {} more, and then sent its own.",
                 first.from, first.frame, second.from, text::time(gap)
             ));
+        } else if self.all(Kind::Dreq).count() > 2 && self.first(Kind::Drep).is_none() {
+            diagnosis.add(
+                Fault::LostDreq,
+                "Both sides sent a DREQ, and neither was answered, even when it was repeated. The DREQs were lost or dropped.",
+            );
         } else {
             diagnosis.add(
                 Fault::CrossedDreqs,
