@@ -196,6 +196,8 @@ def explain_names_each_fault_that_shows_on_the_wire():
         "disconnect:data@5": "crossed_dreqs",
     }.items():
         script = f"timeout 5 rping -s -C 3 & {LISTENING}; timeout 3 rping -c -a 127.0.0.1 -C 3; kill $!; true"
+        # The repeats of a DREQ go on after the programs have ended.
+        script += "; sleep 1" * ("dre" in fault)
         soft(script, "--fault", fault, "--time-scale", "0.01", "--pcap", "a.pcap")
         text = kit.cepctl("explain", "a.pcap").stdout
         assert words in text, (fault, text)
