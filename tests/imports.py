@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Fails if Rust modules import each other in a circle: imports.py [SOURCE_FOLDER...]
 
 Modules are compared with their siblings, each together with all that is below it. A name that a parent
