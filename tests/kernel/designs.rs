@@ -54,8 +54,9 @@ pub(crate) fn the_nvme_example_writes_a_block_and_reads_it_back(Scene { host, ke
     };
     let (written, refused) = (nvme(nqn), nvme("nqn.2026-01.test:other"));
     let block = kernel.run("dd if=/dev/ram0 bs=512 count=1 iflag=direct status=none | tr -d '\\0'");
-    // Other cases unload the CM, which the target would hold.
+    // Other cases unload the CM, which the target would hold, and mount configfs themselves.
     kernel.run(&format!("rm {root}/ports/1/subsystems/{nqn} && rmmod nvmet_rdma"));
+    kernel.run("umount /sys/kernel/config");
     assert_eq!(written, (0, "block 0 has 512 bytes: with no root\n".into()));
     assert_eq!(block, "with no root");
     assert!(refused.0 == 1 && refused.1.contains("status 0x182"), "{refused:?}");
