@@ -59,7 +59,7 @@ fn on_the_wire(figures: &mut Figures, host: &Host) {
          for n in 1 2; do cepctl serve 127.0.0.$n --soft --socket s$n >/dev/null & all=\"$all $!\"; done; qperf & all=\"$all $!\"; \
          until cepctl status --socket s1 && cepctl status --socket s2; do sleep 0.1; done >/dev/null 2>&1; \
          cepctl run --socket s1 -- {writes} >/dev/null & until ss -ltn | grep -q :18515; do sleep 0.1; done; \
-         cepctl run --socket s2 -- {writes} 127.0.0.1; qperf 127.0.0.1 -t 1 -m 64K -uu tcp_bw; kill $all'; rm -r $PWD"
+         cepctl run --socket s2 -- {writes} 127.0.0.1; qperf 127.0.0.1 -t 1 -m 64K -uu tcp_bw; kill $all; wait'; rm -r $PWD"
     ));
     figures.add("wire", figure(&output, "65536", 3));
     figures.add("tcp", figure(&output, "bw", 2) / MIB);
