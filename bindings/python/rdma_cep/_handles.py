@@ -38,9 +38,7 @@ class BaseEndpoint:
         keepalive: float | None = None,
     ) -> None:
         """Opens UDP port `udp_port` of the local address `host`, or the RDMA port that has it."""
-        settings = keywords(BaseEndpoint.__init__, locals())
-        for name in "via", "udp_port", "pkey", "pcap":
-            del settings[name]
+        settings = keywords(BaseEndpoint.__init__, locals(), without=("via", "udp_port", "pkey", "pcap"))
         self._native = _native.Endpoint(host, via, udp_port, pkey, pcap, settings)
 
     def counters(self) -> dict[str, int]:

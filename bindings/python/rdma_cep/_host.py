@@ -42,8 +42,7 @@ class Incoming:
         rnr_retry_count: int | None = None,
     ) -> Pending[Link]:
         """Answers with a REP. The link comes once the peer has confirmed."""
-        options, data = keywords(Incoming.accept, locals()), to_bytes(pdata)
-        del options["qpn"]
+        options, data = keywords(Incoming.accept, locals(), without=("qpn",)), to_bytes(pdata)
         self._later(lambda now: self._shared.stack.accept(now, self._id, qpn, data, options))
         return self._link
 
@@ -131,9 +130,8 @@ class Host:
         ack_timeout: int | None = None,
     ) -> Pending[Link]:
         """Connects a new RC QP. If that fails, `result` raises a `ConnectError`."""
-        options, pending = keywords(Host.connect, locals()), Pending[Link]()
+        options, pending = keywords(Host.connect, locals(), without=("qpn",)), Pending[Link]()
         options["service_level"] = self._port.ethernet and self._port.ethernet.priority
-        del options["qpn"]
         ends, data = ((self._port.ip, 0), host_and_port(peer)), to_bytes(pdata)
 
         def start(now: int) -> None:

@@ -60,9 +60,11 @@ def to_bytes(data: Data) -> bytes:
     return data if type(data) is bytes else bytes(memoryview(data))
 
 
-def keywords(function: Callable[..., object], arguments: Mapping[str, object]) -> dict[str, object]:
-    """Picks the keyword-only arguments of `function` out of its `locals()`."""
-    return {name: arguments[name] for name in function.__kwdefaults__ or ()}
+def keywords(
+    function: Callable[..., object], arguments: Mapping[str, object], without: tuple[str, ...] = ()
+) -> dict[str, object]:
+    """Picks the keyword-only arguments of `function` out of its `locals()`, except those in `without`."""
+    return {name: arguments[name] for name in function.__kwdefaults__ or () if name not in without}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -161,8 +161,7 @@ class Request:
         rnr_retry_count: int | None = None,
     ) -> Work[Link]:
         """Answers with a REP. The link comes once the peer has confirmed."""
-        options = keywords(Request.accept, locals())
-        del options["qpn"]
+        options = keywords(Request.accept, locals(), without=("qpn",))
         return Work(self._native.accept(qpn, to_bytes(pdata), options), Link)
 
     def reject(self, pdata: Data = b"", *, reason: int = CONSUMER) -> None:
@@ -206,8 +205,7 @@ class Device(_Closing):
         max_connections: int | None = None,
         keepalive: float | None = None,
     ) -> None:
-        settings = keywords(Device.__init__, locals())
-        del settings["udp_port"]
+        settings = keywords(Device.__init__, locals(), without=("udp_port",))
         self._native = _native.Device(host, udp_port, settings)
 
     def listen(self, address: Address) -> Listener:
@@ -233,8 +231,7 @@ class Device(_Closing):
         ack_timeout: int | None = None,
     ) -> Work[Link]:
         """Connects a new QP. If that fails, the wait raises a `ConnectError`."""
-        options = keywords(Device.connect, locals())
-        del options["qpn"]
+        options = keywords(Device.connect, locals(), without=("qpn",))
         return Work(self._native.connect(host_and_port(peer), qpn, to_bytes(pdata), options), Link)
 
     def register(self, data: Data, access: Access) -> Region:
