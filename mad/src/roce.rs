@@ -33,7 +33,7 @@ pub use crate::code::Opcode;
 pub use data::{Aeth, Bth, DataPacket, Reth};
 pub use flow::Flow;
 pub use frame::{FRAME_LEN, Frame, FrameError};
-pub use icrc::Hidden;
+pub use icrc::{Hidden, SenderHabit};
 pub use ip::{Packet, PacketBuf, receive_data, seal, seal_icrc, verify_icrc};
 
 /// The UDP destination port of RoCEv2, in both directions.

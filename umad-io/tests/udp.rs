@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, UdpSocket};
 use std::time::Duration;
 
-use rdma_mad::roce::Flow;
+use rdma_mad::roce::{DataPacket, Flow};
 use rdma_mad::{Datagram, MAD_LEN, Route};
 use umad_io::{Transport, Udp, UdpOptions};
 
@@ -100,6 +100,32 @@ fn bad_packets_are_counted_and_the_icrc_check_can_be_turned_off() {
         assert_eq!(take(&mut udp, 4).len(), delivered);
         assert_eq!((udp.stats().bad_icrc, udp.stats().malformed), (bad_icrc, 3));
     }
+}
+
+#[test]
+fn a_flipped_bit_does_not_pass_for_a_change_of_dont_fragment() {
+    let mut udp = bind("127.0.0.1", UdpOptions::new());
+    let peer = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let flow = Flow::new(peer.local_addr().unwrap(), udp.local_addr()).unwrap();
+    let mad = |first| flow.frame(&[first; MAD_LEN], 7).as_bytes().to_vec();
+    // The same bytes for QP 9 are a datagram of the data path.
+    let data = |first| {
+        let mut bytes = mad(first);
+        bytes[7] = 9;
+        let icrc = flow.icrc(DataPacket::parse(&bytes).unwrap().bth(), &[&bytes[12..276]], 7);
+        [&bytes[..276], &icrc].concat()
+    };
+    let flipped = |mut bytes: Vec<u8>| {
+        bytes[173] ^= 8;
+        bytes
+    };
+    // The last of each kind is the repeat of a sender that really has begun to allow fragments.
+    let mads = [mad(1), flipped(mad(2)), mad(3), flipped(mad(4)), flipped(mad(4))];
+    for packet in mads.iter().chain(&[data(1), flipped(data(2)), flipped(data(2))]) {
+        peer.send_to(packet, udp.local_addr()).unwrap();
+    }
+    assert_eq!(take(&mut udp, 8).iter().map(|(_, first)| *first).collect::<Vec<_>>(), [1, 3, 4]);
+    assert_eq!((udp.stats().bad_icrc, udp.stats().data_packets), (3, 2));
 }
 
 #[test]

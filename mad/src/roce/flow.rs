@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 
 use super::data::{Bth, DataPacket};
 use super::frame::{Frame, FrameError, Headers};
-use super::icrc::{self, Hidden};
+use super::icrc::{self, Hidden, SenderHabit};
 use super::ip::{NetworkHeaders, PacketBuf};
 use crate::{Datagram, FlowLabel, MAD_LEN, PKey, Route};
 
@@ -140,18 +140,26 @@ impl Flow {
     /// A socket hides the IPv4 identification and "don't fragment", so the ICRC passes if any values
     /// of those explain it. That keeps 15 of its 32 bits, and catches every single-bit error but one: with
     /// bit 3 of byte 173 flipped, a frame is the same as a right one of a packet that may be fragmented.
-    /// IPv6 is checked in full.
+    /// [`admit`](Self::admit) helps to catch that one too. IPv6 is checked in full.
     #[inline(always)]
     pub fn verify(&self, frame: &Frame) -> Result<(), FrameError> {
+        self.admit(frame, &mut SenderHabit::default())
+    }
+
+    /// As [`verify`](Self::verify), for a frame that must also agree with its sender's earlier ones.
+    #[inline(always)]
+    pub fn admit(&self, frame: &Frame, habit: &mut SenderHabit) -> Result<(), FrameError> {
         let crc = if frame.headers == self.headers {
             self.after_transport.clone()
         } else {
             icrc::over_transport_headers(self.after_network.clone(), frame.headers.as_bytes())
         };
         let expected = icrc::finish(crc, frame.mad());
-        let explained =
-            self.network.is_ipv4() && icrc::explanation(expected ^ frame.icrc()).is_some();
-        frame.admit(if explained { frame.icrc() } else { expected })
+        match icrc::explanation(expected ^ frame.icrc()).filter(|_| self.network.is_ipv4()) {
+            Some(hidden) if habit.allows(hidden) => frame.admit(frame.icrc()),
+            Some(_) => Err(FrameError::Icrc { found: frame.icrc(), expected }),
+            None => frame.admit(expected),
+        }
     }
 
     /// The four bytes that end a packet of any kind. `parts` are all that lies between `bth` and
@@ -167,14 +175,27 @@ impl Flow {
     /// Checks the ICRC of any packet that came from a socket. On IPv4 that keeps 15 of its bits,
     /// as in [`verify`](Self::verify).
     pub fn verify_data(&self, packet: &DataPacket<'_>) -> Result<(), FrameError> {
+        self.admit_data(packet, &mut SenderHabit::default())
+    }
+
+    /// The same, for a packet that must also agree with its sender's earlier ones.
+    pub fn admit_data(
+        &self,
+        packet: &DataPacket<'_>,
+        habit: &mut SenderHabit,
+    ) -> Result<(), FrameError> {
         let bytes = packet.as_bytes();
         let (body, found) =
             bytes[size_of::<Bth>()..].split_last_chunk().ok_or(FrameError::Truncated)?;
         let [found, expected] =
             [*found, self.icrc(packet.bth(), &[body], 0)].map(u32::from_le_bytes);
-        let is_right = found == expected
-            || (self.network.is_ipv4()
-                && icrc::explanation_in(bytes.len(), found ^ expected).is_some());
+        let is_right = match found ^ expected {
+            0 => habit.allows(Hidden::default()),
+            _ if !self.network.is_ipv4() => false,
+            difference => {
+                icrc::explanation_in(bytes.len(), difference).is_some_and(|it| habit.allows(it))
+            }
+        };
         if is_right {
             packet.bth().check_version()
         } else {

@@ -76,6 +76,23 @@ impl Hidden {
     }
 }
 
+/// Whether one sender's IPv4 packets of one kind may be fragmented, as far as that is known.
+///
+/// One flipped bit of a payload looks to a socket just like a change of "don't fragment". A sender
+/// does not change that flag from packet to packet, so a packet that seems to is taken for damaged.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct SenderHabit(Option<bool>);
+
+impl SenderHabit {
+    /// After a refusal the next packet decides anew, so a real change costs one repeat.
+    #[inline]
+    pub(super) fn allows(&mut self, Hidden { may_fragment, .. }: Hidden) -> bool {
+        let is_usual = self.0 != Some(!may_fragment);
+        self.0 = is_usual.then_some(may_fragment);
+        is_usual
+    }
+}
+
 const POLYNOMIAL: u32 = 0xedb8_8320;
 /// The bits from the start of the identification to the end of the MAD.
 const DISTANCE: usize = bytes_after_id(FRAME_LEN) * 8;

@@ -5,8 +5,8 @@ use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::{Mutex, PoisonError};
 
-use rdma_mad::roce::{DataPacket, Flow, Frame, FrameError};
-use rdma_mad::{PKey, QKey, Route};
+use rdma_mad::roce::{DataPacket, Flow, Frame, FrameError, SenderHabit};
+use rdma_mad::{Gid, PKey, QKey, Route};
 
 use super::icmp;
 use super::options::UdpOptions;
@@ -40,10 +40,20 @@ pub(super) struct Sorter {
     local: SocketAddr,
     verify_icrc: bool,
     flow: Option<([SocketAddr; 2], Flow)>,
+    /// What is known of recent senders, by the last byte of their addresses.
+    senders: Box<[Option<Sender>; 256]>,
     /// The mutex is never locked. It only lets a handler that is not `Sync` be in a `Udp`, which is.
     pub(super) handler: Mutex<Option<Handler>>,
     pub(super) mtus: Mtus,
     pub(super) packet_log: PacketLog,
+}
+
+/// A card's MADs and its data may come from different stacks, so each has a habit of its own.
+#[derive(Clone, Copy)]
+struct Sender {
+    ip: Gid,
+    mads: SenderHabit,
+    data: SenderHabit,
 }
 
 impl Receiver {
@@ -52,6 +62,7 @@ impl Receiver {
             local,
             verify_icrc: options.verify_icrc,
             flow: None,
+            senders: Box::new([None; 256]),
             handler: Mutex::new(None),
             mtus: Mtus::new(options.max_mtu),
             packet_log: PacketLog::default(),
@@ -122,10 +133,15 @@ impl Sorter {
         let mut route =
             Route::answering(incoming.from, to.ip(), PKey::DEFAULT, incoming.traffic_class);
         let mut max_mtu = None;
+        let ip = route.remote_gid;
+        let known = &mut self.senders[usize::from(ip.octets()[15])];
+        known.take_if(|sender| sender.ip != ip);
+        let sender =
+            known.get_or_insert(Sender { ip, mads: Default::default(), data: Default::default() });
 
         let segments = incoming.bytes.chunks(incoming.segment_len.max(1));
         for segment in segments.clone() {
-            let sorted = admit(segment, flow).map(|frame| {
+            let sorted = admit(segment, flow, &mut sender.mads).map(|frame| {
                 route.pkey = frame.pkey();
                 route.max_mtu = match mtu::is_req(frame.mad()) {
                     true => *max_mtu.get_or_insert_with(|| self.mtus.along(&route)),
@@ -138,7 +154,7 @@ impl Sorter {
                 let packet = DataPacket::parse(segment).ok();
                 let packet =
                     packet.filter(|packet| packet.bth().dest_qpn().get() > 1).ok_or(error)?;
-                flow.map_or(Ok(()), |flow| flow.verify_data(&packet))?;
+                flow.map_or(Ok(()), |flow| flow.admit_data(&packet, &mut sender.data))?;
                 stats.data_packets += 1;
                 (route.pkey, route.max_mtu) = (packet.bth().pkey(), None);
                 if let Some(handler) = handler {
@@ -159,10 +175,14 @@ impl Sorter {
     }
 }
 
-fn admit<'a>(bytes: &'a [u8], flow: Option<&Flow>) -> Result<&'a Frame, FrameError> {
+fn admit<'a>(
+    bytes: &'a [u8],
+    flow: Option<&Flow>,
+    habit: &mut SenderHabit,
+) -> Result<&'a Frame, FrameError> {
     let frame = Frame::parse(bytes)?;
     match flow {
-        Some(flow) => flow.verify(frame).map(|()| frame),
+        Some(flow) => flow.admit(frame, habit).map(|()| frame),
         None if frame.qkey() == QKey::MANAGEMENT => Ok(frame),
         None => Err(FrameError::QKey(frame.qkey())),
     }
