@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::abi::codes::Errno;
-use crate::abi::codes::errno::{EBADF, EINVAL, EIO, EPROTONOSUPPORT};
+use crate::abi::codes::errno::{EBADF, EINVAL, EIO, EOPNOTSUPP, EPROTONOSUPPORT};
 use crate::abi::protocol::{EVENTS_MODE, MAX_COMMAND, Role, STAND_IN, take};
 use crate::channel::{self, Channel};
 use crate::replacing::{errno, replace};
@@ -15,6 +15,8 @@ use crate::{cm, contexts, pointers, process, settings, sys, verbs};
 
 /// The lower half of `RDMA_VERBS_IOCTL`, which is the same on every architecture.
 const VERBS_IOCTL: c_ulong = 0x1b01;
+/// The object and the method of `ibv_advise_mr`, which has no command to fall back on.
+const ADVISE_MR: [u16; 2] = [7, 2];
 /// With this flag, `close_range` closes nothing yet.
 const CLOSE_RANGE_CLOEXEC: c_uint = 4;
 /// The sizes of a completion event and of an asynchronous one.
@@ -39,10 +41,8 @@ replace! {
         0 if matches!(len, COMPLETION_EVENT | ASYNC_EVENT) => sys::to_c(after_last_event(fd, buffer.expose_provenance() as u64, len)),
         result => result,
     };
-    // This error says that only this method is lacking. The libraries then write a command instead, or
-    // give EOPNOTSUPP, as for Soft-RoCE.
     ioctl(fd: c_int, request: c_ulong, argument: usize) -> c_int = |next| match request & 0xffff == VERBS_IOCTL && contexts::find(fd).is_some() {
-        true => sys::to_c(Err(EPROTONOSUPPORT)),
+        true => sys::to_c(Err(refusal_of_method(argument))),
         false => next(fd, request, argument),
     };
 
@@ -66,6 +66,16 @@ replace! {
         forget(first.max(0)..=RawFd::MAX);
         next(first)
     };
+}
+
+/// The device has no method of `ioctl`. After EPROTONOSUPPORT the libraries write a command instead, or
+/// give EOPNOTSUPP themselves.
+fn refusal_of_method(header: usize) -> Errno {
+    // SAFETY: these are only numbers: the header's length, its object and its method.
+    match unsafe { pointers::read(std::ptr::with_exposed_provenance::<[u16; 3]>(header)) } {
+        Some([_, method @ ..]) if method == ADVISE_MR => EOPNOTSUPP,
+        _ => EPROTONOSUPPORT,
+    }
 }
 
 /// Carries out a write, if `fd` is one of our devices.

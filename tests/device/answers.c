@@ -1,5 +1,8 @@
 // Where an adapter's answers differ from Soft-RoCE's: answers CASE.
 #include "verbs.h"
+#include <rdma/ib_user_ioctl_cmds.h>
+#include <rdma/rdma_user_ioctl_cmds.h>
+#include <sys/ioctl.h>
 
 static struct ibv_mr with_keys(struct ibv_mr *region, uint32_t flipped) {
   return (struct ibv_mr){.addr = region->addr, .lkey = region->lkey ^ flipped, .rkey = region->rkey ^ flipped};
@@ -69,6 +72,12 @@ static void shared_receive_into_another_domain(void) {
   EXPECT(transfer(qps.near, IBV_WR_SEND, region(8), 8, NULL) == IBV_WC_REM_OP_ERR && completion(qps.far, 5) == IBV_WC_LOC_PROT_ERR);
 }
 
+// Newer providers make this call for ibv_advise_mr, and pass its error on to the program.
+static void advice_is_not_supported(void) {
+  struct ib_uverbs_ioctl_hdr call = {.length = sizeof call, .object_id = UVERBS_OBJECT_MR, .method_id = UVERBS_METHOD_ADVISE_MR};
+  EXPECT(ioctl(device->cmd_fd, RDMA_VERBS_IOCTL, &call) && errno == EOPNOTSUPP);
+}
+
 int main(int argc, char **argv) {
   CASE(bad_local_key);
   CASE(short_receive);
@@ -77,5 +86,6 @@ int main(int argc, char **argv) {
   CASE(zero_based_region);
   CASE(window_of_type_2);
   CASE(shared_receive_into_another_domain);
+  CASE(advice_is_not_supported);
   return 2;
 }

@@ -24,6 +24,7 @@ pub mod errno {
     pub const EPIPE: Errno = 32;
     pub const ENOSYS: Errno = 38;
     pub const EPROTONOSUPPORT: Errno = 93;
+    pub const EOPNOTSUPP: Errno = 95;
     pub const ECONNRESET: Errno = 104;
 }
 
