@@ -12,7 +12,7 @@ use crate::abi::codes::Errno;
 use crate::abi::codes::errno::*;
 use crate::abi::protocol::{File, Hello, MAX_MESSAGE, Name, Request, Role, Ticket, Welcome};
 use crate::mapped::MappedArea;
-use crate::{origin, settings, sys};
+use crate::{idling, origin, settings, sys};
 
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 
@@ -149,6 +149,10 @@ impl Socket for Descriptor<'_> {
         sys::undisturbed(|| sys::send(self.channel.fd, message, self.attached))
     }
 
+    fn await_briefly(&self, is_answered: impl Fn() -> bool) {
+        idling::await_briefly(is_answered);
+    }
+
     fn sleep(&self, word: &AtomicU32, value: u32) -> Result<(), Errno> {
         if sys::futex_wait(word, value) {
             return Ok(());
@@ -165,11 +169,6 @@ impl Socket for Descriptor<'_> {
             Ok(_) | Err(ECONNRESET) => Ok(()),
             Err(errno) => Err(errno),
         }
-    }
-
-    fn has_signal(&self) -> bool {
-        let flags = sys::MSG_PEEK | sys::MSG_DONTWAIT;
-        sys::receive(self.channel.fd, &mut [0], flags).is_ok() && self.channel.check_open().is_ok()
     }
 
     fn take_signal(&self) -> Option<u64> {

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | [`codes`] | The kernel's numbers for commands and errors |
 //! | [`protocol`] | The messages on a channel |
+//! | [`yielding`] | Waiting briefly without sleeping |
 //! | [`area`], [`caller`] | Where replies go, and the shim's half of a call |
 //! | [`word`] | Shared memory, a word at a time |
 //! | [`work`] | The entries of queues |
@@ -38,3 +39,5 @@ pub mod ring;
 pub mod word;
 #[path = "abi/work.rs"]
 pub mod work;
+#[path = "abi/yielding.rs"]
+pub mod yielding;

@@ -37,6 +37,7 @@ use self::clients::{CLIENT_BIT, Clients};
 use self::replies::Replies;
 use self::socket::Socket;
 use self::sysfs::Sysfs;
+use crate::abi::yielding::{BRIEF_WAIT, Yielder};
 use crate::ucma::host::AdapterKey;
 use crate::world::World;
 
@@ -62,6 +63,9 @@ pub struct Server {
     /// The addresses whose sockets are watched for room.
     full: Vec<Gid>,
     buffer: Vec<u8>,
+    /// Calls come in runs, so after one the server looks for the next until this time, and only then sleeps.
+    awake_until: Option<Instant>,
+    yielder: Yielder,
 }
 
 fn watch(poller: &OwnedFd, fd: impl AsFd, key: u64) -> io::Result<()> {
@@ -86,8 +90,12 @@ impl Server {
             socket: Some(socket),
             full: Vec::new(),
             buffer: vec![0; control::MAX_QUESTION],
+            awake_until: None,
+            yielder: Yielder::NEW,
             world,
         };
+        server.replies.has_spare_core =
+            std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
         server.root_of(1)?;
         server.follow_world()?;
         Ok(server)
@@ -107,15 +115,8 @@ impl Server {
     /// Waits for work until `end` at most, and takes one request from each client and one batch from
     /// each wire that has any. Gives `false` if it is told to stop.
     pub fn turn(&mut self, end: Option<Instant>) -> io::Result<bool> {
-        let due = self.world.deadline().into_iter().chain(end).min();
-        let left = due.map(|due| match due.saturating_duration_since(Instant::now()) {
-            Duration::ZERO => Duration::ZERO,
-            left if left < SHORTEST_SLEEP => {
-                std::thread::yield_now();
-                Duration::ZERO
-            }
-            left => left.min(LONGEST_SLEEP),
-        });
+        let due = self.world.deadline();
+        let left = self.time_to_sleep(due.into_iter().chain(end).min());
         let timeout = left.and_then(|left| Timespec::try_from(left).ok());
         let mut ready = [MaybeUninit::uninit(); 256];
         let ready = match epoll::wait(&self.poller, &mut ready, timeout.as_ref()) {
@@ -132,9 +133,30 @@ impl Server {
                 _ => has_input.push(key as AdapterKey),
             }
         }
+        self.awake_until = (self.replies.has_spare_core && !ready.is_empty())
+            .then(|| Instant::now() + BRIEF_WAIT)
+            .or(self.awake_until);
         self.world.turn(&has_input, has_notices)?;
         self.follow_world()?;
         Ok(goes_on)
+    }
+
+    /// How long the poller may wait, if there is work at `due`. `None` is for ever.
+    fn time_to_sleep(&mut self, due: Option<Instant>) -> Option<Duration> {
+        if due.is_none() && self.awake_until.is_none() {
+            return None;
+        }
+        let now = Instant::now();
+        let left = due.map(|due| due.saturating_duration_since(now).min(LONGEST_SLEEP));
+        self.awake_until.take_if(|until| *until <= now);
+        if left.is_some_and(|left| left < SHORTEST_SLEEP) {
+            if left != Some(Duration::ZERO) {
+                std::thread::yield_now();
+            }
+            return Some(Duration::ZERO);
+        }
+        let stays_awake = self.awake_until.is_some() && self.yielder.try_yield(now).is_some();
+        if stays_awake { Some(Duration::ZERO) } else { left }
     }
 
     /// Lets go of every client, and gives the peers up to `limit` to acknowledge that. A stop ends the wait.

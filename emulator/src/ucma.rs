@@ -34,11 +34,12 @@ mod resolving;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::ops::{Deref, DerefMut};
 
 use rdma_cep::{Cid, Config, Instant, Manager};
+use rustc_hash::FxHashMap;
 
 use self::abi::response::EventKind;
 use self::abi::{Call, Command, IdKey, Space, qp_type};
@@ -122,9 +123,9 @@ pub struct Update {
 #[derive(Debug)]
 pub struct Device {
     adapters: Vec<Adapter>,
-    channels: HashMap<ChannelKey, Channel>,
+    channels: FxHashMap<ChannelKey, Channel>,
     ids: BTreeMap<IdKey, Box<Id>>,
-    ids_of_user: HashMap<u32, usize>,
+    ids_of_user: FxHashMap<u32, usize>,
     by_cid: BTreeMap<(AdapterKey, Cid), IdKey>,
     /// The IDs that wait for a neighbour to answer, by when they give up.
     resolving: BTreeSet<(Instant, IdKey)>,
@@ -163,9 +164,9 @@ impl Device {
     pub fn new(random: u16) -> Self {
         Self {
             adapters: Vec::new(),
-            channels: HashMap::new(),
+            channels: FxHashMap::default(),
             ids: BTreeMap::new(),
-            ids_of_user: HashMap::new(),
+            ids_of_user: FxHashMap::default(),
             by_cid: BTreeMap::new(),
             resolving: BTreeSet::new(),
             ports: Ports::new(random),

@@ -45,11 +45,12 @@ mod tests;
 mod transitions;
 mod work;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
 use rdma_cep::Qpn;
+use rustc_hash::FxHashMap;
 
 pub use self::calls::Attached;
 pub use self::command::{Command, function_of};
@@ -97,7 +98,7 @@ impl Default for Options {
 /// All the devices. Invariant: each QP is in its context's table, and under its deadline if it has one.
 pub struct Verbs {
     devices: Vec<Device>,
-    contexts: HashMap<ChannelKey, Context>,
+    contexts: FxHashMap<ChannelKey, Context>,
     qps: BTreeMap<Qpn, Box<QueuePair>>,
     last_qpn: Qpn,
     groups: BTreeSet<([u8; 16], Qpn)>,
@@ -124,7 +125,7 @@ impl Verbs {
         let is_strict = options.strict.is_some();
         Self {
             devices: Vec::new(),
-            contexts: HashMap::new(),
+            contexts: FxHashMap::default(),
             qps: BTreeMap::new(),
             // Peers must not take a new QP for one of an earlier server.
             last_qpn: Qpn::masked(system.random()),

@@ -265,6 +265,16 @@ impl World {
         if has_notices {
             self.read_notices();
         }
+        // A call leaves the world settled, so most turns find nothing to do here.
+        if !has_input.is_empty() || self.deadline().is_some_and(|due| due <= Instant::now()) {
+            self.catch_up(has_input)?;
+        }
+        self.shared.net.recording.flush();
+        self.tell_of_recording();
+        self.failure.take().map_or(Ok(()), Err)
+    }
+
+    fn catch_up(&mut self, has_input: &[AdapterKey]) -> io::Result<()> {
         let now = Instant::now();
         let due = self.timers.iter().take_while(|(due, _)| *due <= now).map(|(_, host)| *host);
         let hosts: BTreeSet<_> = due.chain(has_input.first().map(|_| 1)).collect();
@@ -280,9 +290,7 @@ impl World {
             strict.check(self.shared.clock.now(), &self.verbs);
         }
         self.take_happenings();
-        self.shared.net.recording.flush();
-        self.tell_of_recording();
-        self.failure.take().map_or(Ok(()), Err)
+        Ok(())
     }
 
     /// Runs the QPs for a turn, and carries MADs until no host has anything to act on.

@@ -3,7 +3,7 @@
 //! Every field is atomic, and any value is allowed in each, so neither side can harm the other
 //! through it. Pages that are never used cost nothing.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 
 use super::codes::Errno;
@@ -24,13 +24,46 @@ pub struct Area {
     pub has_ended: AtomicU32,
     /// Set under `--strict`, where each request is to say where it comes from.
     pub wants_origins: AtomicU32,
+    /// Set if the server can run beside its callers, who then wait for a reply briefly before they sleep.
+    pub has_spare_core: AtomicU32,
     /// No row from this index on has ever been used.
     pub rows_used: AtomicU32,
     /// One for each call that is under way. Further callers wait.
     pub slots: [Slot; SLOTS],
+    /// The threads that wait for a signal, by their channels. Several channels may share a count.
+    sleepers: [Sleepers; 64],
     answers: [Answers; 64],
     /// The IDs, so that the shim can end them in order if the server dies.
     pub rows: [Row; MAX_IDS],
+}
+
+/// Counts the threads that may be asleep, so that nobody pays for waking none.
+///
+/// A thread that is killed stays counted, which costs only needless wake-ups.
+#[repr(transparent)]
+pub struct Sleepers(AtomicU32);
+
+/// One thread that is counted among [`Sleepers`].
+pub struct Sleeping<'a>(&'a Sleepers);
+
+impl Sleepers {
+    /// Counts the calling thread. It must look at what it waits for after this, and before it sleeps.
+    pub fn enter(&self) -> Sleeping<'_> {
+        self.0.fetch_add(1, SeqCst);
+        Sleeping(self)
+    }
+
+    /// If this gives `false`, any thread that comes to sleep will see what has been done so far.
+    pub fn are_any(&self) -> bool {
+        fence(SeqCst);
+        self.0.load(Relaxed) != 0
+    }
+}
+
+impl Drop for Sleeping<'_> {
+    fn drop(&mut self) {
+        self.0.0.fetch_sub(1, Relaxed);
+    }
 }
 
 /// A 64-bit number, which not every processor can store at once.
@@ -117,6 +150,8 @@ pub struct Slot {
     pub turn: AtomicU32,
     /// The turn that the reply is for. Callers sleep on this word.
     pub answered: AtomicU32,
+    /// The threads that sleep on that word.
+    pub sleepers: Sleepers,
     errno: AtomicU32,
     stale_signal: Wide,
     response: SharedResponse,
@@ -174,7 +209,7 @@ struct Answers {
 }
 
 impl Area {
-    /// Writes a reply, and gives the word on which to wake its caller.
+    /// Writes a reply, and gives the word on which to wake its caller, if that may be asleep.
     pub fn put_reply(&self, Ticket { slot, turn }: Ticket, reply: &Reply) -> Option<&AtomicU32> {
         let slot = self.slots.get(slot as usize).filter(|slot| slot.turn.load(Acquire) == turn)?;
         if let Ok(response) = &reply.result {
@@ -183,7 +218,12 @@ impl Area {
         slot.errno.store(reply.result.err().unwrap_or(0) as u32, Relaxed);
         slot.stale_signal.set(reply.stale_signal);
         slot.answered.store(turn, Release);
-        Some(&slot.answered)
+        slot.sleepers.are_any().then_some(&slot.answered)
+    }
+
+    /// The threads that wait for a signal on `channel`.
+    pub fn sleepers_on(&self, channel: ChannelKey) -> &Sleepers {
+        &self.sleepers[channel as usize % self.sleepers.len()]
     }
 
     fn answers_of(&self, id: u32) -> &Answers {

@@ -18,13 +18,13 @@ const DEVICE_REMOVAL: u32 = 11;
 pub trait Socket {
     /// Sends a request. It fails with ENODEV once the server has gone.
     fn send(&self, request: Request<'_>, ticket: Ticket) -> Result<(), Errno>;
+    /// Waits for `is_answered` without sleeping, and may give up at any time.
+    fn await_briefly(&self, is_answered: impl Fn() -> bool);
     /// Sleeps while `word` has `value`, but not for long. It fails if the server has gone.
     fn sleep(&self, word: &AtomicU32, value: u32) -> Result<(), Errno>;
     /// Returns once there is a signal or the server has gone, and takes nothing. It fails as a read
     /// would, with EAGAIN or EINTR, and with EBADF if the descriptor is no longer this channel.
     fn await_signal(&self) -> Result<(), Errno>;
-    /// Whether [`await_signal`](Self::await_signal) would return at once.
-    fn has_signal(&self) -> bool;
     /// Takes the oldest signal off the channel, without waiting.
     fn take_signal(&self) -> Option<u64>;
     /// This process's ID.
@@ -84,14 +84,15 @@ impl<S: Socket> Caller<'_, S> {
             return Ok(response);
         }
         let awaits_event = command.code == GET_EVENT && command.room >= SHORTEST_EVENT;
+        let sleepers = self.area.sleepers_on(self.channel);
         loop {
-            let sleeps = awaits_event && !self.socket.has_signal();
-            if sleeps {
+            if awaits_event {
+                let _sleeping = sleepers.enter();
                 self.socket.await_signal()?;
             }
             let result = self.exchange(Request::Write { command: command.bytes, option });
             // A signal wakes only one sleeper. If it stands for more events, a new one must wake the next.
-            if sleeps && self.socket.take_signal().is_some() {
+            if awaits_event && sleepers.are_any() && self.socket.take_signal().is_some() {
                 let _ = self.exchange(Request::Resignal);
             }
             match result {
@@ -130,12 +131,15 @@ impl<S: Socket> Caller<'_, S> {
         let (index, slot) = self.claim_slot()?;
         let turn = slot.turn.fetch_add(1, AcqRel).wrapping_add(1);
         let reply = self.socket.send(request, Ticket { slot: index, turn }).and_then(|()| {
+            if self.area.has_spare_core.load(Relaxed) != 0 {
+                self.socket.await_briefly(|| slot.answered.load(Relaxed) == turn);
+            }
             loop {
                 let seen = slot.answered.load(Acquire);
                 if let Some(reply) = slot.reply(turn) {
                     return Ok(reply);
                 }
-                if let Err(errno) = self.socket.sleep(&slot.answered, seen) {
+                if let Err(errno) = self.sleep(slot, seen) {
                     return slot.reply(turn).ok_or(errno);
                 }
             }
@@ -159,9 +163,15 @@ impl<S: Socket> Caller<'_, S> {
             if let Some(claimed) = claim(&|owner| owner == 0).or_else(|| claim(&is_abandoned)) {
                 return Ok(claimed);
             }
-            let busy = &self.area.slots[0].answered;
-            self.socket.sleep(busy, busy.load(Relaxed))?;
+            let busy = &self.area.slots[0];
+            self.sleep(busy, busy.answered.load(Relaxed))?;
         }
+    }
+
+    /// Sleeps while the slot's last reply is the one for the turn `seen`.
+    fn sleep(&self, slot: &Slot, seen: u32) -> Result<(), Errno> {
+        let _sleeping = slot.sleepers.enter();
+        self.socket.sleep(&slot.answered, seen)
     }
 
     /// With the server gone, so is the device: each ID is told so once, and can only be destroyed.

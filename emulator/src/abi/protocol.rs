@@ -14,7 +14,7 @@
 use super::codes::Errno;
 
 /// Both sides come from one build of `cepctl`, unless it was upgraded under a running server.
-const VERSION: u8 = 4;
+const VERSION: u8 = 5;
 /// The variable that names the server's socket.
 pub const SOCKET_VARIABLE: &str = "CEPCTL_SOCKET";
 /// When the server is also the verbs device, this variable names the folder that stands for the root of

@@ -1,11 +1,12 @@
 //! The connections to the server's socket, and what each user may hold through them.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicU32;
 use std::{fs, io};
 
+use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
@@ -50,9 +51,9 @@ pub(super) struct Client {
 
 /// Invariant: each client is watched by both pollers, and counted for its user.
 pub(super) struct Clients {
-    pub(super) all: HashMap<ChannelKey, Client>,
+    pub(super) all: FxHashMap<ChannelKey, Client>,
     /// Each user's allowances, and how many clients share them.
-    users: HashMap<u32, (Allowances, usize)>,
+    users: FxHashMap<u32, (Allowances, usize)>,
     descriptors: Allowance,
     /// How many of those one user may have. A private device has no shares.
     share: Option<u64>,
@@ -90,8 +91,8 @@ impl Clients {
             format!("the server has used up its descriptors, and {limit}"),
         );
         Ok(Self {
-            all: HashMap::new(),
-            users: HashMap::new(),
+            all: FxHashMap::default(),
+            users: FxHashMap::default(),
             descriptors: Allowance::new(amount, refusal),
             share: (!is_private).then_some(amount / 4),
             hangups: epoll::create(epoll::CreateFlags::CLOEXEC)?,

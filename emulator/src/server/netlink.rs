@@ -118,7 +118,7 @@ impl Device<'_> {
     }
 
     fn port(&self) -> Attributes {
-        let [state, physical_state] = self.description.port_states();
+        let [(state, _), (physical_state, _)] = self.description.port_states();
         let link =
             self.soft.addresses().take(1).flat_map(|it| {
                 [value(NDEV_INDEX, it.interface), text(NDEV_NAME, &it.interface_name)]

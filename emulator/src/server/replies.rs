@@ -1,13 +1,13 @@
 //! The server's half of a call: replies and rows in a program's shared area, and the signals that
 //! keep a channel readable. All that it says to a program goes through an [`Outlet`].
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::mem;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 
 use crate::abi::area::{Reply, Response, Row};
@@ -68,7 +68,7 @@ struct Program {
     area: SharedArea,
     channels: usize,
     /// The row of each ID. The program can write to the area, so this is kept outside it.
-    rows: HashMap<(ChannelKey, IdKey), usize>,
+    rows: FxHashMap<(ChannelKey, IdKey), usize>,
     free_rows: Vec<usize>,
 }
 
@@ -78,7 +78,7 @@ impl Program {
             getrandom::u64().map_err(|_| failure(Errno::IO))?,
             SharedArea::new().map_err(failure)?,
         );
-        Ok(Self { number, area, channels: 0, rows: HashMap::new(), free_rows: Vec::new() })
+        Ok(Self { number, area, channels: 0, rows: FxHashMap::default(), free_rows: Vec::new() })
     }
 
     fn apply(&mut self, Update { channel, key, state, answers }: Update) {
@@ -109,8 +109,10 @@ impl Program {
 /// The open channels of both devices, and their programs by user and process.
 #[derive(Default)]
 pub(super) struct Replies {
-    channels: HashMap<ChannelKey, (Channel, Signal)>,
-    programs: HashMap<(u32, i32), Program>,
+    channels: FxHashMap<ChannelKey, (Channel, Signal)>,
+    programs: FxHashMap<(u32, i32), Program>,
+    /// Whether a program can run while the server does.
+    pub(super) has_spare_core: bool,
 }
 
 fn program_of(channel: &Channel) -> (u32, i32) {
@@ -126,6 +128,7 @@ impl Replies {
         };
         program.channels += 1;
         program.area.get().wants_origins.store(wants_origins.into(), Relaxed);
+        program.area.get().has_spare_core.store(self.has_spare_core.into(), Relaxed);
         self.channels.insert(channel.key, (channel, Signal::default()));
         Ok(program.number)
     }

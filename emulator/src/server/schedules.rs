@@ -126,6 +126,8 @@ impl Socket for Descriptor<'_> {
         Ok(())
     }
 
+    fn await_briefly(&self, _: impl Fn() -> bool) {}
+
     fn sleep(&self, word: &AtomicU32, value: u32) -> Result<(), Errno> {
         drop(self.wire.wait_until(|_| word.load(Relaxed) != value));
         Ok(())
@@ -139,10 +141,6 @@ impl Socket for Descriptor<'_> {
             queues.wake_ups -= 1;
         }
         queues.signals.front().map(drop).ok_or(EAGAIN)
-    }
-
-    fn has_signal(&self) -> bool {
-        self.wire.is_readable()
     }
 
     fn take_signal(&self) -> Option<u64> {

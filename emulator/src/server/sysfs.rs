@@ -111,7 +111,7 @@ impl Tree {
             ],
         );
         let [state, physical_state] =
-            if description.is_up { ["4: ACTIVE", "5: LinkUp"] } else { ["1: DOWN", "2: Polling"] };
+            description.port_states().map(|(number, name)| format!("{number}: {name}"));
         let port = format!("{folder}/ports/1");
         self.add_texts(
             &port,

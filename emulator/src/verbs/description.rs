@@ -128,8 +128,8 @@ impl Description {
     }
 
     /// `enum ibv_port_state` and the physical state: active with its link up, or down and polling for a link.
-    pub fn port_states(&self) -> [u8; 2] {
-        if self.is_up { [4, 5] } else { [1, 2] }
+    pub fn port_states(&self) -> [(u8, &'static str); 2] {
+        if self.is_up { [(4, "ACTIVE"), (5, "LinkUp")] } else { [(1, "DOWN"), (2, "Polling")] }
     }
 
     pub(super) fn device_attributes(&self) -> DeviceAttributes {
@@ -171,7 +171,7 @@ impl Description {
 
     pub(super) fn port_attributes(&self) -> PortAttributes {
         const ETHERNET: u8 = 2;
-        let [state, physical_state] = self.port_states();
+        let [(state, _), (physical_state, _)] = self.port_states();
         PortAttributes {
             capabilities: PORT_CAPABILITIES,
             max_message: self.limits[Limit::Message] as u32,

@@ -1,12 +1,13 @@
 //! A protection domain: its regions, windows and address handles. A QP reaches only those of its own.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
 use rdma_cep::mad::Path;
 use rdma_qp::{Access, Grant, Regions};
+use rustc_hash::FxHashMap;
 
 use super::description::{Limit, Limits};
 use super::layouts::RegisterRegion;
@@ -29,7 +30,7 @@ pub(super) struct Domain {
     pub(super) handle: u32,
     pub(super) regions: RefCell<Regions<Rc<Pages>>>,
     /// The paths of its address handles, by the numbers that work requests give them.
-    pub(super) addresses: RefCell<HashMap<u32, Path>>,
+    pub(super) addresses: RefCell<FxHashMap<u32, Path>>,
     _charges: Charges,
 }
 

@@ -1,8 +1,9 @@
 //! Places for a context's rings, in the file that it shares with its program.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
 
 use super::layouts::MapInfo;
 use crate::abi::directory::Directory;
@@ -35,7 +36,7 @@ struct Spare {
     /// No ring has ever been at or after this offset.
     end: u64,
     /// The offsets of rings that have gone, by their lengths.
-    free: HashMap<u64, Vec<u64>>,
+    free: FxHashMap<u64, Vec<u64>>,
 }
 
 impl Rings {
@@ -44,7 +45,7 @@ impl Rings {
         let first = file.grow(end)?;
         let (len, spare) = (
             size_of_val((*first).as_ref()),
-            Spare { newest: Rc::clone(&first), end, free: HashMap::new() }.into(),
+            Spare { newest: Rc::clone(&first), end, free: FxHashMap::default() }.into(),
         );
         let rings = Self { file, first, allowance, spare };
         rings.directory().file_len.put(len as u64);
