@@ -8,8 +8,9 @@ use std::ptr::with_exposed_provenance;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
+use crate::losses::{lose, note_free, with_regions};
 use crate::replacing::{at_load, find, replace};
-use crate::unmapping::{lose, note_free, trimming, whole_pages, with_regions};
+use crate::unmapping::{trimming, whole_pages};
 use crate::{pointers, settings};
 
 const WORD: usize = size_of::<usize>();

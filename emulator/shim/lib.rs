@@ -9,9 +9,11 @@
 //! | `replacing`, `sys` | Replacing a function of the C library, and calling the library |
 //! | `settings` | What the environment says |
 //! | `pointers` | Whether the program's addresses can be used |
+//! | `idling` | Sharing a core |
 //! | `mapped`, `origin`, `channel` | Calling the server |
 //! | `process`, `contexts` | This process's page, and its open verbs devices |
-//! | `doorbell`, `idling`, `polling` | The direct path, sharing a core, and watching polls and posts |
+//! | `losses`, `stacks` | Telling of registered memory that has gone, also with its thread |
+//! | `doorbell`, `polling` | The direct path, and watching polls and posts |
 //! | `cm`, `verbs` | The commands of the two devices |
 //! | `descriptors`, `paths`, `listings` | Replaced: functions that take a descriptor, a path or a folder |
 //! | `netlink`, `interfaces` | Replaced: RDMA netlink, and the list of interfaces |
@@ -35,6 +37,7 @@ mod doorbell;
 mod idling;
 mod interfaces;
 mod listings;
+mod losses;
 mod mapped;
 mod netlink;
 mod origin;
@@ -44,6 +47,7 @@ mod polling;
 mod process;
 mod replacing;
 mod settings;
+mod stacks;
 mod sys;
 mod unmapping;
 mod verbs;

@@ -5,15 +5,12 @@
 //! their calls through `syscall`, which is therefore replaced too.
 
 use std::ffi::{c_int, c_long, c_uint};
-use std::ops::Range;
 
 use crate::abi::codes::errno::EBADF;
-use crate::abi::directory::STRICT;
-use crate::abi::protocol::Deed;
-use crate::process::{self, Own};
+use crate::losses::{lose, note_free, with_region_in, with_regions};
 use crate::replacing::replace;
 use crate::sys::{self, call};
-use crate::{contexts, descriptors, pointers};
+use crate::{descriptors, pointers};
 
 const MAP_FIXED: usize = 0x10;
 const MAP_FIXED_NOREPLACE: usize = 0x10_0000;
@@ -52,6 +49,11 @@ replace! {
     };
     brk(end: usize) -> c_int = |next| trimming(|| next(end));
     sbrk(change: isize) -> isize = |next| trimming(|| next(change));
+    dlclose(library: usize) -> c_int = |next| {
+        let result = next(library);
+        lose_gaps();
+        result
+    };
 
     syscall(number: isize, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> isize = |next| {
         let real = || next(number, a, b, c, d, e, f);
@@ -71,49 +73,11 @@ replace! {
     };
 }
 
-/// This process, if it has any region.
-pub(crate) fn with_regions() -> Option<&'static Own> {
-    process::own().filter(|own| own.page.regions.get() != 0)
-}
-
-fn with_region_in(range: &Range<usize>) -> Option<&'static Own> {
-    with_regions().filter(|own| {
-        !range.is_empty() && own.page.may_have_region(range.start as u64, range.len() as u64)
-    })
-}
-
 pub(crate) fn whole_pages(len: usize) -> usize {
     len.checked_next_multiple_of(sys::page_size()).unwrap_or(usize::MAX)
 }
 
-/// Under `--strict`: tells the server that the program is done with `range`.
-pub(crate) fn note_free(range: impl FnOnce() -> Range<usize>) {
-    let is_strict = contexts::modes() & STRICT != 0;
-    if let Some((range, own)) =
-        is_strict.then(range).and_then(|range| with_region_in(&range).map(|own| (range, own)))
-    {
-        contexts::tell_all(
-            own.number,
-            Deed::Frees { process: own.number, start: range.start as u64, len: range.len() as u64 },
-        );
-    }
-}
-
-/// Returns once no work can reach `range` through a region that is there now.
-pub(crate) fn lose(range: Range<usize>) {
-    if let Some(own) = with_region_in(&range).filter(|_| !sys::is_stranger()) {
-        contexts::tell_all(
-            own.number,
-            Deed::Unmaps {
-                process: own.number,
-                start: range.start as u64,
-                len: range.len() as u64,
-            },
-        );
-    }
-}
-
-/// The same, for the arguments of a call. One with an address inside a page fails, and changes nothing.
+/// Loses the pages that a call names. One with an address inside a page fails, and changes nothing.
 fn lose_pages(at: usize, len: usize) {
     if let Some(end) = with_regions()
         .filter(|_| at.is_multiple_of(sys::page_size()))
@@ -133,6 +97,17 @@ fn lose_mapping_at(at: usize) {
             }
         });
         lose(at..end);
+    }
+}
+
+/// Loses all that is not mapped, after a call that may have unmapped anything.
+fn lose_gaps() {
+    if with_regions().is_some() {
+        let mut gap_start = 0;
+        pointers::for_each_mapping(|mapping, _| {
+            lose(gap_start..mapping.start as usize);
+            gap_start = mapping.end as usize;
+        });
     }
 }
 

@@ -10,7 +10,7 @@ use crate::abi::codes::verbs_code::*;
 use crate::abi::protocol::{Request, take};
 use crate::contexts::Context;
 use crate::pointers::{self, Use};
-use crate::{doorbell, polling, process, sys};
+use crate::{doorbell, polling, process, stacks, sys};
 
 /// The access flags with which the device may write to a region.
 const WRITE_ACCESS: u32 = 1 | 2 | 8 | 16;
@@ -64,6 +64,7 @@ fn prepare_region(context: &Context, command: Command<'_>) -> Result<u64, Errno>
             if access & WRITE_ACCESS == 0 { Use::Read } else { Use::Write },
         )?;
     }
+    stacks::note_region(start as usize..start.saturating_add(len) as usize);
     Ok(number)
 }
 

@@ -2,6 +2,7 @@
 #include "verbs.h"
 #include <dlfcn.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
 
@@ -155,6 +156,26 @@ static void under_another_process(void) {
   EXPECT(!*(char *)end.ours->addr);
 }
 
+static void *use_own_stack(void *unused) {
+  char frames[64 * PAGE];
+  use(frames, PAGE);
+  return unused;
+}
+
+// The C library keeps the stack for the next thread, but drops its pages.
+static void by_the_end_of_its_thread(void) {
+  pthread_t thread;
+  MUST(!pthread_create(&thread, NULL, use_own_stack, NULL) && !pthread_join(thread, NULL));
+  expect_untouched(stale->addr);
+}
+
+static void by_closing_its_library(void) {
+  void *library = dlopen("libm.so.6", RTLD_NOW);
+  char *at = use(dlsym(library, "signgam"), 8);
+  MUST(!dlclose(library));
+  expect_untouched(unseen_page(at));
+}
+
 // In all that follows, an adapter goes on reaching the program's bytes, and so must we.
 
 // A cache of regions may keep one over free and malloc, while its pages stay mapped.
@@ -212,6 +233,8 @@ int main(int argc, char **argv) {
   CASE(by_realloc);
   CASE(by_trimming_the_heap);
   CASE(by_trimming_a_threads_heap);
+  CASE(by_the_end_of_its_thread);
+  CASE(by_closing_its_library);
   CASE(under_another_process);
   CASE(kept_over_free_and_malloc);
   CASE(kept_over_advice_on_shared_memory);
