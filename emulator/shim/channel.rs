@@ -10,7 +10,9 @@ use crate::abi::area::Response;
 use crate::abi::caller::{Caller, Socket};
 use crate::abi::codes::Errno;
 use crate::abi::codes::errno::*;
-use crate::abi::protocol::{File, Hello, MAX_MESSAGE, Name, Request, Role, Ticket, Welcome};
+use crate::abi::protocol::{
+    File, Hello, MAX_BARE_MESSAGE, MAX_MESSAGE, Name, Request, Role, Ticket, Welcome,
+};
 use crate::mapped::MappedArea;
 use crate::{idling, origin, settings, sys};
 
@@ -144,8 +146,12 @@ pub(crate) struct Descriptor<'a> {
 
 impl Socket for Descriptor<'_> {
     fn send(&self, request: Request<'_>, ticket: Ticket) -> Result<(), Errno> {
-        let (mut buffer, origin) = ([0; MAX_MESSAGE], self.wants_origins.then(origin::here));
-        let message = request.encode(ticket, origin.as_ref(), &mut buffer);
+        let buffer: &mut [u8] = match request {
+            Request::Write { .. } => &mut [0; MAX_MESSAGE],
+            _ => &mut [0; MAX_BARE_MESSAGE],
+        };
+        let origin = self.wants_origins.then(origin::here);
+        let message = request.encode(ticket, origin.as_ref(), buffer);
         sys::undisturbed(|| sys::send(self.channel.fd, message, self.attached))
     }
 

@@ -396,10 +396,21 @@ pub(crate) fn send(fd: RawFd, bytes: &[u8], attached: &[BorrowedFd<'_>]) -> Resu
     let part = Part(bytes.as_ptr(), bytes.len());
     let message = Message::new(&part, rights.as_mut());
     // SAFETY: the message points to `part` and `rights`, which outlive the call.
-    while unsafe {
-        hidden!(sendmsg(c_int, *const Message, c_int) -> isize)(fd, &message, MSG_NOSIGNAL)
-    } < 0
-    {
+    let attempt = || unsafe {
+        match attached {
+            // The kernel has less to read for this call.
+            [] => hidden!(send(c_int, *const u8, usize, c_int) -> isize)(
+                fd,
+                part.0,
+                part.1,
+                MSG_NOSIGNAL,
+            ),
+            _ => {
+                hidden!(sendmsg(c_int, *const Message, c_int) -> isize)(fd, &message, MSG_NOSIGNAL)
+            }
+        }
+    };
+    while attempt() < 0 {
         match errno() {
             // SAFETY: there is one entry.
             EAGAIN | EINTR => _ = unsafe { poll(&mut PollFd(fd, POLLOUT, 0), 1, -1) },

@@ -33,8 +33,10 @@ pub const DEFAULT_SOCKET: &str = "/run/rdma-cep/cm.sock";
 pub const MAX_COMMAND: usize = 1024;
 /// The longest option is a few paths of 72 bytes.
 pub const MAX_OPTION: usize = 1024;
+/// The size of the longest request that carries no command.
+pub const MAX_BARE_MESSAGE: usize = HEADER_LEN + size_of::<Origin>();
 /// The size of the longest request.
-pub const MAX_MESSAGE: usize = MAX_COMMAND + MAX_OPTION + HEADER_LEN + size_of::<Origin>();
+pub const MAX_MESSAGE: usize = MAX_BARE_MESSAGE + MAX_COMMAND + MAX_OPTION;
 
 /// The server's name for a channel. It is random, so that no other user can take its socket's name.
 pub type ChannelKey = u64;
@@ -258,12 +260,12 @@ pub enum Queue {
 const HEADER_LEN: usize = 40;
 
 impl<'a> Request<'a> {
-    /// Writes the request with its `ticket` and `origin` into `buffer`, and gives the part that it used.
+    /// Writes the request with its `ticket` and `origin` into `buffer`, which has room, and gives the part that it used.
     pub fn encode<'b>(
         self,
         ticket: Ticket,
         origin: Option<&Origin>,
-        buffer: &'b mut [u8; MAX_MESSAGE],
+        buffer: &'b mut [u8],
     ) -> &'b [u8] {
         let (kind, small, wide): (u32, u32, [u64; 3]) = match self {
             Self::Write { command, .. } => (0, command.len() as u32, [0; 3]),
