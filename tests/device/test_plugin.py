@@ -1,8 +1,12 @@
 """The pytest plugin of the installed package, with the `cepctl` that the variable CEPCTL names."""
 
+import os
 import re
 import subprocess
 import sys
+import sysconfig
+import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -12,9 +16,9 @@ from rdma_cep.cluster import Cluster, ClusterError
 HERE = Path(__file__).resolve().parent
 
 
-def run_pytest(folder, code):
+def run_pytest(folder, code, python=sys.executable):
     (folder / "test_it.py").write_text(code)
-    command = [sys.executable, "-m", "pytest", "-q", "--strict-markers", "-W", "error"]
+    command = [python, "-m", "pytest", "-q", "--strict-markers", "-W", "error"]
     return subprocess.run(
         command, cwd=folder, capture_output=True, text=True, timeout=120, check=False
     ).stdout
@@ -32,6 +36,43 @@ def test_only_a_test_that_uses_the_fixture_needs_cepctl(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     output = run_pytest(tmp_path, "def test_plain(): pass\ndef test_cluster(rdma_cluster): pass\n")
     assert "1 passed, 1 error" in output and "install cepctl, or set CEPCTL" in output, output
+
+
+def environment_with_wheel(folder, cepctl):
+    """Gives the Python of a new environment that has our packages, and a wheel whose program runs `cepctl`."""
+    files = {
+        "cepctl-0.data/scripts/cepctl": f'#!/bin/sh\nexec "{cepctl}" "$@"\n',
+        "cepctl-0.dist-info/METADATA": "Metadata-Version: 2.1\nName: cepctl\nVersion: 0\n",
+        "cepctl-0.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: py3-none-any\n",
+        "cepctl-0.dist-info/RECORD": "",
+    }
+    wheel, python = folder / "cepctl-0-py3-none-any.whl", folder / "env/bin/python"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name, text in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o100755 << 16
+            archive.writestr(entry, text)
+    venv.create(folder / "env", symlinks=True)
+    (packages,) = folder.glob("env/lib/*/site-packages")
+    (packages / "ours.pth").write_text(sysconfig.get_path("purelib"))
+    subprocess.run([python, "-m", "pip", "install", "-q", "--no-index", wheel], check=True, timeout=120)
+    return python
+
+
+def test_the_wheels_cepctl_is_found_without_activation_after_the_variable_and_before_path(
+    tmp_path, monkeypatch
+):
+    python = environment_with_wheel(tmp_path, os.path.abspath(os.environ["CEPCTL"]))
+    (tmp_path / "cepctl").symlink_to("/bin/false")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
+    code = "def test_cluster(rdma_cluster): assert rdma_cluster.hosts[1].run('true').returncode == 0\n"
+
+    monkeypatch.delenv("CEPCTL")
+    output = run_pytest(tmp_path, code, python)
+    assert "1 passed" in output, output
+
+    monkeypatch.setenv("CEPCTL", "cepctl")
+    assert "the cluster did not start" in run_pytest(tmp_path, code, python)
 
 
 @pytest.mark.rdma_cluster(hosts=3, options=["--time-scale", "0.01"])

@@ -6,6 +6,7 @@ This drives the `cepctl` command, which is installed apart from this package.
 from __future__ import annotations
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import shutil
@@ -36,13 +37,14 @@ class Cluster:
     """`hosts` hosts with `devices` devices each. `close` ends them, and the programs that still run.
 
     `options` are more flags of `cepctl run --soft`, such as `["--strict"]`. The command is `cepctl` if
-    that is given, then the variable `CEPCTL`, and then the one in `PATH`.
+    that is given, then the variable `CEPCTL`, then the one that its wheel has installed for this Python,
+    and then the one in `PATH`.
     """
 
     def __init__(
         self, hosts: int = 2, devices: int = 1, options: Sequence[Word] = (), cepctl: Word | None = None
     ) -> None:
-        wanted = os.fspath(cepctl or os.environ.get("CEPCTL") or "cepctl")
+        wanted = os.fspath(cepctl or os.environ.get("CEPCTL") or _cepctl_of_wheel() or "cepctl")
         found = shutil.which(wanted)
         if found is None:
             raise ClusterError(f"there is no program {wanted!r}: install cepctl, or set CEPCTL to its path")
@@ -176,6 +178,15 @@ class ClusterHost:
                 where = f"host {self.number}" + ("" if port is None else f", port {port},")
                 raise TimeoutError(f"nothing listens on {where} after {timeout} s: see the server's output")
             time.sleep(0.01)
+
+
+def _cepctl_of_wheel() -> str | None:
+    """The path of the wheel's program, which is not in `PATH` unless its environment is activated."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        for file in importlib.metadata.files("cepctl") or ():
+            if file.name == "cepctl":
+                return shutil.which(str(file.locate()))
+    return None
 
 
 def _kill(program: subprocess.Popen[str]) -> None:
