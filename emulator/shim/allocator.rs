@@ -3,12 +3,12 @@
 //!
 //! A block whose pages stay is no concern of ours, since caches of regions rely on that.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::ptr::with_exposed_provenance;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
-use crate::replacing::{at_load, find, replace};
+use crate::replacing::{at_load, find, library_of, replace};
 use crate::unmapping::{lose, note_free, trimming, whole_pages, with_regions};
 use crate::{pointers, settings};
 
@@ -22,7 +22,6 @@ const HEAP_LEN: usize = if WORD == 8 { 64 << 20 } else { 1 << 20 };
 
 unsafe extern "C" {
     fn gnu_get_libc_version() -> *const c_void;
-    fn dladdr(address: *const c_void, place: &mut [usize; 4]) -> c_int;
     fn malloc_usable_size(block: usize) -> usize;
 }
 
@@ -41,11 +40,6 @@ fn set_up() {
     // SAFETY: every C library has the function, with this signature, and the blocks are its own.
     unsafe {
         let next = std::mem::transmute::<*mut c_void, Free>(find(&NEXT_FREE, "free\0"));
-        let library_of = |address| {
-            let mut place = [0; 4];
-            dladdr(address, &mut place);
-            place[1]
-        };
         IS_GLIBCS.store(
             library_of(next as *const c_void) == library_of(gnu_get_libc_version()),
             Relaxed,

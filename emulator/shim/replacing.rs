@@ -1,11 +1,13 @@
 //! Replacing a function of the C library, and reaching the one that ours hides.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 unsafe extern "C" {
     fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
+    fn dlvsym(library: *mut c_void, name: *const c_char, version: *const c_char) -> *mut c_void;
+    safe fn dladdr(address: *const c_void, place: &mut [usize; 4]) -> c_int;
     safe fn dlerror() -> *const c_char;
 }
 
@@ -20,13 +22,38 @@ pub(crate) fn find(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
 fn look_up(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
     let rtld_next = std::ptr::without_provenance_mut(usize::MAX);
     // SAFETY: the name is a C string.
-    let function = unsafe { dlsym(rtld_next, name.as_ptr().cast()) };
+    let mut function = unsafe { dlsym(rtld_next, name.as_ptr().cast()) };
     if function.is_null() {
         // The program must not take this error for its own.
         dlerror();
+    } else if let Some(version) = newest_version(name) {
+        // SAFETY: both are C strings.
+        let newest = unsafe { dlvsym(rtld_next, name.as_ptr().cast(), version.as_ptr()) };
+        if newest.is_null() {
+            dlerror();
+        } else if newest != function && library_of(newest) == library_of(function) {
+            function = newest;
+        }
     }
     found.store(function, Relaxed);
     function
+}
+
+/// The version to ask for, where glibc has two. Before glibc 2.36, `dlsym` gives the older: a `realpath`
+/// that cannot allocate its result, and a `glob` that passes over dangling links.
+fn newest_version(name: &str) -> Option<&'static CStr> {
+    match name {
+        "realpath\0" => Some(c"GLIBC_2.3"),
+        "glob\0" | "glob64\0" => Some(c"GLIBC_2.27"),
+        _ => None,
+    }
+}
+
+/// Where the library that holds `address` is loaded.
+pub(crate) fn library_of(address: *const c_void) -> usize {
+    let mut place = [0; 4];
+    dladdr(address, &mut place);
+    place[1]
 }
 
 /// Runs these statements when the shim is loaded.
