@@ -8,7 +8,7 @@ use std::ptr::with_exposed_provenance;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
-use crate::replacing::{at_load, find, library_of, replace};
+use crate::replacing::{at_load, find, library_of};
 use crate::unmapping::{lose, note_free, trimming, whole_pages, with_regions};
 use crate::{pointers, settings};
 
@@ -22,11 +22,14 @@ const HEAP_LEN: usize = if WORD == 8 { 64 << 20 } else { 1 << 20 };
 
 unsafe extern "C" {
     fn gnu_get_libc_version() -> *const c_void;
+    safe fn malloc(len: usize) -> *mut u8;
     fn malloc_usable_size(block: usize) -> usize;
 }
 
 type Free = unsafe extern "C" fn(usize);
+type Realloc = unsafe extern "C-unwind" fn(usize, usize) -> usize;
 
+static NEXT_REALLOC: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 static NEXT_FREE: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 /// Whether that function is glibc's own.
 static IS_GLIBCS: AtomicBool = AtomicBool::new(false);
@@ -35,8 +38,9 @@ static IS_GLIBCS: AtomicBool = AtomicBool::new(false);
 static EARLY: [AtomicUsize; 4096] = [const { AtomicUsize::new(0) }; 4096];
 static EARLY_COUNT: AtomicUsize = AtomicUsize::new(0);
 
-/// Finds the hidden function, and gives it the blocks that have waited.
+/// Finds the hidden functions, and frees the blocks that have waited.
 fn set_up() {
+    find(&NEXT_REALLOC, "realloc\0");
     // SAFETY: every C library has the function, with this signature, and the blocks are its own.
     unsafe {
         let next = std::mem::transmute::<*mut c_void, Free>(find(&NEXT_FREE, "free\0"));
@@ -84,20 +88,51 @@ unsafe extern "C" fn free(block: usize) {
     }
 }
 
-replace! {
-    realloc(block: usize, len: usize) -> usize = |next| {
+/// Stands for `realloc` until the shim is set up. Another library's constructor may call `dlerror`,
+/// which reallocates. Before glibc 2.34, a `dlsym` from there would take the error's text from under it.
+///
+/// # Safety
+/// As for the C library's function.
+#[cold]
+unsafe fn realloc_early(block: usize, len: usize) -> usize {
+    let only_frees = block != 0 && len == 0;
+    let new = if only_frees { std::ptr::null_mut() } else { malloc(len) };
+    // SAFETY: the caller gives a block of the allocator or null, and both blocks have the bytes that are copied.
+    unsafe {
+        if block != 0 && !new.is_null() {
+            new.copy_from(with_exposed_provenance(block), malloc_usable_size(block).min(len));
+        }
+        if only_frees || !new.is_null() {
+            free(block);
+        }
+    }
+    new.expose_provenance()
+}
+
+/// # Safety
+/// As for the C library's function.
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn realloc(block: usize, len: usize) -> usize {
+    // SAFETY: the hidden function has this signature, and the caller gives one of its blocks or null.
+    unsafe {
+        let next = NEXT_REALLOC.load(Relaxed);
+        let Some(next) = std::mem::transmute::<*mut c_void, Option<Realloc>>(next) else {
+            return realloc_early(block, len);
+        };
         if block == 0 || with_regions().is_none() {
             return next(block, len);
         }
         let old = mapping_of(block);
         let new = watching_heaps(block, || next(block, len));
         match old.filter(|_| new != 0 || len == 0) {
-            Some(old) if new == block => lose(mapping_of(new).map_or(old.end, |kept| kept.end)..old.end),
+            Some(old) if new == block => {
+                lose(mapping_of(new).map_or(old.end, |kept| kept.end)..old.end)
+            }
             Some(old) => lose(old),
             None => {}
         }
         new
-    };
+    }
 }
 
 /// # Safety
