@@ -12,7 +12,7 @@
 //! | `happening`, `events` | What the owner is told, and what the program is told |
 //! | `rings`, `loans` | The memory of queues, and taking it back from a borrower |
 //! | `domain`, `cq`, `receive_queue` | Regions and the queues |
-//! | `work`, `queues`, `transitions`, `queue_pair` | A QP's requests, what it runs on, and its changes |
+//! | `transitions`, `work`, `queues`, `queue_pair` | A QP's changes, its requests, and what it runs on |
 //! | `context` | Making and destroying objects |
 //! | `calls` | What each command does |
 //! | `running` | The QPs' packets and turns |

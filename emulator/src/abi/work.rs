@@ -104,7 +104,7 @@ impl<'a> Send<'a> {
             true => rest.get(..len.div_ceil(8) as usize).map(|words| Payload::Inline(words, len)),
             false => Sges::new(count, rest).map(Payload::Registered),
         };
-        Some(Self { id: head[0].get(), opcode, flags, extra, operands: &head[3..7], payload })
+        Some(Self { id: head[0].get(), opcode, flags, extra, operands: &head[3..11], payload })
     }
 
     /// Whether the message uses up one of the peer's receives.
@@ -136,6 +136,12 @@ impl<'a> Send<'a> {
     /// A datagram's QP number and Q_Key, and the number of its address handle.
     pub fn destination(&self) -> ([u32; 2], u32) {
         (halves(self.operands[0].get()), halves(self.operands[1].get())[1])
+    }
+
+    /// What an older provider writes in place of an address handle's number: the port's word of
+    /// `rxe_av`, and then `rxe_global_route`.
+    pub fn address_vector(&self) -> [u64; 4] {
+        std::array::from_fn(|index| self.operands[4 + index].get())
     }
 
     fn operands(&self) -> [u64; 4] {

@@ -310,10 +310,7 @@ impl Verbs {
         let pair = self.qps.get_mut(&qpn).expect("it has just been found");
         pair.announced = pair.queues.sends.work().count().saturating_sub(pair.queues.sends_taken);
         if !self.common.loans.all.contains_key(&qpn) {
-            pair.take_requests(
-                &self.devices[pair.queues.device].description.limits,
-                &mut self.common,
-            );
+            pair.take_requests(&self.devices[pair.queues.device].description, &mut self.common);
         }
         self.wake(now, qpn);
         Ok(())

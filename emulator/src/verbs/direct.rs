@@ -213,7 +213,8 @@ impl Verbs {
             // Nobody can say whether its last message has arrived.
             pair.queues.must_fail = true;
         } else if let Some(slot) = lent.sends.work().peek(0).filter(|_| loan.owes_completion()) {
-            let request = work::request(slot, &pair.queues.domain, pair.signals_all);
+            let device = &self.devices[pair.queues.device].description;
+            let request = work::request(slot, device, &pair.queues.domain, pair.signals_all);
             let len = request.data.len() as u32;
             pair.queues.sends_taken += 1;
             pair.queues.finish(

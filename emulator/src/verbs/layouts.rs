@@ -43,6 +43,10 @@ layouts! {
         dgid: Gid, flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8, reserved: u8,
         dlid: u16, sl: u8, path_bits: u8, rate: u8, is_global: u8, port: u8, more_reserved: u8,
     }
+    /// The start of `rxe_av`, which an older provider puts in each datagram's request.
+    CopiedAddress {
+        port: u8, link: [u8; 7], dgid: Gid, flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8, reserved: u8,
+    }
     ModifySrq { srq: u32, mask: u32, capacity: u32, limit: u32 }
     CreateQp {
         name: u64, domain: u32, send_cq: u32, receive_cq: u32, srq: u32, sizes: QpSizes,

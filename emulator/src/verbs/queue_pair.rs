@@ -7,7 +7,7 @@ use rdma_cep::Qpn;
 use rdma_qp::{Access, Operation, Qp, Request, State, Status, Usage};
 use zerocopy::FromZeros;
 
-use super::description::{Description, Limits};
+use super::description::Description;
 use super::events::Event;
 use super::happening::{Bytes, Happening, Posted};
 use super::layouts::{ModifyQp, QpSizes, QueriedQp};
@@ -101,11 +101,12 @@ impl QueuePair {
     }
 
     /// Gives the QP the requests that the program has posted. The QP is not lent.
-    pub(super) fn take_requests(&mut self, limits: &Limits, common: &mut Common) {
+    pub(super) fn take_requests(&mut self, device: &Description, common: &mut Common) {
+        let limits = &device.limits;
         for _ in 0..MAX_AT_ONCE {
             let slot = self.queues.sends.work().peek(self.queues.sends_taken);
             let Some(slot) = slot.filter(|_| self.may_take(common)) else { return };
-            let mut request = work::request(slot, &self.queues.domain, self.signals_all);
+            let mut request = work::request(slot, device, &self.queues.domain, self.signals_all);
             if let Some(limit) = work::passed_limit(&request, limits) {
                 let cause =
                     format!("the request is over the device's {limit} of {}", limits[limit]);

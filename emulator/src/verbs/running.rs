@@ -133,10 +133,7 @@ impl Verbs {
         let pace = self.pace_of(qpn, has_room && !is_delayed);
         let pair = self.qps.get_mut(&qpn).expect("it has just been found");
         if !self.common.loans.all.contains_key(&qpn) {
-            pair.take_requests(
-                &self.devices[pair.queues.device].description.limits,
-                &mut self.common,
-            );
+            pair.take_requests(&self.devices[pair.queues.device].description, &mut self.common);
         }
         let in_flight = pair.qp.packets_in_flight();
         let (has_more, was_held) = pair.run(now, pace, &mut self.common, network);

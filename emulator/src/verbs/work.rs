@@ -1,11 +1,14 @@
 //! Turning the entries of rings into a QP's work. An entry may hold anything.
 
 use rdma_cep::Qpn;
-use rdma_cep::mad::QKey;
+use rdma_cep::mad::{Path, QKey};
 use rdma_qp::{Access, Bind, Data, Destination, Extra, Operation, Receive, Request, Span};
+use zerocopy::FromZeros;
 
-use super::description::{Limit, Limits};
+use super::description::{Description, Limit, Limits};
 use super::domain::Domain;
+use super::layouts::{AddressVector, CopiedAddress};
+use super::transitions::path_of;
 use crate::abi::word::Word;
 use crate::abi::work::{self, Payload, Sge, Sges, flag, opcode};
 
@@ -18,7 +21,32 @@ pub(super) fn receive(slot: &[Word]) -> Receive {
     Receive { id: entry.id, spans: spans(entry.sges) }
 }
 
-pub(super) fn request(slot: &[Word], domain: &Domain, signals_all: bool) -> Request {
+/// A datagram's path. A provider from before address handles had numbers copies the address itself.
+fn path_to(entry: &work::Send<'_>, device: &Description, domain: &Domain) -> Option<Path> {
+    if let (_, address @ 1..) = entry.destination() {
+        return domain.addresses.borrow().get(&address).copied();
+    }
+    let CopiedAddress { port, dgid, flow_label, sgid_index, hop_limit, traffic_class, .. } =
+        zerocopy::transmute!(entry.address_vector());
+    let vector = AddressVector {
+        port,
+        dgid,
+        flow_label,
+        sgid_index,
+        hop_limit,
+        traffic_class,
+        is_global: 1,
+        ..FromZeros::new_zeroed()
+    };
+    (port != 0).then(|| path_of(device, &vector).ok())?
+}
+
+pub(super) fn request(
+    slot: &[Word],
+    device: &Description,
+    domain: &Domain,
+    signals_all: bool,
+) -> Request {
     let entry = work::Send::read(slot).expect("a slot has room for an entry");
     let data = match entry.payload {
         None | Some(Payload::Inline(_, 0)) => Data::Spans(Vec::new()),
@@ -27,13 +55,12 @@ pub(super) fn request(slot: &[Word], domain: &Domain, signals_all: bool) -> Requ
         ),
         Some(Payload::Registered(sges)) => Data::Spans(spans(sges)),
     };
-    let ([qpn, qkey], address) = entry.destination();
-    let path = domain.addresses.borrow().get(&address).copied();
+    let ([qpn, qkey], _) = entry.destination();
     Request {
         id: entry.id,
         operation: entry.payload.map_or(Operation::Malformed, |_| operation(&entry)),
         data,
-        destination: path.map(|path| Destination {
+        destination: path_to(&entry, device, domain).map(|path| Destination {
             path,
             qpn: Qpn::masked(qpn),
             qkey: QKey::new(qkey),
