@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use rdma_mad::{IpCmHeader, Kind, Mad, Value};
+use rdma_mad::{IpCmHeader, Kind, Mad};
 
 const MAX_LEN: usize = Kind::Rtu.pdata_len();
 
@@ -79,6 +79,13 @@ impl PrivateData {
         &self.field()[self.header_len.into()..]
     }
 
+    /// The [`data`](Self::data) without the zeros at its end. That suits text, but not binary data,
+    /// whose own last bytes may be zeros.
+    pub fn unpadded(&self) -> &[u8] {
+        let data = self.data();
+        &data[..data.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
+    }
+
     /// Copies as much of the [`field`](Self::field) as fits, and returns the field's full size.
     pub fn copy_to(&self, buffer: &mut [u8]) -> usize {
         let fits = buffer.len().min(self.field().len());
@@ -109,6 +116,6 @@ impl Eq for PrivateData {}
 
 impl fmt::Debug for PrivateData {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "PrivateData({} {})", self.message, Value::Bytes(self.field()))
+        write!(f, "PrivateData({} \"{}\")", self.message, self.unpadded().escape_ascii())
     }
 }

@@ -100,7 +100,6 @@ fn a_request_has_its_ip_header_in_the_field_and_not_in_the_data() {
     let (header, rest) = IpCmHeader::parse(pdata.field()).unwrap();
     assert_eq!((header.source(), header.destination()), ((ip(1), 50000).into(), ip(2)));
     assert_eq!([rest, pdata.data()], [[9; 56]; 2]);
-    assert!(format!("{pdata:?}").starts_with("PrivateData(REQ 0040c350"));
 
     let (mut short, mut long) = ([0xff; 2], [0xff; 100]);
     assert_eq!(
@@ -179,4 +178,14 @@ fn a_reply_that_is_refused_as_stale_is_cached_with_its_depths() {
     assert_eq!(a.count(Counter::Stale), 1);
     let pdata = a.get_pdata(a.cid()).unwrap().unwrap();
     assert_eq!((pdata.initiator_depth(), pdata.responder_resources()), (5, 6));
+}
+
+#[test]
+fn text_is_given_and_shown_without_its_padding() {
+    let (mut a, mut p) = pair();
+    a.open_to(&a.target(PORT), &ConnectParams::new(ACTIVE_QPN).pdata(b"v2\0\x1b"));
+    pass(&mut a, Req, &mut p);
+    let pdata = p.get_pdata(p.cid()).unwrap().unwrap();
+    assert_eq!(pdata.unpadded(), b"v2\0\x1b");
+    assert_eq!(format!("{pdata:?}"), r#"PrivateData(REQ "v2\x00\x1b")"#);
 }
