@@ -7,6 +7,7 @@
 mod rule;
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 pub use self::rule::{Action, Call, Place, Rule, Site, Subject, When};
 
@@ -18,6 +19,21 @@ struct Armed {
     /// How often its subject has come up in its place.
     count: u64,
     has_fired: bool,
+}
+
+/// A rule that has never fired, so that its test has proved nothing.
+#[derive(Debug, Clone, Copy)]
+pub struct Unfired {
+    pub(crate) rule: Rule,
+    /// How often its subject has come up.
+    count: u64,
+}
+
+impl fmt::Display for Unfired {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self { rule, count }, times) = (self, if self.count == 1 { "time" } else { "times" });
+        write!(f, "fault {rule} never fired: {} came up {count} {times}", rule.subject)
+    }
 }
 
 /// The rules in force.
@@ -113,13 +129,10 @@ impl Faults {
         std::mem::take(&mut self.fired)
     }
 
-    /// The rules that have never fired, each with how often its subject came up.
-    pub fn unfired(&self) -> Vec<(Rule, u64)> {
-        self.rules
-            .iter()
-            .filter(|armed| !armed.has_fired)
-            .map(|armed| (armed.rule, armed.count))
-            .collect()
+    /// The rules that have never fired.
+    pub fn unfired(&self) -> Vec<Unfired> {
+        let unfired = self.rules.iter().filter(|armed| !armed.has_fired);
+        unfired.map(|&Armed { rule, count, .. }| Unfired { rule, count }).collect()
     }
 
     /// How often each subject has come up, if that was asked for.

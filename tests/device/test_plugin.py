@@ -102,6 +102,11 @@ def test_mistakes_of_the_test_are_named(rdma_cluster):
         Cluster(hosts=0)
     with pytest.raises(ValueError, match="no device 1"):
         rdma_cluster.hosts[0].address(1)
+    with pytest.raises(TypeError, match="list of words"):
+        Cluster(options="--strict")
+    rdma_cluster.hosts[0].start("no-such-program", text=True)
+    with pytest.raises(ClusterError, match="no-such-program has ended with status 127"):
+        rdma_cluster.hosts[0].wait_listening()
     missing = rdma_cluster.hosts[1].run("no-such-program")
     assert missing.returncode == 127 and "no such program" in missing.stderr
 
@@ -116,6 +121,20 @@ def test_no_program_outlives_its_time_or_its_cluster():
     assert subprocess.run(["pgrep", "-xf", "sleep 86397"], check=False).returncode == 1
     with pytest.raises(ClusterError, match="closed"):
         host.run("true")
+
+
+def test_a_fault_that_never_fired_is_a_warning_also_once_it_is_cleared():
+    warning = pytest.warns(RuntimeWarning, match="fail:create_srq never fired")
+    with warning, Cluster() as cluster, cluster.fault("fail:create_srq"):
+        pass
+
+
+def test_a_crash_is_an_error_unless_the_test_has_seen_it():
+    crash = ["sh", "-c", "ulimit -c 0; kill -SEGV $$"]
+    with Cluster() as cluster:
+        assert cluster.hosts[1].run(*crash).returncode == -11
+    with pytest.raises(ClusterError, match="sh on host 2 has crashed with SIGSEGV"), Cluster() as cluster:
+        os.waitid(os.P_PID, cluster.hosts[1].start(*crash).pid, os.WEXITED | os.WNOWAIT)
 
 
 def test_a_strict_cluster_fails_with_its_finding(tmp_path):

@@ -101,9 +101,8 @@ fn check_recording(world: &World) -> anyhow::Result<()> {
 
 /// A test that injects nothing proves nothing.
 fn report_unfired(faults: &Faults) {
-    for (rule, count) in faults.unfired() {
-        let times = rdma_cep_diagnose::output::text::count(count as usize, "time");
-        crate::complain(format!("fault {rule} never fired: {} came up {times}", rule.subject));
+    for unfired in faults.unfired() {
+        crate::complain(unfired);
     }
 }
 

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,10 +28,27 @@ Word = str | os.PathLike[str]
 _PATIENCE = 30.0
 # The cluster lives as long as this command, which ends with its input, also when we are killed.
 _HOLDER = 'echo "$CEPCTL_SOCKET"; read -r _; true'
+_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
 
 
 class ClusterError(Error):
-    """`cepctl` is missing, has refused an order, or has found a mistake in a strict cluster."""
+    """`cepctl` is missing, has refused an order or has found a mistake, or a program has crashed unseen."""
+
+
+@dataclass(frozen=True)
+class _Program:
+    host: int
+    name: str
+    process: subprocess.Popen[str]
+
+    def end(self) -> int | None:
+        """Its status if it has ended, as `returncode` gives it. The process is not waited for."""
+        if self.process.returncode is not None:
+            return self.process.returncode
+        ended = os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if ended is None:
+            return None
+        return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
 
 
 class Cluster:
@@ -44,12 +62,14 @@ class Cluster:
     def __init__(
         self, hosts: int = 2, devices: int = 1, options: Sequence[Word] = (), cepctl: Word | None = None
     ) -> None:
+        if isinstance(options, str):
+            raise TypeError(f"options is a string: give a list of words, such as {options.split()}")
         wanted = os.fspath(cepctl or os.environ.get("CEPCTL") or _cepctl_of_wheel() or "cepctl")
         found = shutil.which(wanted)
         if found is None:
             raise ClusterError(f"there is no program {wanted!r}: install cepctl, or set CEPCTL to its path")
         self._cepctl = os.path.abspath(found)
-        self._programs: list[subprocess.Popen[str]] = []
+        self._programs: list[_Program] = []
         self._log = tempfile.TemporaryFile("w+", errors="replace")
         size = [f"--hosts={hosts}", f"--devices={devices}"]
         self._server = subprocess.Popen(
@@ -97,15 +117,28 @@ class Cluster:
         return [json.loads(line) for line in self._ask("status", "--json").splitlines()]
 
     def close(self) -> None:
-        """Kills the programs that still run, ends the cluster, and prints its log."""
+        """Kills the programs that still run, ends the cluster, and prints its log.
+
+        It raises if a program has crashed that nobody waited for, and warns of each fault that never fired.
+        """
         if self._log.closed:
             return
+        crashes = [
+            f"{program.name} on host {program.host} has crashed with {signal.Signals(-status).name}"
+            for program in self._programs
+            if program.process.returncode is None and -(status := program.end() or 0) in _CRASHES
+        ]
         for program in self._programs:
-            _kill(program)
+            _kill(program.process)
         log = self._stop()
+        if crashes:
+            raise ClusterError("\n".join([*crashes, log]))
         if self._server.returncode:
             raise ClusterError(f"the cluster ended with status {self._server.returncode}: {log}")
         print(log, file=sys.stderr)
+        for line in log.splitlines():
+            if " never fired: " in line:
+                warnings.warn(line, RuntimeWarning, stacklevel=2)
 
     def _stop(self) -> str:
         """Ends the server, and gives its log."""
@@ -129,10 +162,10 @@ class Cluster:
         return answer.stdout
 
     def _start(self, host: int, command: Sequence[Word], options: dict[str, Any]) -> subprocess.Popen[str]:
-        options = {"stdin": subprocess.DEVNULL, "errors": "replace", **options}
+        options = {"stdin": subprocess.DEVNULL, "text": True, "errors": "replace", **options}
         line = self._command("on", str(host), "--", *command)
-        program = subprocess.Popen(line, text=True, start_new_session=True, **options)
-        self._programs.append(program)
+        program = subprocess.Popen(line, start_new_session=True, **options)
+        self._programs.append(_Program(host, os.fspath(command[0]), program))
         return program
 
 
@@ -172,8 +205,13 @@ class ClusterHost:
             is_listener = (row.get("state"), row.get("host", 1)) == ("listening", self.number)
             return is_listener and (port is None or row["local"].endswith(f":{port}"))
 
+        programs = [program for program in self.cluster._programs if program.host == self.number]
         end = time.monotonic() + timeout
         while not any(map(is_it, self.cluster.status())):
+            # A program that has succeeded may have left a child that will listen.
+            if programs and all(program.end() and program.process.returncode is None for program in programs):
+                ends = ", ".join(f"{it.name} has ended with status {it.end()}" for it in programs)
+                raise ClusterError(f"nothing will listen on host {self.number}: {ends}")
             if time.monotonic() > end:
                 where = f"host {self.number}" + ("" if port is None else f", port {port},")
                 raise TimeoutError(f"nothing listens on {where} after {timeout} s: see the server's output")

@@ -36,7 +36,11 @@ impl World {
                 "{rule} is not in force: give it as it was injected, or give no rule to clear all"
             ));
         }
-        let removed = self.shared.faults.remove(|rule| rules.is_empty() || rules.contains(rule));
+        let is_cleared = |rule: &Rule| rules.is_empty() || rules.contains(rule);
+        for unfired in self.shared.faults.unfired().iter().filter(|it| is_cleared(&it.rule)) {
+            self.warn(unfired.to_string());
+        }
+        let removed = self.shared.faults.remove(is_cleared);
         for (site, ..) in
             self.outages.extract_if(.., |(_, rule, _)| removed.contains(rule)).collect::<Vec<_>>()
         {
