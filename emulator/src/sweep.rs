@@ -128,6 +128,7 @@ impl Sweep {
             suspects,
             findings,
             warnings,
+            subject: rule.map(|rule| rule.subject),
             has_fired: world.faults().unfired().is_empty(),
             output: end_of(&output)?,
             time: began.elapsed(),

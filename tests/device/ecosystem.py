@@ -75,6 +75,8 @@ def a_run_that_moved_no_data_says_so():
     for options, status in ([], 0), (["--require-traffic"], 1):
         result = soft("env -i ./device one_write || true", *options)
         assert result.returncode == status and "cleared its environment" in result.stderr, result
+        result = soft("./device one_write || true", "--fault", "fail:alloc_pd", *options)
+        assert result.returncode == status and ("no QP" in result.stderr) == bool(options), result
 
 
 def the_device_follows_the_hosts_addresses():

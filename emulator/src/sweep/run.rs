@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use signal_hook::low_level::signal_name;
 
+use crate::faults::Subject;
 use crate::strict::Finding;
 
 /// How a run ended. Where several apply, it is the last of these.
@@ -81,6 +82,8 @@ pub struct Run {
     pub findings: Vec<Finding>,
     /// What has limited the judgement, such as a process that could not be traced.
     pub warnings: Vec<String>,
+    /// What its fault was to strike.
+    pub subject: Option<Subject>,
     /// Whether its fault fired.
     pub has_fired: bool,
     /// The end of what it printed.
@@ -95,11 +98,41 @@ impl Run {
         let mut suspects: Vec<_> = self.suspects.iter().map(Process::signature).collect();
         suspects.sort();
         suspects.dedup();
-        (self.ending, self.status.filter(|_| self.ending == Ending::Failed), suspects)
+        // Most programs fail with the status 1, whether their race is in connecting or in moving data.
+        let failure = (self.status, matches!(self.subject, Some(Subject::Message(_))));
+        (self.ending, (self.ending == Ending::Failed).then_some(failure), suspects)
     }
 
     /// The crash that came first.
     pub fn first_crash(&self) -> Option<&Crash> {
         self.suspects.first()?.crash.as_ref()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use rdma_cep::mad::Kind;
+
+    use super::*;
+
+    #[test]
+    fn failures_in_the_handshake_and_in_the_data_are_two_findings() {
+        let subjects =
+            [Subject::Message(Kind::Rep), Subject::Message(Kind::Rtu), Subject::Data, Subject::Rnr];
+        let runs = subjects.map(|subject| Run {
+            ending: Ending::Failed,
+            status: Some(ExitStatus::from_raw(1 << 8)),
+            suspects: Vec::new(),
+            findings: Vec::new(),
+            warnings: Vec::new(),
+            subject: Some(subject),
+            has_fired: true,
+            output: String::new(),
+            time: Duration::ZERO,
+        });
+        let [rep, rtu, data, rnr] = runs.each_ref().map(Run::signature);
+        assert!(rep == rtu && data == rnr && rtu != data);
     }
 }

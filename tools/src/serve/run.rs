@@ -42,14 +42,20 @@ pub(crate) fn run(args: &RunArgs, explains: bool) -> anyhow::Result<()> {
         has_failed = true;
     }
     let mut findings = Findings { writer, count: 0 };
+    let mut has_fired = false;
     let status = private.serve(&signals, |entry| match entry {
         LogEntry::Finding(finding) if !args.allow.contains(&finding.kind) => findings.add(&finding),
-        LogEntry::Fault(_) | LogEntry::Warning(_) | LogEntry::Explanation(_) => complain(entry),
+        LogEntry::Fault(_) => {
+            has_fired = true;
+            complain(entry);
+        }
+        LogEntry::Warning(_) | LogEntry::Explanation(_) => complain(entry),
         _ => {}
     })?;
 
     super::report_unfired(private.world().faults());
-    if !private.world().has_moved_data() {
+    // A fault is the likelier cause, and has been named.
+    if !private.world().has_moved_data() && (args.require_traffic || !has_fired) {
         complain(NO_TRAFFIC);
         has_failed |= args.require_traffic;
     }

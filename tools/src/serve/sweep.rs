@@ -37,7 +37,7 @@ pub(crate) fn run(args: SweepArgs) -> anyhow::Result<()> {
     let clean_timeout = args.timeout.unwrap_or(CLEAN_TIMEOUT);
     let (clean, steps) = sweep.run(None, clean_timeout)?;
     warn_once(&clean, &mut warned);
-    check_clean_run(&clean, &steps, clean_timeout)?;
+    check_clean_run(&clean, &steps, clean_timeout, args.strict)?;
     let (rules, all) = steps.plan(args.budget as usize);
     let timeout =
         args.timeout.unwrap_or(SLACK.max(PROTOCOL_SLACK.mul_f64(args.time_scale)) + clean.time * 3);
@@ -86,7 +86,12 @@ fn warn_once(run: &Run, warned: &mut BTreeSet<String>) {
 }
 
 /// A fault proves nothing about a command that goes wrong without it.
-fn check_clean_run(run: &Run, steps: &Steps, timeout: Duration) -> anyhow::Result<()> {
+fn check_clean_run(
+    run: &Run,
+    steps: &Steps,
+    timeout: Duration,
+    is_strict: bool,
+) -> anyhow::Result<()> {
     let Run { status, suspects, findings, output, .. } = run;
     // A shell or a parent process may have hidden a crash from the output.
     if let Some((crash, process)) = run.first_crash().zip(suspects.first()) {
@@ -107,8 +112,9 @@ fn check_clean_run(run: &Run, steps: &Steps, timeout: Duration) -> anyhow::Resul
             "the command does not end in {timeout:?} with no fault: make it end, or raise --timeout\n{output}"
         ),
         Some(status) if !status.success() => bail!(
-            "the command fails with no fault, with {status}: mend that first. If it passes under `cepctl run --soft`, \
-             one of its processes may need ptrace for itself: leave that out with --ignore\n{output}"
+            "the command fails with no fault, with {status}: mend that first. If it passes under `cepctl run --soft{}`, \
+             one of its processes may need ptrace for itself: leave that out with --ignore\n{output}",
+            if is_strict { " --strict" } else { "" }
         ),
         Some(_) => {}
     }
