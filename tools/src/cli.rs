@@ -256,12 +256,15 @@ pub(crate) struct BenchArgs {
     /// A listener to measure against [default: both sides in this process]
     #[arg(value_name = "ADDR:PORT", value_parser = parse_address)]
     pub(crate) address: Option<SocketAddr>,
-    /// How many cycles are under way at once [default: 1024, or 128 with a listener or umad]
+    /// How many cycles are under way at once [default: 1024, or 128 with a listener, umad or the socket CM]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 20))]
     pub(crate) window: Option<u32>,
-    /// How many cycles to run [default: 1000000, or 10000 with a listener or umad]
+    /// How many cycles to run [default: 1000000, or 10000 with a listener, umad or the socket CM]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pub(crate) cycles: Option<u64>,
+    /// Open this many connections first, and keep them while the cycles run
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub(crate) idle: u64,
     /// The local address
     #[arg(long, value_name = "ADDR", value_parser = parse_ip)]
     pub(crate) from: Option<IpAddr>,

@@ -103,7 +103,7 @@ pub(crate) fn open_transport(
 }
 
 pub(crate) fn only_udp_or_umad() -> Misuse {
-    Misuse("only `listen` and `connect` have that transport: use --via udp or --via umad".into())
+    Misuse("this command lacks that transport: use --via udp or --via umad".into())
 }
 
 /// `None` for any other transport.
@@ -161,7 +161,7 @@ pub(crate) fn open_provider(
     let mut transport = match (args.link.via, ethernet) {
         (Via::Socket, _) => {
             return Ok(Opened {
-                provider: socket_cm(args, side)?.into(),
+                provider: offering_socket_cm(args, side)?.into(),
                 target: None,
                 neighbours,
             });
@@ -182,15 +182,20 @@ pub(crate) fn open_provider(
     Ok(Opened { provider: transport.into(), target, neighbours })
 }
 
-fn socket_cm(args: &OfferArgs, side: Side) -> Result<SocketCm, Misuse> {
-    if args.link.pcap.is_some() {
+pub(crate) fn socket_cm(args: &LinkArgs, side: Side) -> Result<SocketCm, Misuse> {
+    if args.pcap.is_some() {
         let why = "--pcap records MADs, and the socket CM has none: capture its TCP with tcpdump";
         return Err(Misuse(why.into()));
     }
-    refuse_udp_flags(&args.link).and(refuse_stray_pkey(&args.link, side))?;
+    refuse_udp_flags(args).and(refuse_stray_pkey(args, side))?;
+    Ok(SocketCm::new(side.ip()))
+}
+
+fn offering_socket_cm(args: &OfferArgs, side: Side) -> Result<SocketCm, Misuse> {
+    let provider = socket_cm(&args.link, side)?;
     if args.qp.service_id.is_some() {
         return Err(Misuse("the socket CM has no service IDs: use --via udp or umad".into()));
     }
     let gid = args.gid.map(|gid| Gid::new(gid.octets()));
-    Ok(gid.into_iter().fold(SocketCm::new(side.ip()), SocketCm::gid))
+    Ok(gid.into_iter().fold(provider, SocketCm::gid))
 }

@@ -304,6 +304,37 @@ fn bench_runs_alone_and_against_a_listener_and_reports_failures() {
 }
 
 #[test]
+fn bench_takes_the_socket_cm() {
+    let report = &run("bench --via socket --cycles 300 --window 8 --idle 5 --json").json()[0];
+    assert_eq!([&report["cycles"], &report["failed"]], [300, 0]);
+
+    let (mut server, address) = short_of_descriptors("--count 20");
+    let bench = format!("bench {address} --via socket --cycles 20 --window 4 --json");
+    assert_eq!(run(&bench).json()[0]["cycles"], 20);
+    assert_eq!(server.expect("request")["pdata"].as_str().unwrap().len(), 2 * 56);
+    server.lines.take().unwrap().count();
+    server.child.wait().unwrap();
+    run(&bench).complains(1, "nothing listens");
+}
+
+#[test]
+fn bench_keeps_its_idle_connections_until_the_cycles_are_over() {
+    let report = &run("bench --idle 500 --cycles 300 --window 16 --json").json()[0];
+    assert_eq!([&report["cycles"], &report["failed"]], [300, 0]);
+
+    let (mut server, address) = listener("");
+    assert_eq!(run(&format!("bench {address} --idle 1 --cycles 1 --json")).json()[0]["cycles"], 1);
+    let [idle, cycle] = [(); 2].map(|()| {
+        server.expect("request");
+        server.expect("established")["cid"].clone()
+    });
+    assert_eq!(server.expect("disconnected")["cid"], cycle);
+    assert_eq!(server.expect("disconnected")["cid"], idle);
+    run(&format!("bench {} --idle 1", address.replace(":7471", ":9")))
+        .complains(1, "1 idle connection failed");
+}
+
+#[test]
 fn ports_version_completions_and_the_manual_are_there() {
     assert!(
         run("ports --json")
