@@ -7,6 +7,7 @@
 //! it lacks. So a child takes neither lock: its calls fail, and its drops do nothing.
 
 use std::boxed::Box;
+use std::mem;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
@@ -64,9 +65,11 @@ impl Core {
     pub(super) fn with<T>(&self, work: impl FnOnce(&mut EndpointState) -> T) -> T {
         let mut state = sync::lock(&self.state);
         let result = work(&mut state);
-        let wakeups = state.waiters.take_wakeups();
-        drop(state);
-        wakeups.deliver();
+        if !state.wakeups.is_empty() {
+            let wakeups = mem::take(&mut state.wakeups);
+            drop(state);
+            wakeups.deliver();
+        }
         result
     }
 

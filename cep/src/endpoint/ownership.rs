@@ -64,7 +64,7 @@ impl OwnedCid {
     }
 
     pub(super) fn check_alive(&self, state: &EndpointState) -> Result<Progress, Error> {
-        state.check_alive(self.cid, self.addresses)
+        state.check_alive(self.cid, &self.addresses)
     }
 
     /// Makes a call on the backend, unless the connection has ended.

@@ -74,10 +74,10 @@ impl SharedTransport {
         sync::try_lock(&self.open).map(Sender)
     }
 
-    /// Replaces `batch` with the next read.
+    /// Replaces `batch` with the next.
     pub(super) fn receive(&self, batch: &mut Batch) -> io::Result<()> {
         let mut open = sync::lock(&self.open);
-        batch.fill(open.transport.as_mut()).map(|()| self.note_stats(&open))
+        batch.advance(open.transport.as_mut()).map(|()| self.note_stats(&open))
     }
 
     /// The route to `peer`, if there is a transport. Only a new peer makes this wait for the lock.

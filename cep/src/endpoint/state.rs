@@ -3,10 +3,12 @@
 //! The backend's events are turned into facts that stay true, so a wait that begins late misses
 //! nothing.
 
+mod backlog;
+mod sleep;
 mod turns;
 
 use std::boxed::Box;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::string::{String, ToString};
@@ -15,16 +17,13 @@ use std::time::{Duration, Instant};
 
 use rdma_mad::Kind;
 
+use self::backlog::Backlog;
 use super::backend::Backend;
 use super::end_actions::EndActions;
 use super::error::{Ending, Error};
-use super::waiters::Waiters;
+use super::waiters::{Waiters, Wakeups};
 use crate::values::cid::BySlot;
-use crate::{Cid, Event, EventKind, Outcome};
-
-/// A request wakes one of its listener's waiters. That one may be a future that nobody polls any
-/// more, so if the request is still there after this long, they are all woken.
-const WAKE_ALL_AFTER: Duration = Duration::from_millis(50);
+use crate::{CallError, Cid, Event, EventKind, Outcome};
 
 /// How far one connection or look-up has come.
 #[derive(Clone, Copy)]
@@ -35,6 +34,21 @@ pub(super) struct Progress {
     pub(super) replied: bool,
     pub(super) established: bool,
     pub(super) outcome: Option<Outcome>,
+}
+
+/// What is kept for one slot. A step of a connection needs both parts, so side by side they cost it
+/// one miss of the processor's cache and not two.
+#[derive(Default)]
+struct Place {
+    progress: Option<Progress>,
+    waiters: Waiters,
+}
+
+impl Place {
+    /// `None` if the slot is free, or is another cid's.
+    fn progress_of(&self, cid: Cid) -> Option<Progress> {
+        self.progress.filter(|own| own.cid == cid)
+    }
 }
 
 /// Why an endpoint stopped without being asked to. Each waiter gets a copy.
@@ -65,12 +79,15 @@ pub(super) enum Life {
 pub(super) struct EndpointState {
     pub(super) backend: Box<dyn Backend>,
     pub(super) life: Life,
-    progress: BySlot<Option<Progress>>,
-    /// Each listener's requests that nobody has taken, oldest first.
-    backlogs: BTreeMap<Cid, BTreeSet<Cid>>,
+    places: BySlot<Place>,
+    backlogs: BTreeMap<Cid, Backlog>,
     /// When to wake the waiters that were passed over.
     wake_all_at: Option<Instant>,
-    pub(super) waiters: Waiters,
+    /// The waits on the endpoint as a whole.
+    waiters: Waiters,
+    /// The number of the wait that fell asleep last.
+    last_wait: u64,
+    pub(super) wakeups: Wakeups,
     pub(super) end_actions: EndActions,
     worker: Waker,
     /// Whether the worker is woken or has had input, and so is sure to take another turn before it sleeps.
@@ -86,10 +103,12 @@ impl EndpointState {
         Self {
             backend,
             life: Life::Open,
-            progress: BySlot::default(),
+            places: BySlot::default(),
             backlogs: BTreeMap::new(),
             wake_all_at: None,
             waiters: Waiters::default(),
+            last_wait: 0,
+            wakeups: Wakeups::default(),
             end_actions: EndActions::default(),
             worker,
             worker_is_coming: false,
@@ -110,12 +129,12 @@ impl EndpointState {
     }
 
     pub(super) fn add_listener(&mut self, cid: Cid) {
-        self.backlogs.insert(cid, BTreeSet::new());
+        self.backlogs.insert(cid, Backlog::default());
     }
 
     pub(super) fn add_connection(&mut self, cid: Cid, confirms_by_itself: bool) {
-        self.progress.cover(cid.slot);
-        self.progress[cid.slot] = Some(Progress {
+        self.places.cover(cid.slot);
+        self.places[cid.slot].progress = Some(Progress {
             cid,
             confirms_by_itself,
             holds_drep: false,
@@ -127,8 +146,7 @@ impl EndpointState {
 
     /// `None` once `cid` is destroyed.
     pub(super) fn progress(&self, cid: Cid) -> Option<Progress> {
-        let mut progress =
-            self.progress.values().get(cid.slot.index())?.filter(|own| own.cid == cid)?;
+        let mut progress = self.places.values().get(cid.slot.index())?.progress_of(cid)?;
         // What was still under way when the endpoint stopped has ended with it.
         progress.outcome = progress.outcome.or(match self.life {
             Life::Closed(_) if progress.established => Some(Outcome::Disconnected),
@@ -143,10 +161,22 @@ impl EndpointState {
     pub(super) fn check_alive(
         &self,
         cid: Cid,
-        [local, peer]: [SocketAddr; 2],
+        addresses: &[SocketAddr; 2],
     ) -> Result<Progress, Error> {
-        let progress = self.progress(cid).ok_or(Error::Closed)?;
-        let Some(outcome) = progress.outcome else { return Ok(progress) };
+        let Some(progress) = self.progress(cid) else { return Err(Error::Closed) };
+        match progress.outcome {
+            None => Ok(progress),
+            Some(outcome) => Err(Error::Ended(self.ending(cid, outcome, *addresses)?.into())),
+        }
+    }
+
+    #[cold]
+    fn ending(
+        &self,
+        cid: Cid,
+        outcome: Outcome,
+        [local, peer]: [SocketAddr; 2],
+    ) -> Result<Ending, CallError> {
         let newest = self.backend.pdata(cid, None).ok().flatten();
         let pdata = newest.filter(|pdata| matches!(pdata.kind(), Kind::Rej | Kind::SidrRep));
         let cause = match (&self.life, outcome) {
@@ -158,7 +188,7 @@ impl EndpointState {
                 .or(self.backend.cause(cid)),
             _ => self.backend.cause(cid),
         };
-        Err(Error::Ended(Box::new(Ending { outcome, local, peer, pdata, cause })))
+        Ok(Ending { outcome, local, peer, pdata, cause })
     }
 
     /// The listener's oldest request, and its addresses.
@@ -167,18 +197,9 @@ impl EndpointState {
         listener: Cid,
     ) -> Result<Option<(Cid, [SocketAddr; 2])>, Error> {
         self.check_open()?;
-        let oldest = self.backlogs.get_mut(&listener).ok_or(Error::Closed)?.pop_first();
+        let oldest = self.backlogs.get_mut(&listener).ok_or(Error::Closed)?.pop_oldest();
         let expectation = "a request is kept for as long as its cid";
         Ok(oldest.map(|cid| (cid, self.backend.addresses(cid).expect(expectation))))
-    }
-
-    /// Wakes one waiter, if `listener` is one and has a request that nobody has taken.
-    pub(super) fn wake_acceptor(&mut self, listener: Option<Cid>) {
-        let backlog = listener.and_then(|listener| self.backlogs.get(&listener));
-        if backlog.is_some_and(|backlog| !backlog.is_empty()) && self.waiters.wake_one(listener) {
-            self.wake_all_at.get_or_insert_with(|| Instant::now() + WAKE_ALL_AFTER);
-            self.wake_worker_if_needed();
-        }
     }
 
     pub(super) fn disconnect(&mut self, cid: Cid) {
@@ -193,19 +214,21 @@ impl EndpointState {
     }
 
     pub(super) fn destroy(&mut self, cid: Cid) {
-        self.waiters.wake(Some(cid));
+        self.wake(Some(cid));
         if self.progress(cid).is_some() {
-            self.progress[cid.slot] = None;
+            self.places[cid.slot] = Place::default();
         }
         self.backend.destroy(cid);
-        for request in self.backlogs.remove(&cid).unwrap_or_default() {
-            self.destroy(request);
+        if let Some(mut backlog) = self.backlogs.remove(&cid) {
+            while let Some(request) = backlog.pop_oldest() {
+                self.destroy(request);
+            }
         }
     }
 
     /// Turns the backend's events into facts, and wakes whoever waits for them.
     pub(super) fn take_events(&mut self) {
-        while let Some(event) = self.backend.poll_event() {
+        while let Some(event) = &self.backend.poll_event() {
             // Once the endpoint stops, that alone says how the rest ended.
             if matches!(self.life, Life::Open | Life::Closing(_)) {
                 self.on_event(event);
@@ -213,7 +236,7 @@ impl EndpointState {
         }
     }
 
-    fn on_event(&mut self, Event { cid, kind, listener }: Event) {
+    fn on_event(&mut self, &Event { cid, kind, listener }: &Event) {
         let backlog = listener.and_then(|listener| self.backlogs.get_mut(&listener));
         match (kind, backlog) {
             (EventKind::Request | EventKind::Lookup, Some(backlog)) => {
@@ -232,7 +255,7 @@ impl EndpointState {
                 _ = self.note(cid, |progress| progress.established = true)
             }
             (EventKind::Ended(outcome), backlog) => {
-                if backlog.is_some_and(|backlog| backlog.remove(&cid)) {
+                if backlog.is_some_and(|backlog| backlog.remove(cid)) {
                     // It was withdrawn before anybody saw it.
                     self.destroy(cid);
                 } else if !self.end_actions.defers(cid, outcome) {
@@ -245,8 +268,9 @@ impl EndpointState {
 
     /// Records a fact of a cid that is held, and wakes its waiters.
     fn note(&mut self, cid: Cid, fact: impl FnOnce(&mut Progress)) -> Progress {
-        self.waiters.wake(Some(cid));
-        let progress = self.progress[cid.slot].as_mut().expect("no event follows destroy");
+        let place = &mut self.places[cid.slot];
+        self.wakeups.wake_all(&mut place.waiters);
+        let progress = place.progress.as_mut().expect("no event follows destroy");
         fact(progress);
         *progress
     }
@@ -279,9 +303,9 @@ impl EndpointState {
 
     /// The requests that nobody has taken stay, to be rejected with all the others.
     pub(super) fn stop_listening(&mut self) {
-        for &listener in self.backlogs.keys() {
+        for (&listener, backlog) in &mut self.backlogs {
             self.backend.destroy(listener);
-            self.waiters.wake(Some(listener));
+            self.wakeups.wake_all(&mut backlog.waiters);
         }
     }
 

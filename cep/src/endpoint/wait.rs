@@ -145,8 +145,8 @@ impl<T> Wait<T> {
                 fate.get_or_init(|| Fate::Completed);
             }
             match result {
-                None => state.waiters.watch(self.cid, &mut self.number, waker),
-                Some(_) => state.waiters.unwatch(self.cid, self.number.take()),
+                None => state.watch(self.cid, &mut self.number, waker),
+                Some(_) => state.unwatch(self.cid, self.number.take()),
             }
             if matches!(result, Some(Err(_))) {
                 state.wake_acceptor(self.cid);
@@ -170,7 +170,7 @@ impl<T> Drop for Wait<T> {
     fn drop(&mut self) {
         if self.number.is_some() && !self.endpoint.core.is_forked() {
             self.endpoint.core.with(|state| {
-                state.waiters.unwatch(self.cid, self.number);
+                state.unwatch(self.cid, self.number);
                 // It may have been the one that a request woke.
                 state.wake_acceptor(self.cid);
             });
@@ -214,7 +214,7 @@ impl Canceller {
             if self.fate.set(Fate::Cancelled).is_ok() {
                 match self.cid.filter(|_| self.withdraws) {
                     Some(cid) => state.destroy(cid),
-                    None => state.waiters.wake(self.cid),
+                    None => state.wake(self.cid),
                 }
             }
         });

@@ -108,6 +108,10 @@ impl Drop for Worker {
         // Whoever learns that the endpoint has stopped may bind its port at once.
         self.core.transport.close();
         self.core.with(announce_stop);
+        let mut next = Some(0);
+        while let Some(first) = next {
+            next = self.core.with(|state| state.wake_from(first));
+        }
     }
 }
 
@@ -122,7 +126,6 @@ fn announce_stop(state: &mut EndpointState) {
         _ => Life::Closed(unanswered),
     };
     state.end_actions.helper = None;
-    state.waiters.wake_all();
 }
 
 /// Runs `worker` on a new thread. It sleeps until `input` or `woken` is readable.

@@ -42,7 +42,8 @@ impl MadBackend {
         };
         let target = manager.target_along(&route, 0, peer.port());
         let cid = call(manager, self.now, &target)?;
-        let [mut local, _] = manager.addresses(cid)?;
+        let port = target.ip_header.map_or(0, |header| header.source().port());
+        let mut local = SocketAddr::new(route.local_gid.ip(), port);
         if let SocketAddr::V6(local) = &mut local {
             local.set_scope_id(route.scope_id);
         }
@@ -180,14 +181,13 @@ impl Backend for MadBackend {
     }
 
     fn poll_event(&mut self) -> Option<Event> {
-        let event = self.engine.manager.poll_event()?;
-        if event.kind == EventKind::PathProposed {
+        let event = self.engine.manager.poll_event();
+        if let Some(Event { cid, kind: EventKind::PathProposed, .. }) = event {
             // This API has no alternate paths. The answer is refused only if the connection has
             // ended meanwhile.
-            let _ =
-                self.engine.manager.answer_path(self.now, event.cid, AprStatus::UNSUPPORTED, &[]);
+            let _ = self.engine.manager.answer_path(self.now, cid, AprStatus::UNSUPPORTED, &[]);
         }
-        Some(event)
+        event
     }
 
     fn has_outgoing(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
+use super::backlog::Backlog;
 use super::{EndpointState, Life};
 
 /// After a turn with this many packets the endpoint is busy, and calls leave their messages for the
@@ -14,7 +15,7 @@ const BUSY_TIME: Duration = Duration::from_millis(5);
 impl EndpointState {
     pub(in crate::endpoint) fn wake_worker(&mut self) {
         if !mem::replace(&mut self.worker_is_coming, true) {
-            self.waiters.wake_also(&self.worker);
+            self.wakeups.wake_also(&self.worker);
         }
     }
 
@@ -70,15 +71,16 @@ impl EndpointState {
 
     fn wake_all_if_due(&mut self, now: Instant) {
         if self.wake_all_at.take_if(|due| *due <= now).is_some() {
-            let with_requests = self.backlogs.iter().filter(|(_, backlog)| !backlog.is_empty());
-            with_requests.for_each(|(&listener, _)| self.waiters.wake(Some(listener)));
+            for backlog in self.backlogs.values_mut().filter(|backlog| !backlog.is_empty()) {
+                self.wakeups.wake_all(&mut backlog.waiters);
+            }
         }
     }
 
     /// Gives back the memory that a storm has left unused.
     pub(in crate::endpoint) fn shrink(&mut self) {
-        let last = self.progress.values().iter().rposition(Option::is_some);
-        self.progress.shrink_to(last.map_or(0, |last| last + 1));
-        self.waiters.shrink();
+        let last = self.places.values().iter().rposition(|place| place.progress.is_some());
+        self.places.shrink_to(last.map_or(0, |last| last + 1));
+        self.backlogs.values_mut().for_each(Backlog::shrink);
     }
 }
