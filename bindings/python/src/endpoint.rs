@@ -97,8 +97,8 @@ pub(crate) struct Listener {
 
 #[pymethods]
 impl Listener {
-    fn request(&self, py: Python<'_>) -> PyResult<Wait> {
-        self.held.with(py, |listener| Ok(Wait::new(listener.request(), Request::new)))
+    fn request(&self) -> PyResult<Wait> {
+        self.held.with_gil(|listener| Wait::new(listener.request(), Request::new))
     }
 
     fn close(&self, py: Python<'_>) {
@@ -234,7 +234,7 @@ peer_handle!(Connection {
         self.held.with(py, |it| Ok(it.disconnect_reason().map(|why| why.name())))
     }
 
-    fn disconnected(&self, py: Python<'_>) -> PyResult<Wait> {
-        self.held.with(py, |it| Ok(Wait::new(it.disconnected(), outcome_name)))
+    fn disconnected(&self) -> PyResult<Wait> {
+        self.held.with_gil(|it| Wait::new(it.disconnected(), outcome_name))
     }
 });

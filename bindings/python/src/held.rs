@@ -30,6 +30,13 @@ impl<T: Send + Sync> Held<T> {
         py.detach(move || work(&handle)).map_err(raise)
     }
 
+    /// The same for `work` that neither blocks nor ends a connection. It keeps the GIL, since to release
+    /// that costs a switch of threads whenever another is waiting for it.
+    pub(crate) fn with_gil<U>(&self, work: impl FnOnce(&T) -> U) -> PyResult<U> {
+        let result = lock(&self.0).as_deref().map(work);
+        result.ok_or_else(|| raise(Error::Closed))
+    }
+
     pub(crate) fn take(&self) -> PyResult<T> {
         let mut held = lock(&self.0);
         let taken =
@@ -45,7 +52,9 @@ impl<T: Send + Sync> Held<T> {
 
     pub(crate) fn close(&self, py: Python<'_>) {
         let handle = lock(&self.0).take();
-        py.detach(|| drop(handle));
+        if let Some(handle) = handle {
+            py.detach(|| drop(handle));
+        }
     }
 }
 

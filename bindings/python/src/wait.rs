@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use rdma_cep::Error;
+use rdma_cep::{CallError, Error};
 
 use crate::values::{self, raise};
 
@@ -70,16 +70,22 @@ impl<S: Source<T>, T: Send + 'static, U: for<'py> IntoPyObject<'py> + 'static> P
     }
 }
 
+enum State {
+    Pending(Box<dyn Pending>),
+    Completed,
+    Cancelled,
+}
+
 /// Each method gives a list of the one result, or an empty one if there is none yet.
 #[pyclass(frozen)]
-pub(crate) struct Wait(Mutex<Option<Box<dyn Pending>>>);
+pub(crate) struct Wait(Mutex<State>);
 
 impl Wait {
     pub(crate) fn new<T: Send + 'static, U: for<'py> IntoPyObject<'py> + 'static>(
         wait: impl Source<T>,
         map: fn(T) -> U,
     ) -> Self {
-        Self(Mutex::new(Some(Box::new(Mapped(wait, map)))))
+        Self(Mutex::new(State::Pending(Box::new(Mapped(wait, map)))))
     }
 
     fn look(
@@ -87,12 +93,22 @@ impl Wait {
         py: Python<'_>,
         look: impl FnOnce(&mut dyn Pending) -> Option<Finish> + Send,
     ) -> PyResult<Vec<Py<PyAny>>> {
-        let finish = py.detach(|| lock(&self.0).as_deref_mut().map(|pending| look(pending)));
-        finish
-            .ok_or_else(|| raise(Error::Cancelled))?
-            .map(|finish| finish(py))
-            .into_iter()
-            .collect()
+        let finish = py.detach(|| {
+            let mut state = lock(&self.0);
+            let finish = match &mut *state {
+                State::Pending(pending) => look(&mut **pending),
+                State::Completed => {
+                    return Err(CallError::Invalid("the wait has given its result already").into());
+                }
+                State::Cancelled => return Err(Error::Cancelled),
+            };
+            // Dropping the wait now spares `cancel` a release of the GIL, which another thread would take.
+            if finish.is_some() {
+                *state = State::Completed;
+            }
+            Ok(finish)
+        });
+        finish.map_err(raise)?.map(|finish| finish(py)).into_iter().collect()
     }
 }
 
@@ -110,7 +126,9 @@ impl Wait {
     }
 
     fn cancel(&self, py: Python<'_>) {
-        py.detach(|| drop(lock(&self.0).take()));
+        if !self.0.try_lock().is_ok_and(|state| matches!(*state, State::Completed)) {
+            py.detach(|| *lock(&self.0) = State::Cancelled);
+        }
     }
 }
 
