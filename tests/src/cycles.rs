@@ -40,12 +40,14 @@ impl Default for Cycles {
         };
         let mut server = Manager::new(Config::default(), 2);
         server.listen(&ListenParams::new(ServiceId::tcp(ends[1].port()))).unwrap();
+        let mut config = Config::default();
+        config.window = Self::MAX_BATCH;
         Self {
-            client: Manager::new(Config::default(), 1),
+            client: Manager::new(config, 1),
             server,
             target: Target::ip(ends[0], ends[1]),
             ways: [way(ends[0], ends[1]), way(ends[1], ends[0])],
-            wire: vec![Frame::default(); Self::BATCH],
+            wire: vec![Frame::default(); Self::MAX_BATCH],
             now: Instant::ORIGIN,
             qpn: 0,
         }
@@ -55,9 +57,11 @@ impl Default for Cycles {
 impl Cycles {
     /// How many connections go through each step together: one send with segmentation offload.
     pub const BATCH: usize = 64;
+    /// The most that can.
+    const MAX_BATCH: usize = 1024;
 
-    /// Carries a batch of `kind` to its recipient, which reads each back and then calls `answer`.
-    fn carry(&mut self, kind: Kind, mut answer: impl FnMut(&mut Manager, Cid)) {
+    /// Carries `count` messages of `kind` to their recipient, which reads each back and then calls `answer`.
+    fn carry(&mut self, count: usize, kind: Kind, mut answer: impl FnMut(&mut Manager, Cid)) {
         let to_server = !matches!(kind, Kind::Rep | Kind::Drep);
         let (from, to) = if to_server {
             (&mut self.client, &mut self.server)
@@ -66,16 +70,16 @@ impl Cycles {
         };
         let (flow, route) = &self.ways[usize::from(!to_server)];
         let batch = from.poll_transmit_all();
-        assert_eq!(batch.len(), Self::BATCH);
+        assert_eq!(batch.len(), count);
         for ((frame, datagram), id) in self.wire.iter_mut().zip(batch).zip(0..) {
             flow.write_frame(frame, datagram.mad(), id);
         }
-        for sent in std::hint::black_box(&self.wire) {
+        for sent in std::hint::black_box(&self.wire[..count]) {
             let frame = Frame::parse(sent.as_bytes()).unwrap();
             flow.verify(frame).unwrap();
             to.handle_mad(self.now, route, frame.mad());
         }
-        for _ in 0..Self::BATCH {
+        for _ in 0..count {
             let cid = to.poll_event().unwrap().cid;
             assert!(
                 matches!(&to.get_pdata_of(cid, kind), Ok(Some(pdata)) if pdata.data() == full(kind))
@@ -86,8 +90,12 @@ impl Cycles {
 
     /// REQ, REP and RTU for a batch of connections. Gives the client's cids.
     pub fn open(&mut self) -> [Cid; Self::BATCH] {
+        self.open_batch()
+    }
+
+    fn open_batch<const N: usize>(&mut self) -> [Cid; N] {
         // A million cycles a second, so that timewait is as full as it would be at that rate.
-        self.now = self.now + Duration::from_micros(Self::BATCH as u64);
+        self.now = self.now + Duration::from_micros(N as u64);
         let now = self.now;
         self.client.handle_timeout(now);
         self.server.handle_timeout(now);
@@ -97,39 +105,51 @@ impl Cycles {
             let params = ConnectParams::new(Qpn::masked(self.qpn)).pdata(full(Kind::Req));
             self.client.connect(now, &self.target, &params).unwrap()
         });
-        self.carry(Kind::Req, |server, cid| {
+        self.carry(N, Kind::Req, |server, cid| {
             let params = AcceptParams::new(Qpn::masked(cid.number() as u32)).pdata(full(Kind::Rep));
             server.accept(now, cid, &params).unwrap();
         });
-        self.carry(Kind::Rep, |client, cid| client.confirm(now, cid, full(Kind::Rtu)).unwrap());
+        self.carry(N, Kind::Rep, |client, cid| client.confirm(now, cid, full(Kind::Rtu)).unwrap());
         for _ in cids {
             assert!(
                 self.client.poll_event().is_some_and(|event| event.kind == EventKind::Established)
             );
         }
-        self.carry(Kind::Rtu, |_, _| {});
+        self.carry(N, Kind::Rtu, |_, _| {});
         cids
     }
 
     /// DREQ and DREP. Both sides then destroy.
-    pub fn close(&mut self, cids: [Cid; Self::BATCH]) {
+    pub fn close<const N: usize>(&mut self, cids: [Cid; N]) {
         let now = self.now;
         cids.into_iter()
             .for_each(|cid| self.client.disconnect(now, cid, full(Kind::Dreq)).unwrap());
-        self.carry(Kind::Dreq, |server, cid| {
+        self.carry(N, Kind::Dreq, |server, cid| {
             server
                 .disconnect(now, cid, full(Kind::Drep))
                 .and_then(|()| server.destroy(now, cid))
                 .unwrap();
         });
-        self.carry(Kind::Drep, |client, cid| client.destroy(now, cid).unwrap());
+        self.carry(N, Kind::Drep, |client, cid| client.destroy(now, cid).unwrap());
     }
 
     /// At least `count` whole cycles.
     pub fn run(&mut self, count: usize) {
-        for _ in 0..count.div_ceil(Self::BATCH) {
-            let cids = self.open();
+        self.run_batches::<{ Self::BATCH }>(count);
+    }
+
+    /// The same, `N` at a time.
+    pub fn run_batches<const N: usize>(&mut self, count: usize) {
+        for _ in 0..count.div_ceil(N) {
+            let cids = self.open_batch::<N>();
             self.close(cids);
+        }
+    }
+
+    /// Opens at least `count` connections, which stay.
+    pub fn hold(&mut self, count: usize) {
+        for _ in 0..count.div_ceil(Self::BATCH) {
+            self.open();
         }
     }
 

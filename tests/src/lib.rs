@@ -13,6 +13,13 @@ pub fn raise_descriptor_limit() {
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
 }
 
+/// The memory that a process holds. `process` is its ID, or `self`.
+pub fn resident_bytes(process: &str) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+    line.trim().trim_end_matches(" kB").parse::<f64>().unwrap() * 1024.0
+}
+
 /// The Rust blocks of the manual, which run as doc tests.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

@@ -3,6 +3,7 @@
 use rdma_cep_tests::lab::Host;
 
 use crate::figures::{Figures, cmtime_rate};
+use crate::table::print_pairs;
 
 const ROUNDS: usize = 5;
 const SOFT: &str = "cepctl run --soft --";
@@ -93,10 +94,7 @@ pub(crate) fn compare(host: &Host, guest: &Host) {
         in_the_guest(&mut figures, "rxe", guest, "");
         in_the_guest(&mut figures, "soft", guest, SOFT);
     }
-    println!(
-        "\n| The software device | A second | Compared with | A second | Ratio |\n|---|--:|---|--:|--:|"
-    );
-    for (what, ours, baseline, theirs) in [
+    let rows = [
         ("`ib_write_lat` at 8 bytes, one-way trips", "write_lat", "`copy-limit`", "limit trips"),
         ("`ib_send_lat` at 8 bytes, one-way trips", "send_lat", "`copy-limit`", "limit trips"),
         ("`ib_write_bw` at 64 bytes, messages", "messages", "`copy-limit`", "limit messages"),
@@ -122,11 +120,6 @@ pub(crate) fn compare(host: &Host, guest: &Host) {
             "Soft-RoCE with `ib_cm`",
             "rxe connections",
         ),
-    ] {
-        let [our_rate, their_rate] = [ours, theirs].map(|name| figures.best(name).0);
-        println!(
-            "| {what} | {our_rate:.0} | {baseline} | {their_rate:.0} | {:.2} |",
-            figures.ratio(ours, theirs)
-        );
-    }
+    ];
+    print_pairs(&figures, ["The software device", "A second"], &rows);
 }

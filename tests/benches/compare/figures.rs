@@ -17,12 +17,16 @@ impl Figures {
         self.0.entry(name.into()).or_default().push(value);
     }
 
-    /// Runs a load of `examples/loads.rs`, and adds its figures under `names`.
+    /// Runs a load of `examples/loads`, and adds its figures under `names`.
     pub(crate) fn load(&mut self, host: &Host, command: &str, names: &[&str]) {
         let output = host.run(command);
         for (name, figure) in names.iter().zip(output.split_whitespace()) {
             self.add(*name, figure.parse().expect(&output));
         }
+    }
+
+    pub(crate) fn median(&self, name: &str) -> f64 {
+        median(self.0[name].clone())
     }
 
     /// The median of the rounds' own ratios, which a slow spell of the machine hardly moves.
@@ -37,6 +41,20 @@ impl Figures {
         });
         medians.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_else(|| panic!("no figure {prefix}"))
     }
+}
+
+/// The number before the last `cycles/s` that a C program printed.
+pub(crate) fn printed_rate(output: &str) -> f64 {
+    output
+        .rsplit_once(" cycles/s")
+        .and_then(|(start, _)| start.rsplit(' ').next()?.parse().ok())
+        .expect(output)
+}
+
+/// The rate in a report of `cepctl bench --json`.
+pub(crate) fn bench_rate(report: &str) -> f64 {
+    let json: serde_json::Value = serde_json::from_str(report).expect(report);
+    json["cycles_per_second"].as_f64().expect(report)
 }
 
 /// Whole connections a second, by `cmtime`'s report of a run with 200.

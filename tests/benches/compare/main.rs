@@ -4,14 +4,18 @@
 
 mod device;
 mod figures;
-
-use std::time::Instant;
+mod interfaces;
+mod load;
+mod table;
 
 use rdma_cep_tests::cycles::Cycles;
 use rdma_cep_tests::lab::{self, Host, Lab, Link, Loss, eventually};
+use rdma_cep_tests::resident_bytes;
 use rdma_cep_tests::storm::storm;
 
-use self::figures::{Figures, cmtime_rate};
+use self::figures::{Figures, bench_rate, cmtime_rate, printed_rate};
+use self::load::Load;
+use self::table::print_pairs;
 
 /// A shared host's speed swings from second to second, and its rounds are short, so it has more.
 const HOST_ROUNDS: usize = 15;
@@ -19,22 +23,8 @@ const GUEST_ROUNDS: usize = 5;
 const MILLION: usize = 1_000_000;
 const CYCLES_IN_MEMORY: usize = 400_000;
 
-/// The number before the last `cycles/s` that a C program printed.
-fn printed_rate(output: &str) -> f64 {
-    output
-        .rsplit_once(" cycles/s")
-        .and_then(|(start, _)| start.rsplit(' ').next()?.parse().ok())
-        .expect(output)
-}
-
 fn bench(machine: &Host, options: &str) -> f64 {
-    rate_in(&machine.run(&format!("cepctl bench --json {options}")))
-}
-
-fn rate_in(report: &str) -> f64 {
-    serde_json::from_str::<serde_json::Value>(report).unwrap()["cycles_per_second"]
-        .as_f64()
-        .unwrap()
+    bench_rate(&machine.run(&format!("cepctl bench --json {options}")))
 }
 
 /// Whole connections a second, QPs included, by stock `cmtime`'s own times. `run` goes before it.
@@ -53,28 +43,20 @@ fn cmtime(guest: &Host, run: &str, port: u16) -> f64 {
 }
 
 fn rate(cycles: &mut Cycles) -> f64 {
-    let start = Instant::now();
-    cycles.run(CYCLES_IN_MEMORY);
-    CYCLES_IN_MEMORY as f64 / start.elapsed().as_secs_f64()
-}
-
-fn resident_bytes() -> f64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-    line.trim().trim_end_matches(" kB").parse::<f64>().unwrap() * 1024.0
+    cycles.rate(Cycles::BATCH, CYCLES_IN_MEMORY / Cycles::BATCH)
 }
 
 fn holding(connections: usize) -> Cycles {
     let mut cycles = Cycles::default();
-    (0..connections.div_ceil(Cycles::BATCH)).for_each(|_| _ = cycles.open());
+    cycles.hold(connections);
     cycles
 }
 
 fn on_the_host(figures: &mut Figures, host: &Host) {
-    let before = resident_bytes();
+    let before = resident_bytes("self");
     let mut crowded = holding(MILLION);
     // Each of the two managers holds one end of every connection.
-    figures.add("bytes", (resident_bytes() - before) / (2 * MILLION) as f64);
+    figures.add("bytes", (resident_bytes("self") - before) / (2 * MILLION) as f64);
     let mut roomy = holding(1000);
     for _ in 0..HOST_ROUNDS {
         figures.add("gso", printed_rate(&host.run("udp-limit")));
@@ -99,15 +81,21 @@ fn on_the_host(figures: &mut Figures, host: &Host) {
 /// Each `Endpoint` figure is measured next to the `Driver` figure that it is compared with.
 fn as_a_user(figures: &mut Figures, host: &Host) {
     const ONE_CORE: &str = "taskset -c 0";
-    let pinned = |options| rate_in(&host.run(&format!("{ONE_CORE} cepctl bench --json {options}")));
+    let pinned =
+        |options| bench_rate(&host.run(&format!("{ONE_CORE} cepctl bench --json {options}")));
     for _ in 0..HOST_ROUNDS {
-        figures.load(host, &format!("{ONE_CORE} loads tasks 1024"), &["tasks"]);
+        figures.load(
+            host,
+            &format!("echo cycles 1024 300 | {ONE_CORE} loads tasks udp"),
+            &["tasks"],
+        );
         figures.add("one_core", pinned("--window 1024 --cycles 300000"));
-        figures.load(host, "loads threads 1 1", &["threads"]);
+        figures.load(host, "echo cycles 1 10000 | loads threads 1", &["threads"]);
         figures.add("single", bench(host, "--window 1 --cycles 10000"));
-        figures.load(host, "loads threads 1 256", &["acceptors"]);
+        figures.load(host, "echo cycles 1 10000 | loads threads 256", &["acceptors"]);
         let neighbour = host.spawn(&format!("exec {ONE_CORE} sh -c 'while :; do :; done'"));
-        figures.load(host, &format!("{ONE_CORE} loads threads 1 1"), &["shared_threads"]);
+        let shared = format!("echo cycles 1 20000 | {ONE_CORE} loads threads 1");
+        figures.load(host, &shared, &["shared_threads"]);
         figures.add("shared_single", pinned("--window 1 --cycles 20000"));
         drop(neighbour);
     }
@@ -202,28 +190,16 @@ fn under_loss(figures: &mut Figures, host: &Host, client: &Host, server: &Host) 
     kernels.into_iter().for_each(|seconds| figures.add("lossy_kernel", seconds));
 }
 
-fn main() {
-    let Some(cache) = lab::cache() else {
-        return eprintln!("skipped: run tests/compare, which sets the lab up");
-    };
-    lab::isolate();
-    let (lab, mut figures) = (Lab::boot(&cache), Figures::default());
-    let guest = lab.guests.last().unwrap();
-    if std::env::args().any(|argument| argument == "device") {
-        device::compare(&lab.host, guest);
-        return lab.discard_evidence();
-    }
+fn connections(lab: &Lab, guest: &Host) {
+    let mut figures = Figures::default();
     on_the_host(&mut figures, &lab.host);
     as_a_user(&mut figures, &lab.host);
     in_the_guest(&mut figures, guest);
     with_queue_pairs(&mut figures, guest);
     under_loss(&mut figures, &lab.host, &lab.guests[0], guest);
 
-    println!(
-        "\n| What | Cycles a second | Compared with | Cycles a second | Ratio |\n|---|--:|---|--:|--:|"
-    );
     let ib_cm = format!("`ib_cm` of Linux {}", guest.name);
-    for (what, ours, baseline, theirs) in [
+    let rows = [
         ("`Driver`, two threads, window 1,024", "udp", "GSO ceiling", "gso"),
         ("`Driver`, two processes, window 1,024", "processes", "GSO ceiling", "gso"),
         ("`Endpoint`, 1,024 tasks on one core", "tasks", "`Driver` on one core", "one_core"),
@@ -241,18 +217,8 @@ fn main() {
         ("UDP in the guest, one at a time", "guest_single", &ib_cm, "ib_cm_single"),
         ("umad in the guest", "umad ", "Bare writes and reads", "bare "),
         ("`cmtime` under `cepctl run`, with QPs", "cmtime_ours", &ib_cm, "cmtime_kernel"),
-    ] {
-        let [(our_rate, our_window), (their_rate, their_window)] =
-            [ours, theirs].map(|name| figures.best(name));
-        let ratio =
-            figures.ratio(&format!("{ours}{our_window}"), &format!("{theirs}{their_window}"));
-        let [our_window, their_window] = [our_window, their_window].map(|window| {
-            if window.is_empty() { String::new() } else { format!(", window {window}") }
-        });
-        println!(
-            "| {what}{our_window} | {our_rate:.0} | {baseline}{their_window} | {their_rate:.0} | {ratio:.2} |"
-        );
-    }
+    ];
+    print_pairs(&figures, ["What", "Cycles a second"], &rows);
     println!("\nResident bytes for each of 1,000,000 connections: {:.0}", figures.best("bytes").0);
     for (what, name) in [
         ("The same on `Endpoint`, with 100,000", "held"),
@@ -290,6 +256,31 @@ fn main() {
     }
     let failed = ["loopback failed", "lossy failed"].iter().flat_map(|name| &figures.0[*name]);
     println!("Cycles of ours that failed, in all rounds: {}", failed.sum::<f64>());
-    device::compare(&lab.host, guest);
+}
+
+fn main() {
+    let Some(cache) = lab::cache() else {
+        return eprintln!("skipped: run tests/compare, which sets the lab up");
+    };
+    lab::isolate();
+    // Cargo adds a flag of its own to the arguments.
+    let part = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
+    assert!(
+        matches!(part.as_deref(), None | Some("interfaces" | "device")),
+        "usage: tests/compare [interfaces|device]"
+    );
+    let wants = |name| part.as_deref().is_none_or(|part| part == name);
+    let lab = Lab::boot(&cache);
+    let guest = lab.guests.last().unwrap();
+    if part.is_none() {
+        connections(&lab, guest);
+    }
+    if wants("interfaces") {
+        // Alone, this table is for a quick look, so it does not wait long for any row.
+        interfaces::compare(&lab.host, guest, if part.is_some() { 60.0 } else { f64::INFINITY });
+    }
+    if wants("device") {
+        device::compare(&lab.host, guest);
+    }
     lab.discard_evidence();
 }
