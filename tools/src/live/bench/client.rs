@@ -55,11 +55,11 @@ impl Client {
         now: Instant,
         Event { cid, kind, .. }: Event,
     ) -> bool {
-        let Some(start) = self.running.get_mut(&cid) else { return false };
         let is_right =
             |manager: &Manager, kind| !self.compares || payload::arrived(manager, cid, kind);
         match kind {
             EventKind::Reply => {
+                let Some(start) = self.running.get_mut(&cid) else { return false };
                 self.tally.note_reply(now.duration_since(start.unwrap_or(now)));
                 *start = start.filter(|_| is_right(manager, Kind::Rep));
                 // If these are refused the peer has given up, and the final event is on its way.
@@ -69,10 +69,11 @@ impl Client {
                 }
             }
             EventKind::Established if self.tally.goal == Goal::Hold => {
+                let Some(start) = self.running.remove(&cid) else { return false };
                 self.tally.note_end(start.is_none().then(|| "wrong private data".into()));
-                self.running.remove(&cid);
             }
             EventKind::Ended(outcome) => {
+                let Some(start) = self.running.remove(&cid) else { return false };
                 let answered = || {
                     [Kind::Drep, Kind::Dreq]
                         .iter()
@@ -91,10 +92,9 @@ impl Client {
                     outcome => Some(outcome.to_string()),
                 };
                 self.tally.note_end(failure);
-                self.running.remove(&cid);
                 let _ = manager.destroy(now, cid);
             }
-            _ => {}
+            _ => return self.running.contains_key(&cid),
         }
         true
     }
