@@ -133,7 +133,9 @@ impl Listeners {
         self.of_service(service).find(|listener| {
             listener.request == request
                 && listener.address.is_none_or(|own| local.is_for(own))
-                && pdata[listener.pattern_offset..].starts_with(&listener.pattern)
+                // Comparing no bytes at a dangling address takes some processors 100 ns.
+                && (listener.pattern.is_empty()
+                    || pdata[listener.pattern_offset..].starts_with(&listener.pattern))
         })
     }
 
