@@ -95,6 +95,8 @@ pub(crate) fn the_unit_starts_before_its_dependent_and_survives_a_restart(
         (kernel.spawn("grep -q STATE /tmp/dependent").finish().0 == 0).then_some(())
     });
 
+    // The kernel runs modprobe outside systemd's namespace, so the rule must find cepctl there too.
+    kernel.run("mount -t tmpfs bin /usr/local/bin && cp /job/cepctl /usr/local/bin/");
     // While the server is stopped, a stock program must not hand its port to ib_cm.
     kernel.run(&format!("{inside} systemctl stop cepctl"));
     kernel.spawn("timeout 10 rping -s").finish();
@@ -108,12 +110,17 @@ pub(crate) fn the_unit_starts_before_its_dependent_and_survives_a_restart(
     assert!(!has_kernel_cm(kernel));
     kernel.run(&format!("{inside} systemctl start cepctl"));
 
-    // While it runs, ib_cm may load. Only inside systemd's namespace can the rule find cepctl.
+    // While it runs, ib_cm may load. Only inside systemd's namespace can the rule reach the server.
     kernel.run(&format!("{inside} /tmp/modprobe rdma_ucm"));
     assert!(has_kernel_cm(kernel));
     kernel.run(&format!(
         "{inside} systemctl restart cepctl && {inside} /usr/local/bin/cepctl status"
     ));
     drop(systemd);
+    kernel.set_kernel_cm(false);
+
+    // A rule that has outlived cepctl holds nothing back.
+    kernel.run("umount /usr/local/bin && /tmp/modprobe rdma_ucm");
+    assert!(has_kernel_cm(kernel));
     kernel.set_kernel_cm(false);
 }
