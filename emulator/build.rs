@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-/// They share the error numbers and flags that `shim/sys.rs` spells out.
+/// They share the error numbers and flags that the shim spells out.
 const ARCHITECTURES: [&str; 8] =
     ["x86_64", "x86", "aarch64", "arm", "riscv64", "powerpc64", "s390x", "loongarch64"];
 

@@ -8,7 +8,7 @@ use std::ptr::with_exposed_provenance;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
-use crate::losses::{lose, note_free, with_regions};
+use crate::losses::{Registered, lose, note_free, with_regions};
 use crate::replacing::{at_load, find, library_of};
 use crate::unmapping::{trimming, whole_pages};
 use crate::{pointers, settings};
@@ -123,13 +123,13 @@ unsafe extern "C-unwind" fn realloc(block: usize, len: usize) -> usize {
         if block == 0 || with_regions().is_none() {
             return next(block, len);
         }
-        let old = mapping_of(block);
+        let (earlier, old) = (Registered::so_far(), mapping_of(block));
         let new = watching_heaps(block, || next(block, len));
         match old.filter(|_| new != 0 || len == 0) {
             Some(old) if new == block => {
-                lose(mapping_of(new).map_or(old.end, |kept| kept.end)..old.end)
+                earlier.lose(mapping_of(new).map_or(old.end, |kept| kept.end)..old.end)
             }
-            Some(old) => lose(old),
+            Some(old) => earlier.lose(old),
             None => {}
         }
         new
@@ -178,14 +178,14 @@ unsafe fn watching_heaps<T>(block: usize, call: impl FnOnce() -> T) -> T {
         if !is_of_arena || !settings::get().has_usual_heaps {
             return trimming(call);
         }
-        let heap = block & !(HEAP_LEN - 1);
+        let (earlier, heap) = (Registered::so_far(), block & !(HEAP_LEN - 1));
         let (is_first, len, result) = (word_at(heap + WORD) == 0, word_at(heap + 2 * WORD), call());
         let is_watched =
             || with_regions().is_some_and(|own| own.page.may_have_region(heap as u64, len as u64));
         if is_first {
-            lose(heap + word_at(heap + 2 * WORD)..heap + len);
+            earlier.lose(heap + word_at(heap + 2 * WORD)..heap + len);
         } else if is_watched() {
-            lose(
+            earlier.lose(
                 heap + pointers::read_from_afar(heap + 2 * WORD).unwrap_or(0).min(len)..heap + len,
             );
         }

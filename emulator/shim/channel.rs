@@ -14,7 +14,7 @@ use crate::abi::protocol::{
     File, Hello, MAX_BARE_MESSAGE, MAX_MESSAGE, Name, Request, Role, Ticket, Welcome,
 };
 use crate::mapped::MappedArea;
-use crate::{idling, origin, settings, sys};
+use crate::{idling, origin, settings, sockets, sys};
 
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 
@@ -36,22 +36,22 @@ pub(crate) fn forget(fds: RangeInclusive<RawFd>) {
 
 /// Connects to the server. This is the only time that it is sought by its path.
 pub(crate) fn connect(role: Role, device: u8) -> Result<(OwnedFd, Name), Errno> {
-    let socket = sys::connect_to(&settings::get().socket)?;
+    let socket = sockets::connect_to(&settings::get().socket)?;
     // A server that has no room says so and hangs up, perhaps before this is sent.
-    let _ = sys::send(
+    let _ = sockets::send(
         socket.as_raw_fd(),
         &Hello { role, host: settings::get().host, device }.encode(),
         &[],
     );
     let mut buffer = [0; Welcome::LEN];
-    let (welcome, area) = sys::await_message(socket.as_raw_fd(), &mut buffer);
+    let (welcome, area) = sockets::await_message(socket.as_raw_fd(), &mut buffer);
     let name = Welcome::decode(welcome).ok_or(ENODEV)?.0?;
     if matches!(role, Role::Cm | Role::Verbs) {
         // Mapping the area now lets later calls work with no descriptor free.
         MappedArea::of(name.area, || area)?;
         IS_IN_USE.store(true, Relaxed);
     }
-    sys::set_name(&socket, &name.encode())?;
+    sockets::set_name(&socket, &name.encode())?;
     Ok((socket, name))
 }
 
@@ -85,7 +85,7 @@ impl Channel {
     }
 
     fn named(fd: RawFd) -> Option<Self> {
-        let name = Name::decode(&sys::keeping_errno(|| sys::own_name(fd))?)?;
+        let name = Name::decode(&sys::keeping_errno(|| sockets::own_name(fd))?)?;
         IS_IN_USE.fetch_or(name.role == Role::Cm, Relaxed);
         Some(Self { fd, name })
     }
@@ -108,10 +108,10 @@ impl Channel {
     /// Gets a descriptor from the server.
     pub(crate) fn fetch(self, file: File) -> Result<OwnedFd, Errno> {
         sys::undisturbed(|| {
-            let [ours, theirs] = sys::socket_pair()?;
+            let [ours, theirs] = sockets::socket_pair()?;
             self.post(Request::Fetch(file), &[theirs.as_fd()])?;
             drop(theirs);
-            sys::await_message(ours.as_raw_fd(), &mut [0]).1
+            sockets::await_message(ours.as_raw_fd(), &mut [0]).1
         })
     }
 
@@ -152,7 +152,7 @@ impl Socket for Descriptor<'_> {
         };
         let origin = self.wants_origins.then(origin::here);
         let message = request.encode(ticket, origin.as_ref(), buffer);
-        sys::undisturbed(|| sys::send(self.channel.fd, message, self.attached))
+        sys::undisturbed(|| sockets::send(self.channel.fd, message, self.attached))
     }
 
     fn await_briefly(&self, is_answered: impl Fn() -> bool) {
@@ -164,11 +164,11 @@ impl Socket for Descriptor<'_> {
             return Ok(());
         }
         Channel::named(self.channel.fd).filter(|now| now.name == self.channel.name).ok_or(EBADF)?;
-        if sys::has_hung_up(self.channel.fd) { Err(ENODEV) } else { Ok(()) }
+        if sockets::has_hung_up(self.channel.fd) { Err(ENODEV) } else { Ok(()) }
     }
 
     fn await_signal(&self) -> Result<(), Errno> {
-        let peeked = sys::receive(self.channel.fd, &mut [0], sys::MSG_PEEK);
+        let peeked = sockets::receive(self.channel.fd, &mut [0], sockets::MSG_PEEK);
         self.channel.check_open()?;
         match peeked {
             // A server that dies with commands unread causes this once.
@@ -180,8 +180,9 @@ impl Socket for Descriptor<'_> {
     fn take_signal(&self) -> Option<u64> {
         let mut signal = [0; 8];
         self.channel.check_open().ok()?;
-        let len =
-            sys::undisturbed(|| sys::receive(self.channel.fd, &mut signal, sys::MSG_DONTWAIT));
+        let len = sys::undisturbed(|| {
+            sockets::receive(self.channel.fd, &mut signal, sockets::MSG_DONTWAIT)
+        });
         (len == Ok(signal.len())).then_some(u64::from_ne_bytes(signal))
     }
 

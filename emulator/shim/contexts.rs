@@ -18,7 +18,7 @@ use crate::abi::directory::Directory;
 use crate::abi::protocol::{Deed, File, Request, Role};
 use crate::abi::word::{Layout, Word};
 use crate::channel::{self, Channel};
-use crate::{process, sys};
+use crate::{process, sockets, sys};
 
 /// In `Slot::state`, whose lower bits count the calls that are using the context.
 const TAKEN: u32 = 1 << 31;
@@ -224,7 +224,7 @@ impl Context {
 
     /// Whether the server has died. All work is then flushed, as an adapter's driver does on a fatal error.
     pub(crate) fn has_lost_server(&self) -> bool {
-        let is_lost = sys::has_hung_up(self.channel.fd);
+        let is_lost = sockets::has_hung_up(self.channel.fd);
         if is_lost {
             self.directory().flush(self.file());
         }

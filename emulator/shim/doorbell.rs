@@ -8,8 +8,7 @@ use crate::abi::ring::{Arming, Place, Ring};
 use crate::abi::word::Word;
 use crate::contexts::Context;
 use crate::mapped::Mapped;
-use crate::process;
-use crate::sys::{self, call};
+use crate::{call, process, sys};
 
 /// This process, while it carries the work of one QP.
 struct Poster<'a> {
@@ -60,7 +59,7 @@ impl direct::Process for Poster<'_> {
     }
 
     fn pause(&self) {
-        sys::sched_yield();
+        std::thread::yield_now();
     }
 }
 

@@ -70,7 +70,7 @@ fn rest(is_first: bool) -> bool {
         let took = poller.yielder.try_yield(now);
         poller.shares_core = took.is_some_and(|took| took >= IDLE_YIELD);
         if took.is_none() {
-            sys::undisturbed(|| std::thread::sleep(Duration::from_nanos(1)));
+            sys::nap();
             poller.next_rest = Instant::now() + SPIN;
         }
     }

@@ -6,18 +6,19 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `replacing`, `sys` | Replacing a function of the C library, and calling the library |
+//! | `replacing` | Replacing a function of the C library |
+//! | `call`, `sys`, `sockets` | Calling the C library and the kernel |
 //! | `settings` | What the environment says |
 //! | `pointers` | Whether the program's addresses can be used |
 //! | `idling` | Sharing a core |
 //! | `mapped`, `origin`, `channel` | Calling the server |
 //! | `process`, `contexts` | This process's page, and its open verbs devices |
-//! | `losses`, `stacks` | Telling of registered memory that has gone, also with its thread |
+//! | `losses` | Telling of registered memory that has gone |
 //! | `doorbell`, `polling` | The direct path, and watching polls and posts |
 //! | `cm`, `verbs` | The commands of the two devices |
 //! | `descriptors`, `paths`, `listings` | Replaced: functions that take a descriptor, a path or a folder |
 //! | `netlink`, `interfaces` | Replaced: RDMA netlink, and the list of interfaces |
-//! | `unmapping`, `allocator` | Replaced: functions that can take registered memory away |
+//! | `unmapping`, `allocator`, `stacks` | Replaced: functions that can take registered memory away |
 #![allow(unsafe_code, reason = "it replaces functions of the C library")]
 
 #[allow(
@@ -29,6 +30,7 @@
 #[path = "../src/abi.rs"]
 mod abi;
 mod allocator;
+mod call;
 mod channel;
 mod cm;
 mod contexts;
@@ -47,6 +49,7 @@ mod polling;
 mod process;
 mod replacing;
 mod settings;
+mod sockets;
 mod stacks;
 mod sys;
 mod unmapping;

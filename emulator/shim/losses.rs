@@ -31,16 +31,29 @@ pub(crate) fn note_free(range: impl FnOnce() -> Range<usize>) {
     }
 }
 
-/// Returns once no work can reach `range` through a region that is there now.
-pub(crate) fn lose(range: Range<usize>) {
-    if let Some(own) = with_region_in(&range).filter(|_| !sys::is_stranger()) {
-        contexts::tell_all(
-            own.number,
-            Deed::Unmaps {
-                process: own.number,
-                start: range.start as u64,
-                len: range.len() as u64,
-            },
-        );
+/// The regions that the process has registered up to some moment.
+///
+/// What some calls unmap is known only afterwards. By then another thread may have mapped the same
+/// addresses and registered them, so such a call takes pages only from the regions that came before it.
+#[derive(Clone, Copy)]
+pub(crate) struct Registered(u64);
+
+impl Registered {
+    pub(crate) fn so_far() -> Self {
+        Self(process::own().map_or(0, |own| own.page.registrations.get()))
     }
+
+    /// Returns once no work can reach `range` through one of these regions.
+    pub(crate) fn lose(self, range: Range<usize>) {
+        if let Some(own) = with_region_in(&range).filter(|_| !sys::is_stranger()) {
+            let (start, len) = (range.start as u64, range.len() as u64);
+            let deed = Deed::Unmaps { process: own.number, start, len, registrations: self.0 };
+            contexts::tell_all(own.number, deed);
+        }
+    }
+}
+
+/// Returns once no work can reach `range`, which must still be mapped, through a region that is there now.
+pub(crate) fn lose(range: Range<usize>) {
+    Registered::so_far().lose(range);
 }

@@ -9,7 +9,8 @@ use crate::abi::codes::errno::EPROTONOSUPPORT;
 use crate::abi::protocol::Role;
 use crate::channel::{self, Channel};
 use crate::replacing::replace;
-use crate::sys::{self, AF_UNIX, Message};
+use crate::sockets::{AF_UNIX, Message};
+use crate::sys;
 use crate::{pointers, settings};
 
 const AF_NETLINK: u16 = 16;

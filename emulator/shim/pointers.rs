@@ -8,7 +8,7 @@ use std::{ptr, slice};
 
 use crate::abi::codes::Errno;
 use crate::abi::codes::errno::{EFAULT, EINTR, ENOMEM};
-use crate::sys::{self, call};
+use crate::{call, sys};
 
 const MADV_POPULATE_READ: usize = 22;
 const MADV_POPULATE_WRITE: usize = 23;
@@ -23,7 +23,6 @@ pub(crate) enum Use {
 }
 
 unsafe extern "C" {
-    safe fn pthread_self() -> usize;
     safe static __libc_stack_end: *const c_void;
 }
 
@@ -32,7 +31,7 @@ pub(crate) fn is_on_stack(address: usize, len: usize) -> bool {
     let frame = 0u8;
     let here = (&raw const frame).addr();
     // glibc keeps a thread's own structure just above its stack.
-    let tops = [pthread_self(), __libc_stack_end.addr()];
+    let tops = [sys::pthread_self(), __libc_stack_end.addr()];
     let is_below =
         |top: &usize| top.wrapping_sub(here) < LONGEST_STACK && address.saturating_add(len) <= *top;
     address.wrapping_sub(here) < NEAR && tops.iter().any(is_below)

@@ -15,7 +15,7 @@ use crate::abi::process::ProcessPage;
 use crate::abi::protocol::Request;
 use crate::abi::word::{Layout, Word};
 use crate::channel::Channel;
-use crate::{settings, sys};
+use crate::{settings, sockets, sys};
 
 const PR_GET_DUMPABLE: c_int = 3;
 const PR_SET_DUMPABLE: c_int = 4;
@@ -144,7 +144,7 @@ fn open_memory(is_needed: bool) -> Result<OwnedFd, Errno> {
 /// own user or of root.
 pub(crate) fn attach(channel: Channel, is_needed: bool) -> Result<&'static Own, Errno> {
     sys::undisturbed(|| {
-        let server = sys::trusted_peer(channel.fd).ok_or(EACCES)?;
+        let server = sockets::trusted_peer(channel.fd).ok_or(EACCES)?;
         let (memory, own) = (open_memory(is_needed)?, Own::get_or_make()?);
         // SAFETY: the number is only passed to the kernel, which checks it.
         let page = unsafe { BorrowedFd::borrow_raw(own.fd.load(Relaxed).max(0)) };

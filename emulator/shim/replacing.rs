@@ -40,11 +40,13 @@ fn look_up(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
 }
 
 /// The version to ask for, where glibc has two. Before glibc 2.36, `dlsym` gives the older: a `realpath`
-/// that cannot allocate its result, and a `glob` that passes over dangling links.
+/// that cannot allocate its result, a `glob` that passes over dangling links, and on x86 a
+/// `pthread_create` that reads only some of its attributes.
 fn newest_version(name: &str) -> Option<&'static CStr> {
     match name {
         "realpath\0" => Some(c"GLIBC_2.3"),
         "glob\0" | "glob64\0" => Some(c"GLIBC_2.27"),
+        "pthread_create\0" => Some(c"GLIBC_2.1"),
         _ => None,
     }
 }

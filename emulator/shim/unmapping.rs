@@ -7,10 +7,9 @@
 use std::ffi::{c_int, c_long, c_uint};
 
 use crate::abi::codes::errno::EBADF;
-use crate::losses::{lose, note_free, with_region_in, with_regions};
+use crate::losses::{Registered, lose, note_free, with_region_in, with_regions};
 use crate::replacing::replace;
-use crate::sys::{self, call};
-use crate::{descriptors, pointers};
+use crate::{call, descriptors, pointers, sys};
 
 const MAP_FIXED: usize = 0x10;
 const MAP_FIXED_NOREPLACE: usize = 0x10_0000;
@@ -50,8 +49,8 @@ replace! {
     brk(end: usize) -> c_int = |next| trimming(|| next(end));
     sbrk(change: isize) -> isize = |next| trimming(|| next(change));
     dlclose(library: usize) -> c_int = |next| {
-        let result = next(library);
-        lose_gaps();
+        let (earlier, result) = (Registered::so_far(), next(library));
+        lose_gaps(earlier);
         result
     };
 
@@ -77,14 +76,19 @@ pub(crate) fn whole_pages(len: usize) -> usize {
     len.checked_next_multiple_of(sys::page_size()).unwrap_or(usize::MAX)
 }
 
-/// Loses the pages that a call names. One with an address inside a page fails, and changes nothing.
+/// Loses the pages that a call is about to take.
 fn lose_pages(at: usize, len: usize) {
+    lose_pages_of(Registered::so_far(), at, len);
+}
+
+/// Loses the pages that a call names. One with an address inside a page fails, and changes nothing.
+fn lose_pages_of(regions: Registered, at: usize, len: usize) {
     if let Some(end) = with_regions()
         .filter(|_| at.is_multiple_of(sys::page_size()))
         .and_then(|_| at.checked_add(whole_pages(len)))
     {
         note_free(|| at..end);
-        lose(at..end);
+        regions.lose(at..end);
     }
 }
 
@@ -101,11 +105,11 @@ fn lose_mapping_at(at: usize) {
 }
 
 /// Loses all that is not mapped, after a call that may have unmapped anything.
-fn lose_gaps() {
+fn lose_gaps(earlier: Registered) {
     if with_regions().is_some() {
         let mut gap_start = 0;
         pointers::for_each_mapping(|mapping, _| {
-            lose(gap_start..mapping.start as usize);
+            earlier.lose(gap_start..mapping.start as usize);
             gap_start = mapping.end as usize;
         });
     }
@@ -138,9 +142,9 @@ fn remapping([at, len, new_len, flags, to]: [usize; 5], call: impl FnOnce() -> i
     if (1..len).contains(&kept) {
         lose_pages(at.saturating_add(kept), len - kept);
     }
-    let result = call();
+    let (earlier, result) = (Registered::so_far(), call());
     if result != -1 && result as usize != at {
-        lose_pages(at, len);
+        lose_pages_of(earlier, at, len);
         note_new(result, new_len);
     }
     result
@@ -168,9 +172,9 @@ fn before_advice(at: usize, len: usize, advice: usize) {
 pub(crate) fn trimming<T>(call: impl FnOnce() -> T) -> T {
     // SAFETY: it is a word that the C library writes at once.
     let end = || unsafe { (&raw const __curbrk).read_volatile() };
-    let (before, result) = (end(), call());
+    let (earlier, before, result) = (Registered::so_far(), end(), call());
     if end() < before {
-        lose(whole_pages(end())..whole_pages(before));
+        earlier.lose(whole_pages(end())..whole_pages(before));
     }
     result
 }

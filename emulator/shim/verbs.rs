@@ -10,7 +10,7 @@ use crate::abi::codes::verbs_code::*;
 use crate::abi::protocol::{Request, take};
 use crate::contexts::Context;
 use crate::pointers::{self, Use};
-use crate::{doorbell, polling, process, stacks, sys};
+use crate::{doorbell, polling, process, sockets, sys};
 
 /// The access flags with which the device may write to a region.
 const WRITE_ACCESS: u32 = 1 | 2 | 8 | 16;
@@ -64,7 +64,6 @@ fn prepare_region(context: &Context, command: Command<'_>) -> Result<u64, Errno>
             if access & WRITE_ACCESS == 0 { Use::Read } else { Use::Write },
         )?;
     }
-    stacks::note_region(start as usize..start.saturating_add(len) as usize);
     Ok(number)
 }
 
@@ -94,7 +93,7 @@ pub(crate) unsafe fn write(context: &Context, bytes: &[u8]) -> Result<(), Errno>
         .map_err(|errno| if errno == ENODEV && context.has_lost_server() { EIO } else { errno })?;
     let response = &response.bytes()[..response.bytes().len().min(room)];
     let made = matches!(code, GET_CONTEXT | CREATE_COMP_CHANNEL)
-        .then(|| sys::undisturbed(|| sys::await_message(context.channel.fd, &mut [0]).1));
+        .then(|| sys::undisturbed(|| sockets::await_message(context.channel.fd, &mut [0]).1));
     // SAFETY: the caller vouches for the address, and for this much room there.
     unsafe { pointers::copy_to(address, response) }?;
     if let Some(made) = made.filter(|_| response.len() >= 4) {

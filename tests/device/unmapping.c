@@ -169,6 +169,27 @@ static void by_the_end_of_its_thread(void) {
   expect_untouched(stale->addr);
 }
 
+static pthread_barrier_t meeting;
+static char *lent;
+
+static void *lend_stack(void *unused) {
+  char frames[64 * PAGE];
+  lent = frames;
+  pthread_barrier_wait(&meeting), pthread_barrier_wait(&meeting);
+  pthread_exit(unused);
+}
+
+// Registers a page of the stack of another thread, which began before there was a region, and lets that thread end.
+static char *use_anothers_stack(const pthread_attr_t *attributes) {
+  pthread_t thread;
+  MUST(!pthread_barrier_init(&meeting, NULL, 2) && !pthread_create(&thread, attributes, lend_stack, NULL));
+  pthread_barrier_wait(&meeting), use(lent, PAGE), pthread_barrier_wait(&meeting);
+  MUST(!pthread_join(thread, NULL));
+  return lent;
+}
+
+static void by_the_end_of_another_thread(void) { expect_untouched(use_anothers_stack(NULL)); }
+
 static void by_closing_its_library(void) {
   void *library = dlopen("libm.so.6", RTLD_NOW);
   char *at = use(dlsym(library, "signgam"), 8);
@@ -205,6 +226,34 @@ static void kept_over_a_change_of_protection(void) {
   expect_reached(at);
 }
 
+static void kept_on_a_stack_that_the_program_gave(void) {
+  pthread_attr_t attributes;
+  MUST(!pthread_attr_init(&attributes) && !pthread_attr_setstack(&attributes, pages(LARGE), LARGE));
+  expect_reached(use_anothers_stack(&attributes));
+}
+
+// The device learns only afterwards what each of these calls has unmapped.
+static void *give_addresses_back(void *unused) {
+  for (char *spare = pages(LARGE);;) {
+    MUST(!dlclose(dlopen("libc.so.6", RTLD_NOW)));
+    MUST(mremap(pages(PAGE), PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, spare) == spare);
+    free(realloc(malloc(LARGE), 2 * LARGE));
+  }
+  return unused;
+}
+
+static void kept_on_addresses_that_another_thread_has_just_given_back(void) {
+  pthread_t thread;
+  use(pages(PAGE), PAGE);
+  MUST(!pthread_create(&thread, NULL, give_addresses_back, NULL));
+  for (int n = 0; n < 10000; n++) {
+    char *at = pages(PAGE);
+    stale = region_at(at, PAGE);
+    expect_reached(at);
+    MUST(!ibv_dereg_mr(stale) && !munmap(at, PAGE));
+  }
+}
+
 static void kept_pages_are_brought_in_and_checked(void) {
   unsigned char is_present[2];
   char *at = pages(2 * PAGE);
@@ -234,12 +283,15 @@ int main(int argc, char **argv) {
   CASE(by_trimming_the_heap);
   CASE(by_trimming_a_threads_heap);
   CASE(by_the_end_of_its_thread);
+  CASE(by_the_end_of_another_thread);
   CASE(by_closing_its_library);
   CASE(under_another_process);
   CASE(kept_over_free_and_malloc);
   CASE(kept_over_advice_on_shared_memory);
   CASE(kept_over_a_childs_unmapping);
   CASE(kept_over_a_change_of_protection);
+  CASE(kept_on_a_stack_that_the_program_gave);
+  CASE(kept_on_addresses_that_another_thread_has_just_given_back);
   CASE(kept_pages_are_brought_in_and_checked);
   return 2;
 }

@@ -23,7 +23,9 @@ pub struct ProcessPage {
     pub is_joined: Word,
     /// How many regions the process has.
     pub regions: Word,
-    unused: [Word; 4],
+    /// How many regions it has ever registered. Each region's serial is this count before it.
+    pub registrations: Word,
+    unused: [Word; 3],
     /// How many regions touch each block. Only the unmapping of a block that has one is worth a call.
     counts: [Word; COUNTS],
 }

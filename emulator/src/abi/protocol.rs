@@ -14,7 +14,7 @@
 use super::codes::Errno;
 
 /// Both sides come from one build of `cepctl`, unless it was upgraded under a running server.
-const VERSION: u8 = 5;
+const VERSION: u8 = 6;
 /// The variable that names the server's socket.
 pub const SOCKET_VARIABLE: &str = "CEPCTL_SOCKET";
 /// When the server is also the verbs device, this variable names the folder that stands for the root of
@@ -233,8 +233,9 @@ pub enum File {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each variant describes its fields")]
 pub enum Deed {
-    /// The process `process` is about to lose the pages in this range, or has just lost them.
-    Unmaps { process: u64, start: u64, len: u64 },
+    /// The process `process` is about to lose the pages in this range, or has just lost them. Only
+    /// the regions of its first `registrations` can have those pages.
+    Unmaps { process: u64, start: u64, len: u64, registrations: u64 },
     /// The process is about to unmap its view of the rings.
     Leaves,
     /// The direct path of `qp` has set off an armed CQ. There is no reply.
@@ -257,7 +258,7 @@ pub enum Queue {
 }
 
 /// The most bytes that precede a request's payload.
-const HEADER_LEN: usize = 40;
+const HEADER_LEN: usize = 48;
 
 impl<'a> Request<'a> {
     /// Writes the request with its `ticket` and `origin` into `buffer`, which has room, and gives the part that it used.
@@ -267,22 +268,24 @@ impl<'a> Request<'a> {
         origin: Option<&Origin>,
         buffer: &'b mut [u8],
     ) -> &'b [u8] {
-        let (kind, small, wide): (u32, u32, [u64; 3]) = match self {
-            Self::Write { command, .. } => (0, command.len() as u32, [0; 3]),
-            Self::Release { id, to } => (1, id, [to, 0, 0]),
-            Self::Resignal => (2, 0, [0; 3]),
-            Self::Fetch(File::Area) => (3, 0, [0; 3]),
-            Self::Fetch(File::Rings) => (4, 0, [0; 3]),
-            Self::Fetch(File::OfPeer { qp, number }) => (5, qp, [number, 0, 0]),
-            Self::Attach => (6, 0, [0; 3]),
-            Self::Tell(Deed::Unmaps { process, start, len }) => (7, 0, [process, start, len]),
-            Self::Tell(Deed::Leaves) => (8, 0, [0; 3]),
-            Self::Tell(Deed::SetsOff { qp }) => (9, qp, [0; 3]),
-            Self::Tell(Deed::FailsToPost { queue, handle, errno }) => {
-                (10, handle, [queue as u64, errno as u64, 0])
+        let (kind, small, wide): (u32, u32, &[u64]) = match self {
+            Self::Write { command, .. } => (0, command.len() as u32, &[]),
+            Self::Release { id, to } => (1, id, &[to]),
+            Self::Resignal => (2, 0, &[]),
+            Self::Fetch(File::Area) => (3, 0, &[]),
+            Self::Fetch(File::Rings) => (4, 0, &[]),
+            Self::Fetch(File::OfPeer { qp, number }) => (5, qp, &[number]),
+            Self::Attach => (6, 0, &[]),
+            Self::Tell(Deed::Unmaps { process, start, len, registrations }) => {
+                (7, 0, &[process, start, len, registrations])
             }
-            Self::Tell(Deed::Polls { cq, count }) => (11, cq, [count.into(), 0, 0]),
-            Self::Tell(Deed::Frees { process, start, len }) => (12, 0, [process, start, len]),
+            Self::Tell(Deed::Leaves) => (8, 0, &[]),
+            Self::Tell(Deed::SetsOff { qp }) => (9, qp, &[]),
+            Self::Tell(Deed::FailsToPost { queue, handle, errno }) => {
+                (10, handle, &[queue as u64, errno as u64])
+            }
+            Self::Tell(Deed::Polls { cq, count }) => (11, cq, &[count.into()]),
+            Self::Tell(Deed::Frees { process, start, len }) => (12, 0, &[process, start, len]),
         };
         let (command, option) = match self {
             Self::Write { command, option } => (command, option),
@@ -293,7 +296,7 @@ impl<'a> Request<'a> {
         let Origin { thread, frames } = origin.copied().unwrap_or_default();
         let (thread, frames) = (thread.to_ne_bytes(), frames.map(u64::to_ne_bytes));
         let origin = origin.map_or([&[][..]; 2], |_| [&thread, frames.as_flattened()]);
-        let wide = wide.map(u64::to_ne_bytes);
+        let wide = [0, 1, 2, 3].map(|index| wide.get(index).unwrap_or(&0).to_ne_bytes());
         join(
             buffer,
             &[header.as_flattened(), wide.as_flattened(), origin[0], origin[1], command, option],
@@ -305,7 +308,7 @@ impl<'a> Request<'a> {
         let mut word = || take(&mut bytes).map(u32::from_ne_bytes);
         let (kind, slot, turn, small) = (word()?, word()?, word()?, word()?);
         let mut wide = || take(&mut bytes).map(u64::from_ne_bytes);
-        let (first, second, third) = (wide()?, wide()?, wide()?);
+        let (first, second, third, fourth) = (wide()?, wide()?, wide()?, wide()?);
         let mut origin = Origin::default();
         if kind & HAS_ORIGIN != 0 {
             for field in std::iter::once(&mut origin.thread).chain(&mut origin.frames) {
@@ -323,7 +326,12 @@ impl<'a> Request<'a> {
             4 => Self::Fetch(File::Rings),
             5 => Self::Fetch(File::OfPeer { qp: small, number: first }),
             6 => Self::Attach,
-            7 => Self::Tell(Deed::Unmaps { process: first, start: second, len: third }),
+            7 => Self::Tell(Deed::Unmaps {
+                process: first,
+                start: second,
+                len: third,
+                registrations: fourth,
+            }),
             8 => Self::Tell(Deed::Leaves),
             9 => Self::Tell(Deed::SetsOff { qp: small }),
             10 => {

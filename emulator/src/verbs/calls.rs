@@ -346,13 +346,14 @@ impl Verbs {
     pub fn tell(&mut self, channel: ChannelKey, deed: Deed) -> Result<()> {
         let Some(context) = self.contexts.get(&channel) else { return Ok(()) };
         match deed {
-            Deed::Unmaps { process, start, len } => {
+            Deed::Unmaps { process, start, len, registrations } => {
                 let mut may_be_copied = false;
                 for (key, pages) in context
                     .processes
                     .get(&process)
                     .into_iter()
                     .flat_map(|it| it.overlapping(start, len))
+                    .filter(|(_, pages)| pages.serial < registrations)
                 {
                     pages.lose(start..start.saturating_add(len));
                     may_be_copied |= context.rings.hide_region(*key);

@@ -58,6 +58,8 @@ pub(super) struct Pages {
     pub(super) memory: Rc<dyn Memory>,
     pub(super) start: u64,
     pub(super) len: u64,
+    /// How many regions the process had registered before this one.
+    pub(super) serial: u64,
     /// The parts that the process has unmapped. We cannot pin pages as an adapter does, so work there
     /// fails, where it would otherwise reach whatever is mapped there next. The rest stays usable, since
     /// a cache of regions may have merged buffers that end at different times.
@@ -68,8 +70,18 @@ pub(super) struct Pages {
 
 impl Pages {
     pub(super) fn new(memory: Rc<dyn Memory>, start: u64, len: u64) -> Rc<Self> {
-        memory.page().count_region(start, len, 1);
-        Rc::new(Self { memory, start, len, holes: RefCell::default(), is_counted: Cell::new(true) })
+        let page = memory.page();
+        let serial = page.registrations.get();
+        page.registrations.publish(serial.wrapping_add(1));
+        page.count_region(start, len, 1);
+        Rc::new(Self {
+            memory,
+            start,
+            len,
+            serial,
+            holes: RefCell::default(),
+            is_counted: Cell::new(true),
+        })
     }
 
     /// Notes that a range of the process has been unmapped.

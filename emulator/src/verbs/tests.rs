@@ -109,11 +109,23 @@ fn a_lent_qp_moves_its_messages_with_no_packet_and_goes_on_with_packets_when_rec
 }
 
 #[test]
+fn an_unmapping_that_is_told_late_spares_the_regions_that_came_after_it() {
+    let mut link = Link::new(false);
+    let process = link.rig.programs.0[1].memory.number();
+    let before_any_region = Deed::Unmaps { process, start: 0, len: 8192, registrations: 0 };
+    link.rig.verbs.tell(1, before_any_region).unwrap();
+    assert_eq!(link.transfer(opcode::WRITE, 0, 100), [0]);
+}
+
+#[test]
 fn work_fails_on_the_unmapped_part_of_a_region_and_succeeds_on_the_rest() {
     for is_direct in [false, true] {
         let mut link = Link::new(is_direct);
         let process = link.rig.programs.0[1].memory.number();
-        link.rig.verbs.tell(1, Deed::Unmaps { process, start: 4096, len: 4096 }).unwrap();
+        link.rig
+            .verbs
+            .tell(1, Deed::Unmaps { process, start: 4096, len: 4096, registrations: u64::MAX })
+            .unwrap();
         assert_eq!(link.transfer(opcode::WRITE, 4000, 96), [0]);
         assert_eq!(link.transfer(opcode::WRITE, 8191, 10), [Status::RemoteAccess as u32]);
         assert_eq!((link.written(), link.events(1)), (96, vec![Event::QpAccessError as u8]));

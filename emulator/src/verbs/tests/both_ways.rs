@@ -128,7 +128,12 @@ impl Player {
                     .verbs
                     .tell(
                         program as u64,
-                        Deed::Unmaps { process, start: 2 * HALF - 4200, len: 100 },
+                        Deed::Unmaps {
+                            process,
+                            start: 2 * HALF - 4200,
+                            len: 100,
+                            registrations: u64::MAX,
+                        },
                     )
                     .unwrap();
                 self.regions[program][0] = self.rig.register(program, 0, 2 * HALF, ALL).unwrap();

@@ -208,7 +208,7 @@ fn no_byte_lands_after_a_deregistration_an_unmapping_or_a_change_of_state() {
             .borrow_mut()
             .rig
             .verbs
-            .tell(1, Deed::Unmaps { process, start: 0, len: 4096 })
+            .tell(1, Deed::Unmaps { process, start: 0, len: 4096, registrations: u64::MAX })
             .unwrap();
         AT_RETURN.set(scene.received_bytes());
     }
