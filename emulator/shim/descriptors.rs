@@ -11,7 +11,7 @@ use crate::abi::codes::errno::{EBADF, EINVAL, EIO, EOPNOTSUPP, EPROTONOSUPPORT};
 use crate::abi::protocol::{EVENTS_MODE, MAX_COMMAND, Role, STAND_IN, take};
 use crate::channel::{self, Channel};
 use crate::replacing::{errno, replace};
-use crate::{cm, contexts, pointers, process, settings, sys, verbs};
+use crate::{cm, contexts, events, pointers, process, settings, sys, verbs};
 
 /// The lower half of `RDMA_VERBS_IOCTL`, which is the same on every architecture.
 const VERBS_IOCTL: c_ulong = 0x1b01;
@@ -37,9 +37,12 @@ replace! {
         }
         result
     };
-    read(fd: c_int, buffer: *mut u8, len: usize) -> isize = |next| match next(fd, buffer, len) {
-        0 if matches!(len, COMPLETION_EVENT | ASYNC_EVENT) => sys::to_c(after_last_event(fd, buffer.expose_provenance() as u64, len)),
-        result => result,
+    read(fd: c_int, buffer: *mut u8, len: usize) -> isize = |next| {
+        events::before_read(fd);
+        match next(fd, buffer, len) {
+            0 if matches!(len, COMPLETION_EVENT | ASYNC_EVENT) => sys::to_c(after_last_event(fd, buffer.expose_provenance() as u64, len)),
+            result => result,
+        }
     };
     ioctl(fd: c_int, request: c_ulong, argument: usize) -> c_int = |next| match request & 0xffff == VERBS_IOCTL && contexts::find(fd).is_some() {
         true => sys::to_c(Err(refusal_of_method(argument))),
@@ -175,6 +178,7 @@ fn forget(fds: RangeInclusive<RawFd>) {
     if channel::is_in_use() && *fds.start() >= 0 {
         contexts::forget(&fds);
         process::forget(&fds);
+        events::forget(fds.clone());
         channel::forget(fds);
     }
 }

@@ -14,7 +14,7 @@
 //! | `mapped`, `origin`, `channel` | Calling the server |
 //! | `process`, `contexts` | This process's page, and its open verbs devices |
 //! | `losses` | Telling of registered memory that has gone |
-//! | `doorbell`, `polling` | The direct path, and watching polls and posts |
+//! | `doorbell`, `polling`, `events` | The direct path, and watching polls, posts and waits |
 //! | `cm`, `verbs` | The commands of the two devices |
 //! | `descriptors`, `paths`, `listings` | Replaced: functions that take a descriptor, a path or a folder |
 //! | `netlink`, `interfaces` | Replaced: RDMA netlink, and the list of interfaces |
@@ -36,6 +36,7 @@ mod cm;
 mod contexts;
 mod descriptors;
 mod doorbell;
+mod events;
 mod idling;
 mod interfaces;
 mod listings;

@@ -21,6 +21,7 @@ const MSG_CTRUNC: c_int = 8;
 pub(crate) const MSG_DONTWAIT: c_int = 0x40;
 const MSG_NOSIGNAL: c_int = 0x4000;
 const MSG_CMSG_CLOEXEC: c_int = 0x4000_0000;
+const POLLIN: i16 = 1;
 const POLLOUT: i16 = 4;
 const POLLHUP: i16 = 0x10;
 
@@ -145,10 +146,21 @@ pub(crate) fn trusted_peer(fd: RawFd) -> Option<u32> {
     [0, geteuid()].contains(&credentials[1]).then_some(credentials[0])
 }
 
-pub(crate) fn has_hung_up(fd: RawFd) -> bool {
-    let mut watched = PollFd(fd, 0, 0);
+/// Which of `events` hold for `fd` now, with any hang-up or error.
+fn poll_now(fd: RawFd, events: i16) -> i16 {
+    let mut watched = PollFd(fd, events, 0);
     // SAFETY: there is one entry.
-    undisturbed(|| unsafe { poll(&mut watched, 1, 0) > 0 && watched.2 & POLLHUP != 0 })
+    undisturbed(|| unsafe { poll(&mut watched, 1, 0) });
+    watched.2
+}
+
+pub(crate) fn has_hung_up(fd: RawFd) -> bool {
+    poll_now(fd, 0) & POLLHUP != 0
+}
+
+/// Whether a read would return at once.
+pub(crate) fn is_readable(fd: RawFd) -> bool {
+    poll_now(fd, POLLIN) != 0
 }
 
 /// Sends one message with up to two descriptors, and waits for room even if `fd` is non-blocking.

@@ -21,6 +21,7 @@ pub(crate) const O_NONBLOCK: c_int = 0o4000;
 pub(crate) const O_CLOEXEC: c_int = 0o2000000;
 const F_GETFD: c_int = 1;
 const F_SETFD: c_int = 2;
+const F_GETFL: c_int = 3;
 const F_SETFL: c_int = 4;
 const F_DUPFD_CLOEXEC: c_int = 1030;
 const F_ADD_SEALS: c_int = 1033;
@@ -211,6 +212,11 @@ pub(crate) fn hand_over(fd: OwnedFd, flags: c_int) -> RawFd {
 pub(crate) fn is_open(fd: RawFd) -> bool {
     // SAFETY: this command takes nothing.
     unsafe { fcntl(fd, F_GETFD) >= 0 }
+}
+
+pub(crate) fn is_blocking(fd: RawFd) -> bool {
+    // SAFETY: this command takes nothing.
+    keeping_errno(|| unsafe { fcntl(fd, F_GETFL) } & O_NONBLOCK == 0)
 }
 
 pub(crate) fn process_exists(pid: u32) -> bool {

@@ -10,7 +10,7 @@ use crate::abi::codes::verbs_code::*;
 use crate::abi::protocol::{Request, take};
 use crate::contexts::Context;
 use crate::pointers::{self, Use};
-use crate::{doorbell, polling, process, sockets, sys};
+use crate::{doorbell, events, polling, process, sockets, sys};
 
 /// The access flags with which the device may write to a region.
 const WRITE_ACCESS: u32 = 1 | 2 | 8 | 16;
@@ -100,6 +100,8 @@ pub(crate) unsafe fn write(context: &Context, bytes: &[u8]) -> Result<(), Errno>
         let fd = made?.into_raw_fd();
         if code == GET_CONTEXT {
             context.events.store(fd, Relaxed);
+        } else {
+            events::note_channel(context.channel, fd);
         }
         // SAFETY: both of these responses begin with the descriptor.
         unsafe { pointers::copy_to(address, &fd.to_ne_bytes()) }?;

@@ -105,6 +105,11 @@ impl<S: Socket> Caller<'_, S> {
         }
     }
 
+    /// Whether the server can run while the program does.
+    pub fn has_spare_core(&self) -> bool {
+        self.area.has_spare_core.load(Relaxed) != 0
+    }
+
     /// Makes one call.
     pub fn call(&self, request: Request<'_>) -> Result<Response, Errno> {
         self.exchange(request)?
@@ -131,7 +136,7 @@ impl<S: Socket> Caller<'_, S> {
         let (index, slot) = self.claim_slot()?;
         let turn = slot.turn.fetch_add(1, AcqRel).wrapping_add(1);
         let reply = self.socket.send(request, Ticket { slot: index, turn }).and_then(|()| {
-            if self.area.has_spare_core.load(Relaxed) != 0 {
+            if self.has_spare_core() {
                 self.socket.await_briefly(|| slot.answered.load(Relaxed) == turn);
             }
             loop {

@@ -172,13 +172,15 @@ impl Verbs {
         }
     }
 
+    /// Raises the events that a QP's direct path has set off. The peer's comes first, since the next
+    /// message mostly waits for it, and whoever is woken may take the server's core.
     pub(super) fn raise_owed_events(&self, qpn: Qpn) {
-        if let Some(pair) = self.qps.get(&qpn) {
-            pair.queues.send_cq.raise_owed_event();
-        }
         let peer = self.common.loans.all.get(&qpn).map(|lent| lent.peer);
         if let Some(peer) = peer.and_then(|peer| self.qps.get(&peer)) {
             peer.queues.receive_cq.raise_owed_event();
+        }
+        if let Some(pair) = self.qps.get(&qpn) {
+            pair.queues.send_cq.raise_owed_event();
         }
     }
 

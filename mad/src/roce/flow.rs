@@ -140,15 +140,15 @@ impl Flow {
     /// A socket hides the IPv4 identification and "don't fragment", so the ICRC passes if any values
     /// of those explain it. That keeps 15 of its 32 bits, and catches every single-bit error but one: with
     /// bit 3 of byte 173 flipped, a frame is the same as a right one of a packet that may be fragmented.
-    /// [`admit`](Self::admit) helps to catch that one too. IPv6 is checked in full.
+    /// [`verify_from`](Self::verify_from) helps to catch that one too. IPv6 is checked in full.
     #[inline(always)]
     pub fn verify(&self, frame: &Frame) -> Result<(), FrameError> {
-        self.admit(frame, &mut SenderHabit::default())
+        self.verify_from(frame, &mut SenderHabit::default())
     }
 
     /// As [`verify`](Self::verify), for a frame that must also agree with its sender's earlier ones.
     #[inline(always)]
-    pub fn admit(&self, frame: &Frame, habit: &mut SenderHabit) -> Result<(), FrameError> {
+    pub fn verify_from(&self, frame: &Frame, habit: &mut SenderHabit) -> Result<(), FrameError> {
         let crc = if frame.headers == self.headers {
             self.after_transport.clone()
         } else {
@@ -175,11 +175,11 @@ impl Flow {
     /// Checks the ICRC of any packet that came from a socket. On IPv4 that keeps 15 of its bits,
     /// as in [`verify`](Self::verify).
     pub fn verify_data(&self, packet: &DataPacket<'_>) -> Result<(), FrameError> {
-        self.admit_data(packet, &mut SenderHabit::default())
+        self.verify_data_from(packet, &mut SenderHabit::default())
     }
 
     /// The same, for a packet that must also agree with its sender's earlier ones.
-    pub fn admit_data(
+    pub fn verify_data_from(
         &self,
         packet: &DataPacket<'_>,
         habit: &mut SenderHabit,

@@ -154,7 +154,7 @@ impl Sorter {
                 let packet = DataPacket::parse(segment).ok();
                 let packet =
                     packet.filter(|packet| packet.bth().dest_qpn().get() > 1).ok_or(error)?;
-                flow.map_or(Ok(()), |flow| flow.admit_data(&packet, &mut sender.data))?;
+                flow.map_or(Ok(()), |flow| flow.verify_data_from(&packet, &mut sender.data))?;
                 stats.data_packets += 1;
                 (route.pkey, route.max_mtu) = (packet.bth().pkey(), None);
                 if let Some(handler) = handler {
@@ -182,7 +182,7 @@ fn admit<'a>(
 ) -> Result<&'a Frame, FrameError> {
     let frame = Frame::parse(bytes)?;
     match flow {
-        Some(flow) => flow.admit(frame, habit).map(|()| frame),
+        Some(flow) => flow.verify_from(frame, habit).map(|()| frame),
         None if frame.qkey() == QKey::MANAGEMENT => Ok(frame),
         None => Err(FrameError::QKey(frame.qkey())),
     }
