@@ -10,7 +10,6 @@ use std::boxed::Box;
 use std::mem;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Instant;
 
 use umad_io::Transport;
 
@@ -77,8 +76,7 @@ impl Core {
     /// transport in use, the worker sends them, so a burst of calls shares one batch.
     pub(super) fn command<T>(&self, work: impl FnOnce(&mut EndpointState) -> T) -> T {
         let (result, must_send) = self.with(|state| {
-            let now = Instant::now();
-            state.backend.begin_command(now);
+            let now = state.begin_command();
             let result = work(state);
             state.take_events();
             let must_send = state.caller_sends(now);

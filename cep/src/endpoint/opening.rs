@@ -166,6 +166,7 @@ impl Endpoint {
         let started = self.0.core.own().and_then(|core| {
             core.command(|state| {
                 state.check_open()?;
+                state.note_exact_time();
                 let (cid, addresses) = start(&mut *state.backend, to?)?;
                 state.add_connection(cid, confirms_by_itself);
                 Ok(OwnedCid::new(&self.0, cid, addresses))

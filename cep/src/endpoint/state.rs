@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 use rdma_mad::Kind;
 
 use self::backlog::Backlog;
+use self::turns::BusyTurn;
 use super::backend::Backend;
 use super::end_actions::EndActions;
 use super::error::{Ending, Error};
@@ -94,6 +95,8 @@ pub(super) struct EndpointState {
     worker_is_coming: bool,
     /// Until then, calls leave their messages to it.
     busy_until: Option<Instant>,
+    /// Its last turn, if that was a busy one.
+    busy_turn: Option<BusyTurn>,
     /// When it takes its next turn by itself.
     worker_due: Option<Instant>,
 }
@@ -113,6 +116,7 @@ impl EndpointState {
             worker,
             worker_is_coming: false,
             busy_until: None,
+            busy_turn: None,
             worker_due: None,
         }
     }
