@@ -261,6 +261,12 @@ impl Net {
     pub(crate) fn poll_mad(&mut self) -> Option<(Hop, Datagram)> {
         self.mads.pop_front()
     }
+
+    /// The next MAD, if it has reached `hop`.
+    pub(crate) fn poll_mad_at(&mut self, hop: Hop) -> Option<Datagram> {
+        self.mads.front().filter(|(reached, _)| *reached == hop)?;
+        self.poll_mad().map(|(_, datagram)| datagram)
+    }
 }
 
 /// The same MAD, as the other end sees it.

@@ -328,10 +328,13 @@ impl World {
         self.news.updates.extend(node.cm.take_updates());
         self.news.filled.extend(std::iter::from_fn(|| node.cm.poll_filled()));
         let due = node.deadline(self.shared.clock);
-        if let Some(old) = std::mem::replace(&mut self.deadlines[index], due) {
-            self.timers.remove(&(old, host));
+        let old = std::mem::replace(&mut self.deadlines[index], due);
+        if old != due {
+            if let Some(old) = old {
+                self.timers.remove(&(old, host));
+            }
+            self.timers.extend(due.map(|due| (due, host)));
         }
-        self.timers.extend(due.map(|due| (due, host)));
         if let Some(strict) = &mut self.strict {
             for life in node.cm.take_lives() {
                 strict.watch_id(self.shared.clock.now(), host, life);

@@ -194,6 +194,8 @@ impl Port {
                 for datagram in outbox.drain(..) {
                     net.carry_mad(clock.now(), hop, &datagram, faults);
                 }
+                // Taking them back at once spares the host a second round.
+                leaving.extend(std::iter::from_fn(|| net.poll_mad_at(hop)));
                 if !leaving.is_empty() {
                     let sent = wire.send(leaving);
                     net.recording.crossed(&mut **wire, leaving.drain(..));
