@@ -38,6 +38,7 @@ use self::replies::Replies;
 use self::socket::Socket;
 use self::sysfs::Sysfs;
 use crate::abi::yielding::{BRIEF_WAIT, Yielder};
+use crate::memory::pipe::HasLostEvents;
 use crate::ucma::host::AdapterKey;
 use crate::world::World;
 
@@ -63,6 +64,7 @@ pub struct Server {
     /// The addresses whose sockets are watched for room.
     full: Vec<Gid>,
     buffer: Vec<u8>,
+    has_lost_events: HasLostEvents,
     /// Calls come in runs, so after one the server looks for the next until this time, and only then sleeps.
     awake_until: Option<Instant>,
     yielder: Yielder,
@@ -90,6 +92,7 @@ impl Server {
             socket: Some(socket),
             full: Vec::new(),
             buffer: vec![0; control::MAX_QUESTION],
+            has_lost_events: HasLostEvents::default(),
             awake_until: None,
             yielder: Yielder::NEW,
             world,
@@ -115,8 +118,7 @@ impl Server {
     /// Waits for work until `end` at most, and takes one request from each client and one batch from
     /// each wire that has any. Gives `false` if it is told to stop.
     pub fn turn(&mut self, end: Option<Instant>) -> io::Result<bool> {
-        let due = self.world.deadline();
-        let left = self.time_to_sleep(due.into_iter().chain(end).min());
+        let left = self.time_to_sleep(self.world.deadline().into_iter().chain(end).min());
         let timeout = left.and_then(|left| Timespec::try_from(left).ok());
         let mut ready = [MaybeUninit::uninit(); 256];
         let ready = match epoll::wait(&self.poller, &mut ready, timeout.as_ref()) {
@@ -187,6 +189,11 @@ impl Server {
     fn follow_world(&mut self) -> io::Result<()> {
         self.replies.publish(&mut self.world, &self.clients);
         self.announce_changes();
+        if self.has_lost_events.take() {
+            let words = "events are lost, since a program's channel is full of unread ones: \
+                         read them with ibv_get_cq_event or ibv_get_async_event";
+            self.world.warn(words.into());
+        }
         let ports = &self.world.nodes[0].machine.ports;
         for key in mem::take(&mut self.world.news.wires) {
             if let Some(wire) = ports.get(&key.adapter).and_then(|port| port.wire()) {

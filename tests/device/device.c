@@ -204,6 +204,17 @@ static void descriptors_come_and_go(void) {
   one_write();
 }
 
+// It arms a CQ for more completions than a channel holds events, and reads none of those.
+static void events_are_never_read(void) {
+  struct ibv_cq *cq = MUST(ibv_create_cq(device, 2, NULL, MUST(ibv_create_comp_channel(device)), 0));
+  struct pair pair = join(new_qp(cq, 1), plain_qp(1));
+  struct ibv_mr *bytes = region(PAGE);
+  for (int count = 0; count < 135000; count++) {
+    MUST(!ibv_req_notify_cq(cq, 0) && !post(pair.near, IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED, bytes, 0, 1, bytes));
+    while (!ibv_poll_cq(cq, 1, &(struct ibv_wc){0})) continue;
+  }
+}
+
 #ifdef BARE_MMAP
 // The memory hooks of UCX and libfabric, and tcmalloc, make the system call themselves.
 void *mmap(void *at, size_t len, int protection, int flags, int fd, off_t offset) {
@@ -230,5 +241,6 @@ int main(int argc, char **argv) {
   CASE(rubbish_in_a_shared_queue);
   CASE(opens_until_refused);
   CASE(descriptors_come_and_go);
+  CASE(events_are_never_read);
   return 2;
 }

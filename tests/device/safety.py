@@ -64,6 +64,7 @@ def limits_are_roomy_and_named():
     passes(_under("--fsize=1000000000", f"{program} one_write"))
     assert "`ulimit -Hn` is 200" in _under("--nofile=200", f"{program} opens_until_refused").stderr
     assert "`ulimit -f`" in _under("--fsize=1500000", f"{program} one_write").stderr
+    assert "events are lost" in _under("--nofile=1024", f"{program} events_are_never_read").stderr
 
 
 def a_recording_that_fails_leaves_the_command_its_device():

@@ -1,10 +1,11 @@
 //! The pipe from which a program reads its completion events, or its asynchronous ones.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
+use std::rc::Rc;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags, fchmod, fcntl_setfl, fstat};
@@ -20,23 +21,30 @@ use crate::refusal::Result;
 /// A pipe that fills grows to this, the most that Linux allows by default. Further events are lost.
 const MAX_PIPE_LEN: usize = 1 << 20;
 
+/// It is set whenever an event does not fit its pipe. All the pipes of a server share one.
+pub(crate) type HasLostEvents = Rc<Cell<bool>>;
+
 pub(crate) struct EventPipe {
     /// `None` once the pipe is closed.
     writer: RefCell<Option<OwnedFd>>,
     /// The program names the pipe by this.
     pub(crate) inode: u64,
+    has_lost_events: HasLostEvents,
     _charge: Charge,
 }
 
 impl EventPipe {
     /// Also gives the program's end.
-    pub(crate) fn new(descriptors: &Allowance) -> Result<(Self, OwnedFd)> {
+    pub(crate) fn new(
+        descriptors: &Allowance,
+        has_lost_events: HasLostEvents,
+    ) -> Result<(Self, OwnedFd)> {
         let _charge = descriptors.take(1)?;
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC).map_err(failure)?;
         fcntl_setfl(&writer, OFlags::NONBLOCK).map_err(failure)?;
         let _ = fchmod(&writer, Mode::from_raw_mode(EVENTS_MODE));
         let inode = fstat(&writer).map_err(failure)?.st_ino;
-        Ok((Self { writer: RefCell::new(Some(writer)), inode, _charge }, reader))
+        Ok((Self { writer: RefCell::new(Some(writer)), inode, has_lost_events, _charge }, reader))
     }
 
     /// Whether the program still has its end.
@@ -52,7 +60,10 @@ impl EventQueue for EventPipe {
     fn push(&self, record: &[u8]) -> bool {
         self.writer.borrow().as_ref().is_some_and(|writer| match write(writer, record) {
             Err(Errno::AGAIN) => {
-                fcntl_setpipe_size(writer, MAX_PIPE_LEN).and_then(|_| write(writer, record)).is_ok()
+                let grown = fcntl_setpipe_size(writer, MAX_PIPE_LEN);
+                let fits = grown.and_then(|_| write(writer, record)).is_ok();
+                self.has_lost_events.update(|has_lost| has_lost || !fits);
+                fits
             }
             written => written.is_ok(),
         })

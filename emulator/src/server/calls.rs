@@ -243,10 +243,13 @@ impl Server {
         mut command: &[u8],
         mut option: &[u8],
     ) -> Result<Vec<u8>> {
+        let has_lost_events = Rc::clone(&self.has_lost_events);
         let files = self.files_of(channel.key).expect("it is a channel of the verbs device");
         let (whole, number) = (command, take(&mut option).map_or(0, u64::from_ne_bytes));
         let (pipe, reader) = match take(&mut command).map(u32::from_ne_bytes) {
-            Some(GET_CONTEXT | CREATE_COMP_CHANNEL) => Some(files.add_pipe()?).unzip(),
+            Some(GET_CONTEXT | CREATE_COMP_CHANNEL) => {
+                Some(files.add_pipe(has_lost_events)?).unzip()
+            }
             _ => (files.pipe(number), None),
         };
         let events = pipe.map(|pipe| pipe as Rc<dyn EventQueue>);

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use crate::allowance::Allowance;
-use crate::memory::pipe::EventPipe;
+use crate::memory::pipe::{EventPipe, HasLostEvents};
 use crate::memory::process::ProcessMemory;
 use crate::memory::shared::SharedRings;
 use crate::memory::{Memory, RingFile};
@@ -30,12 +30,15 @@ impl ContextFiles {
     }
 
     /// Also gives the program's end.
-    pub(super) fn add_pipe(&mut self) -> Result<(Rc<EventPipe>, OwnedFd)> {
+    pub(super) fn add_pipe(
+        &mut self,
+        has_lost_events: HasLostEvents,
+    ) -> Result<(Rc<EventPipe>, OwnedFd)> {
         if self.pipes.len() >= self.next_look || self.descriptors.take(1).is_err() {
             self.pipes.retain(|_, pipe| pipe.has_reader());
             self.next_look = 2 * self.pipes.len();
         }
-        let (pipe, reader) = EventPipe::new(&self.descriptors)?;
+        let (pipe, reader) = EventPipe::new(&self.descriptors, has_lost_events)?;
         let pipe = Rc::new(pipe);
         self.pipes.insert(pipe.inode, Rc::clone(&pipe));
         Ok((pipe, reader))
