@@ -203,7 +203,12 @@ libfuzzer_sys::fuzz_target!(|input: (bool, bool, Vec<Act<'_>>)| {
                 let process = rig.programs.0[usize::from(second)].memory.number();
                 let _ = rig.verbs.tell(
                     second.into(),
-                    Deed::Unmaps { process, start: start.into(), len: len.into(), registrations: u64::MAX },
+                    Deed::Unmaps {
+                        process,
+                        start: start.into(),
+                        len: len.into(),
+                        registrations: u64::MAX,
+                    },
                 );
             }
             Act::Scribble { qp, ring, at, value } => {
