@@ -222,7 +222,7 @@ def deaf():
     with socket.socket(fileno=os.dup(channel.fd)) as raw:
         create = struct.pack("=IHHQQHB5x", 0, 24, 4, 7, 0, 0x106, 2)
         for turn in range(5000):
-            raw.send(struct.pack("=4I24x", 0xCE900000, turn % 100, turn, len(create)) + create)
+            raw.send(struct.pack("=4I32x", 0xCE900000, turn % 100, turn, len(create)) + create)
         raw.send(b"rubbish")
     assert attempt(channel.create) == "ENODEV"
     connected(76)
