@@ -87,9 +87,12 @@ impl SenderHabit {
     /// After a refusal the next packet decides anew, so a real change costs one repeat.
     #[inline]
     pub(super) fn allows(&mut self, Hidden { may_fragment, .. }: Hidden) -> bool {
-        let is_usual = self.0 != Some(!may_fragment);
-        self.0 = is_usual.then_some(may_fragment);
-        is_usual
+        if self.0 == Some(may_fragment) {
+            return true;
+        }
+        let is_first = self.0.is_none();
+        self.0 = is_first.then_some(may_fragment);
+        is_first
     }
 }
 

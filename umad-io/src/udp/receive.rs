@@ -141,34 +141,34 @@ impl Sorter {
 
         let segments = incoming.bytes.chunks(incoming.segment_len.max(1));
         for segment in segments.clone() {
-            let sorted = admit(segment, flow, &mut sender.mads).map(|frame| {
-                route.pkey = frame.pkey();
-                route.max_mtu = match mtu::is_req(frame.mad()) {
-                    true => *max_mtu.get_or_insert_with(|| self.mtus.along(&route)),
-                    false => None,
-                };
-                deliver(&route, frame.mad());
-            });
-            let data_packets = stats.data_packets;
-            let sorted = sorted.or_else(|error| {
-                let packet = DataPacket::parse(segment).ok();
-                let packet =
-                    packet.filter(|packet| packet.bth().dest_qpn().get() > 1).ok_or(error)?;
-                flow.map_or(Ok(()), |flow| flow.verify_data_from(&packet, &mut sender.data))?;
-                stats.data_packets += 1;
-                (route.pkey, route.max_mtu) = (packet.bth().pkey(), None);
-                if let Some(handler) = handler {
-                    handler(&route, incoming.from.port(), &packet);
+            let refusal = match admit(segment, flow, &mut sender.mads) {
+                Ok(frame) => {
+                    route.pkey = frame.pkey();
+                    route.max_mtu = match mtu::is_req(frame.mad()) {
+                        true => *max_mtu.get_or_insert_with(|| self.mtus.along(&route)),
+                        false => None,
+                    };
+                    deliver(&route, frame.mad());
+                    None
                 }
-                Ok(())
-            });
-            if stats.data_packets == data_packets {
-                self.packet_log.note(ends, (incoming.traffic_class, Default::default()), segment);
-            }
-            match sorted {
-                Ok(()) => {}
-                Err(FrameError::Icrc { .. }) => stats.bad_icrc += 1,
-                Err(_) => stats.malformed += 1,
+                Err(error) => match admit_data(segment, flow, &mut sender.data) {
+                    Some(Ok(packet)) => {
+                        stats.data_packets += 1;
+                        (route.pkey, route.max_mtu) = (packet.bth().pkey(), None);
+                        if let Some(handler) = handler {
+                            handler(&route, incoming.from.port(), &packet);
+                        }
+                        continue;
+                    }
+                    Some(Err(error)) => Some(error),
+                    None => Some(error),
+                },
+            };
+            self.packet_log.note(ends, (incoming.traffic_class, Default::default()), segment);
+            match refusal {
+                None => {}
+                Some(FrameError::Icrc { .. }) => stats.bad_icrc += 1,
+                Some(_) => stats.malformed += 1,
             }
         }
         segments.len()
@@ -186,6 +186,17 @@ fn admit<'a>(
         None if frame.qkey() == QKey::MANAGEMENT => Ok(frame),
         None => Err(FrameError::QKey(frame.qkey())),
     }
+}
+
+/// `None` if the bytes are not a packet for a QP of the application's.
+fn admit_data<'a>(
+    bytes: &'a [u8],
+    flow: Option<&Flow>,
+    habit: &mut SenderHabit,
+) -> Option<Result<DataPacket<'a>, FrameError>> {
+    let packet =
+        DataPacket::parse(bytes).ok().filter(|packet| packet.bth().dest_qpn().get() > 1)?;
+    Some(flow.map_or(Ok(()), |flow| flow.verify_data_from(&packet, habit)).map(|()| packet))
 }
 
 impl fmt::Debug for Receiver {
